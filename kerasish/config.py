@@ -1,0 +1,69 @@
+"""Process-wide defaults: the float type, the fuzz factor, the image layout and the device."""
+
+import functools
+
+import torch
+
+FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
+DATA_FORMATS = ("channels_last", "channels_first")
+
+_floatx = "float32"
+_epsilon = 1e-7
+_image_data_format = "channels_last"
+
+
+def backend() -> str:
+    """Return "torch", the only back end."""
+    return "torch"
+
+
+def floatx() -> str:
+    """Return the name of the float type that new layers use."""
+    return _floatx
+
+
+def set_floatx(value: str) -> None:
+    """Set the float type that new layers use."""
+    global _floatx
+    if value not in FLOAT_TYPES:
+        raise ValueError(f"floatx must be one of {FLOAT_TYPES}, but got {value!r}.")
+    _floatx = value
+
+
+def epsilon() -> float:
+    """Return the small number that keeps logarithms and divisions finite."""
+    return _epsilon
+
+
+def set_epsilon(value: float) -> None:
+    """Set the small number that keeps logarithms and divisions finite."""
+    global _epsilon
+    if not value >= 0:
+        raise ValueError(f"epsilon must not be negative, but got {value!r}.")
+    _epsilon = float(value)
+
+
+def image_data_format() -> str:
+    """Return where new layers expect an image's channels: "channels_last" or "channels_first"."""
+    return _image_data_format
+
+
+def set_image_data_format(data_format: str) -> None:
+    """Set where new layers expect an image's channels."""
+    global _image_data_format
+    _image_data_format = resolve_data_format(data_format)
+
+
+def resolve_data_format(data_format: str | None) -> str:
+    """Check a `data_format` argument, and replace None by the default."""
+    if data_format is None:
+        return _image_data_format
+    if data_format not in DATA_FORMATS:
+        raise ValueError(f"data_format must be one of {DATA_FORMATS}, but got {data_format!r}.")
+    return data_format
+
+
+@functools.cache
+def default_device() -> torch.device:
+    """Return the device that new layers use: CUDA when there is a card, otherwise the CPU."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

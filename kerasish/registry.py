@@ -1,0 +1,278 @@
+"""Names to objects and back, for strings in arguments and for files. A name never causes an import."""
+
+import collections
+import contextlib
+import contextvars
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+
+from kerasish.naming import suggestion
+from kerasish.tensors import dtype_name, to_numpy, to_tensor
+
+Named = TypeVar("Named", bound=Callable[..., Any])
+
+# A family is the part of Keras's public path after "keras.", such as "layers" or "optimizers.schedules".
+_families: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+_family_of: dict[Any, str] = {}
+_registered_by_users: dict[str, Any] = {}
+_scoped: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar("objects", default=None)
+
+
+def register(family: str, *aliases: str) -> Callable[[Named], Named]:
+    """Enter a built-in class or function under its own name and any aliases."""
+
+    def enter(member: Named) -> Named:
+        _family_of.setdefault(member, family)
+        _families[family].update(dict.fromkeys((member.__name__, *aliases), member))
+        return member
+
+    return enter
+
+
+def members(family: str) -> list[Any]:
+    """Return every built-in class and function of a family, once each."""
+    return list(dict.fromkeys(_families[family].values()))
+
+
+def is_builtin(part: Any) -> bool:
+    """Whether a class, function or instance is ours. A user's subclass is not."""
+    owner = part if inspect.isclass(part) or inspect.isfunction(part) else type(part)
+    return (owner.__module__ or "").startswith("kerasish.")
+
+
+def register_keras_serializable(package: str = "Custom", name: str | None = None) -> Callable[[Named], Named]:
+    """Decorate your own class or function so that saved models find it without `custom_objects`."""
+
+    def enter(member: Named) -> Named:
+        _registered_by_users[f"{package}>{name or member.__name__}"] = member
+        return member
+
+    return enter
+
+
+def get_custom_objects() -> dict[str, Any]:
+    """Return the live table of names that users have registered."""
+    return _registered_by_users
+
+
+def get_registered_name(member: Any) -> str:
+    """Return the name under which a class or function is saved."""
+    names = (name for name, known in _registered_by_users.items() if known is member)
+    return next(names, None) or getattr(member, "__name__", type(member).__name__)
+
+
+@contextlib.contextmanager
+def custom_object_scope(custom_objects: Mapping[str, Any] | None) -> Iterator[None]:
+    """Make these names known inside a `with` block."""
+    token = _scoped.set({**(_scoped.get() or {}), **(custom_objects or {})})
+    try:
+        yield
+    finally:
+        _scoped.reset(token)
+
+
+def _custom(*names: str | None) -> Any:
+    tables = (_scoped.get() or {}, _registered_by_users)
+    return next(
+        (table[name] for table in tables for name in names if name is not None and name in table), None
+    )
+
+
+def lookup(family: str, name: str) -> Any:
+    """Return the class or function with this name. Case and underscores matter only to break a tie."""
+    if (custom := _custom(name)) is not None:
+        return custom
+    known = _families.get(family, {})
+    if name in known:
+        return known[name]
+    for candidate, member in known.items():
+        if candidate.replace("_", "").lower() == name.replace("_", "").lower():
+            return member
+    raise ValueError(
+        f"Unknown name {name!r} among the {family}. {suggestion(name, known)} "
+        "If it is your own, pass it in `custom_objects` or decorate it with `register_keras_serializable()`."
+    )
+
+
+def get(family: str, identifier: Any) -> Any:
+    """Turn a name, a record, a class or a ready object into an instance or a function."""
+    if isinstance(identifier, str):
+        identifier = lookup(family, identifier)
+    elif isinstance(identifier, dict):
+        identifier = deserialize(identifier, family=family)
+    return identifier() if inspect.isclass(identifier) else identifier
+
+
+class Record(dict[str, Any]):
+    """Keras's JSON description of an object.
+
+    While it stays in this process it also remembers its `source`, the class, function or torch module that
+    it describes, so copying a model needs no `custom_objects`.
+    """
+
+    source: Any = None
+
+
+def _record(source: Any, class_name: str, config: Any, registered_name: str | None) -> Record:
+    family = _family_of.get(source)
+    module = f"keras.{family}" if family else source.__module__
+    record = Record(module=module, class_name=class_name, config=config, registered_name=registered_name)
+    record.source = source
+    return record
+
+
+def serialize(value: Any) -> Any:
+    """Describe a value with plain data that `deserialize` turns back."""
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Record):
+        return value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, (list, tuple)):
+        items = [serialize(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: serialize(item) for key, item in value.items()}
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, (np.ndarray, torch.Tensor)):
+        tag, array = "__numpy__" if isinstance(value, np.ndarray) else "__tensor__", to_numpy(value)
+        return {"class_name": tag, "config": {"value": array.tolist(), "dtype": str(array.dtype)}}
+    if isinstance(value, slice):
+        bounds = {"start": value.start, "stop": value.stop, "step": value.step}
+        return {"class_name": "__slice__", "config": serialize(bounds)}
+    if value is Ellipsis:
+        return {"class_name": "__ellipsis__", "config": {}}
+    return _serialize_object(value)
+
+
+def _serialize_object(value: Any) -> Any:
+    kind = type(value)
+    if hasattr(kind, "get_config"):
+        name = None if kind in _family_of else get_registered_name(kind)
+        return _record(kind, kind.__name__, serialize(value.get_config()), name)
+    if isinstance(value, torch.nn.Module):
+        return _record(value, "__torch_module__", kind.__name__, get_registered_name(kind))
+    if not callable(value):
+        raise TypeError(
+            f"Cannot describe {value!r} in a config. Give the class that takes it a `get_config` "
+            "that returns plain values, and a `from_config` that turns them back."
+        )
+    if _family_of.get(value) in ("activations", "losses", "metrics"):
+        return value.__name__
+    return _record(value, "function", get_registered_name(value), "function")
+
+
+_TAGGED: dict[str, Callable[[Any], Any]] = {
+    "__numpy__": lambda config: np.array(config["value"], config["dtype"]),
+    "__tensor__": lambda config: to_tensor(config["value"], config["dtype"]),
+    "__slice__": lambda config: slice(config["start"], config["stop"], config["step"]),
+    "__ellipsis__": lambda config: Ellipsis,
+    "__tuple__": lambda config: tuple(deserialize(config)),
+}
+
+
+def deserialize(data: Any, custom_objects: Mapping[str, Any] | None = None, family: str = "layers") -> Any:
+    """Rebuild what `serialize` described. `family` is searched when a record does not name one."""
+    if isinstance(data, (list, tuple)):
+        items = [deserialize(item, custom_objects, family) for item in data]
+        return items if isinstance(data, list) else tuple(items)
+    if not isinstance(data, dict):
+        return data
+    if "class_name" not in data or "config" not in data:
+        return {key: deserialize(item, custom_objects, family) for key, item in data.items()}
+    with custom_object_scope(custom_objects):
+        return _deserialize_record(data, family)
+
+
+def _deserialize_record(record: dict[str, Any], family: str) -> Any:
+    class_name, config, source = record["class_name"], record["config"], getattr(record, "source", None)
+    module = record.get("module") or ""
+    if module.removeprefix("keras.") in _families:
+        family = module.removeprefix("keras.")
+    if class_name in _TAGGED:
+        return _TAGGED[class_name](config)
+    if class_name == "__lambda__":
+        raise ValueError(
+            "This config holds a lambda as bytecode, which is never run. Rebuild the model in code "
+            "and call `load_weights`, or save it again with a named function."
+        )
+    if class_name == "function":
+        return source or _custom(config, config.rpartition(">")[2]) or lookup(family, config)
+    if class_name == "__torch_module__":
+        return _torch_module(
+            source if source is not None else _custom(record["registered_name"], config), config
+        )
+    found = source or _custom(record.get("registered_name"), class_name)
+    if found is None and record.get("registered_name") and not module.startswith("keras"):
+        # A user's class must not be taken for the built-in that happens to share its name.
+        raise ValueError(
+            f"Unknown class {class_name!r}. Pass it in `custom_objects` or decorate it with "
+            "`register_keras_serializable()`."
+        )
+    return (found or lookup(family, class_name)).from_config(config)
+
+
+def _torch_module(template: Any, name: str) -> torch.nn.Module:
+    if template is None:
+        raise ValueError(
+            f"This model holds the torch module {name!r}. Pass `custom_objects={{{name!r}: ...}}` with an "
+            "instance of it, or a function without arguments that makes one."
+        )
+    return copy.deepcopy(template) if isinstance(template, torch.nn.Module) else template()
+
+
+@functools.cache
+def _constructor_names(kind: type) -> tuple[str, ...]:
+    """The keywords of a built-in class: its constructor's, and its bases' as far as `**kwargs` reaches."""
+    names: list[str] = []
+    for base in kind.__mro__:
+        if is_builtin(base) and "__init__" in vars(base):
+            spec = inspect.getfullargspec(inspect.unwrap(vars(base)["__init__"]))
+            names += [*spec.args[1:], *spec.kwonlyargs]
+            if spec.varkw is None:
+                break
+    return tuple(name for name in dict.fromkeys(names) if name not in getattr(kind, "not_in_config", ()))
+
+
+class Configurable:
+    """A class whose config is read from its constructor's signature.
+
+    A built-in keeps each argument in the attribute of the same name; `not_in_config` lists exceptions. A
+    user's subclass with its own constructor and no `get_config` is described by the arguments it was given.
+    """
+
+    not_in_config: tuple[str, ...] = ()
+    _given: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        if not is_builtin(cls):
+            vars(instance)["_given"] = args, kwargs
+        return instance
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments that make an equal object."""
+        kind = type(self)
+        config = {name: getattr(self, name) for name in _constructor_names(kind)}
+        if is_builtin(kind.__init__) or not is_builtin(kind.get_config):
+            return serialize(config)
+        spec = inspect.getfullargspec(inspect.unwrap(kind.__init__))
+        args, kwargs = self._given
+        if len(args) >= len(spec.args):
+            raise TypeError(f"{kind.__name__} takes *args, so it needs its own `get_config`.")
+        accepted = [*spec.args, *spec.kwonlyargs]
+        given = dict(zip(spec.args[1:], args, strict=False)) | kwargs
+        live = {name: config[name] for name in ("name", "trainable") if name in config}
+        # What goes through **kwargs may collide with a value that the constructor passes on itself.
+        return serialize(given | {name: live[name] for name in live if name in accepted or name in given})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Make an object from what `get_config` returned."""
+        return cls(**deserialize(config))

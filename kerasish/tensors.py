@@ -1,0 +1,58 @@
+"""Conversion between torch tensors, NumPy arrays and the names of their types."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerasish import config
+
+Shape: TypeAlias = tuple[int | None, ...]
+DType: TypeAlias = str | torch.dtype | np.dtype | type
+
+
+def torch_dtype(dtype: DType | None) -> torch.dtype:
+    """Return the torch type for a name or a NumPy or Python type. None and `float` mean `floatx()`."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype is None or dtype is float or (isinstance(dtype, str) and dtype == "float"):
+        dtype = config.floatx()
+    found = getattr(torch, dtype if isinstance(dtype, str) else np.dtype(dtype).name, None)
+    if not isinstance(found, torch.dtype):
+        raise ValueError(f"Unsupported dtype {dtype!r}. Use a name such as 'float32', 'int64' or 'bool'.")
+    return found
+
+
+def dtype_name(dtype: DType | None) -> str:
+    """Return Keras's name for a type, such as "float32"."""
+    return str(torch_dtype(dtype)).removeprefix("torch.")
+
+
+def to_tensor(value: Any, dtype: DType | None = None, device: torch.device | None = None) -> Tensor:
+    """Return `value` as a tensor, sharing its memory where that is possible.
+
+    A tensor keeps its type and device unless others are given. Anything else goes to the default device,
+    with floats as `floatx()`.
+    """
+    if isinstance(value, Tensor):
+        return value.to(device, None if dtype is None else torch_dtype(dtype))
+    if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
+        return torch.stack([to_tensor(item, dtype, device) for item in value])
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"Expected numbers, but got {type(value).__name__} of dtype {array.dtype}.")
+    # torch refuses negative strides and a foreign byte order, and has no read-only tensors.
+    tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
+    if dtype is not None or tensor.is_floating_point():
+        tensor = tensor.to(torch_dtype(dtype))
+    return tensor.to(device or config.default_device())
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Return `value` as a NumPy array, which may share its memory. bfloat16 becomes float32."""
+    if not isinstance(value, Tensor):
+        return np.asarray(value)
+    if value.dtype is torch.bfloat16:
+        value = value.float()
+    return Tensor.numpy(value, force=True)

@@ -1,0 +1,96 @@
+"""A torch parameter that also answers to the methods of a Keras variable."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerasish.tensors import DType, to_numpy, to_tensor
+
+
+class Variable(torch.nn.Parameter):
+    """A weight or a piece of state. `trainable` is another name for `requires_grad`.
+
+    >>> rate = Variable(0.5, trainable=False, name="rate")
+    >>> float(rate.assign_add(0.25))
+    0.75
+    """
+
+    name: str = "variable"
+    path: str = "variable"
+    regularizer: Callable[[Tensor], Tensor] | None = None
+    constraint: Callable[[Tensor], Tensor] | None = None
+
+    def __new__(
+        cls, initializer: Any, trainable: bool = True, name: str | None = None, dtype: DType | None = None
+    ) -> Self:
+        value = to_tensor(initializer, dtype).detach()
+        if not isinstance(initializer, Tensor):
+            value = value.clone()
+        variable = super().__new__(cls, value, trainable and value.is_floating_point())
+        if name is not None:
+            variable.name = variable.path = name
+        return variable
+
+    @property
+    def value(self) -> Self:
+        """The variable itself, which is already a tensor."""
+        return self
+
+    @property
+    def trainable(self) -> bool:
+        return self.requires_grad
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self.requires_grad_(trainable)
+
+    def numpy(self, *, force: bool = True) -> np.ndarray:
+        """Return a copy, which later training leaves alone."""
+        return to_numpy(self).copy()
+
+    def assign(self, value: Any) -> Self:
+        """Overwrite the contents with a value of the same shape."""
+        tensor = to_tensor(value, self.dtype, self.device)
+        if tensor.shape != self.shape:
+            raise ValueError(
+                f"Variable '{self.path}' has shape {tuple(self.shape)}, "
+                f"but the value assigned to it has shape {tuple(tensor.shape)}."
+            )
+        with torch.no_grad():
+            self.copy_(tensor)
+        return self
+
+    def assign_add(self, value: Any) -> Self:
+        """Add to the contents."""
+        return self.assign(self.detach() + to_tensor(value, self.dtype, self.device))
+
+    def assign_sub(self, value: Any) -> Self:
+        """Subtract from the contents."""
+        return self.assign(self.detach() - to_tensor(value, self.dtype, self.device))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.detach())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
+
+    def __repr__(self) -> str:
+        return f"<Variable path={self.path}, shape={tuple(self.shape)}, value={self.detach()}>"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self.detach(), self.requires_grad), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self)(self.detach().clone(), self.requires_grad)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
