@@ -1,0 +1,111 @@
+"""The progress of one epoch, evaluation or prediction."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from kerasish import arguments
+from kerasish.callbacks.base import Logs
+from kerasish.tensors import to_numpy
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+REDRAW_SECONDS = 0.1
+
+
+def _can_redraw() -> bool:
+    """Whether stdout is a terminal or a notebook, where a carriage return overwrites the line."""
+    return type(sys.stdout).__module__.startswith("ipykernel") or sys.stdout.isatty()
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f}s"
+    return f"{seconds * 1e3:.0f}ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f}us"
+
+
+def _value(value: Any) -> str:
+    array = to_numpy(value)
+    if array.dtype.kind != "f" or array.size == 0:
+        return str(value)
+    mean = float(np.mean(array))  # A per-class metric shows as its mean.
+    return f"{mean:.4f}" if mean == 0 or 1e-3 <= abs(mean) < 1e6 else f"{mean:.4e}"
+
+
+def _described(logs: Logs | None) -> list[str]:
+    return [f"{name}: {_value(value)}" for name, value in (logs or {}).items()]
+
+
+class ProgressBar:
+    """A context manager that shows progress on stdout, and leaves one line behind.
+
+    `verbose` 0 is silent and 2 prints only that line. 1 and "auto" also draw a bar meanwhile, unless stdout
+    is a file or a pipe. `steps` is None when their number is not known.
+    """
+
+    def __init__(self, verbose: int | str, steps: int | None, label: str = "") -> None:
+        self.verbose = 1 if verbose in ("auto", True) else verbose and arguments.integer("verbose", verbose)
+        self.steps, self.label, self.done = steps, label, 0
+        self._bar: tqdm[Any] | None = None
+        self._started = self._last_step = self._last_drawn = time.perf_counter()
+        self._draws = self.verbose == 1 and _can_redraw()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._erase()
+
+    def advance(self, steps: int, read_logs: Callable[[], Logs | None] = dict) -> None:
+        """Count `steps` more steps as done. `read_logs` is called only when the bar is redrawn."""
+        if not self.verbose:
+            return
+        self.done += steps
+        self._last_step = time.perf_counter()
+        if self._draws and self._last_step - self._last_drawn >= REDRAW_SECONDS:
+            self._draw(" - ".join(_described(read_logs())))
+            self._last_drawn = time.perf_counter()
+
+    def finish(self, logs: Logs | None) -> None:
+        """Replace the bar by a line of results. Without `logs`, print nothing unless a bar was drawn."""
+        if not self.verbose or (logs is None and self._bar is None):
+            return
+        parts = [
+            self.label,
+            f"{self.done} step{'' if self.done == 1 else 's'}",
+            _duration(time.perf_counter() - self._started),
+            f"{_duration((self._last_step - self._started) / max(self.done, 1))}/step",
+            *_described(logs),
+        ]
+        self._erase()
+        print(" - ".join(filter(None, parts)), flush=True)
+
+    def _draw(self, results: str) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(results, refresh=False)
+            self._bar.update(self.done - self._bar.n)
+            return
+        from tqdm import tqdm
+
+        position = "{n_fmt}/{total_fmt} |{bar:20}| {remaining} left" if self.steps else "{n_fmt} steps"
+        self._bar = tqdm(
+            desc=self.label,
+            total=self.steps,
+            initial=self.done,
+            postfix=results,
+            bar_format=("{desc} - " if self.label else "") + position + "{postfix}",
+            file=sys.stdout,
+            leave=False,
+            dynamic_ncols=sys.stdout.isatty(),
+            mininterval=0,
+            miniters=1,
+        )
+
+    def _erase(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
