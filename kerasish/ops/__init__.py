@@ -1,0 +1,3 @@
+"""Keras's tensor functions. They take tensors, arrays, Python numbers and symbolic tensors."""
+
+from kerasish.ops.nonlinear import *

@@ -1,0 +1,305 @@
+"""Seeding and random tensors.
+
+A `seed` is None (torch's global generator), an integer (the same draw at every call) or a `SeedGenerator`
+(a repeatable stream of its own). New tensors go to `device`, or to the default device.
+"""
+
+import math
+import numbers
+import random as python_random
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerasish import arguments, config, registry, torch_private
+from kerasish.tensors import DType, to_tensor, torch_dtype
+
+Device: TypeAlias = torch.device | str | None
+Size: TypeAlias = Sequence[int] | int
+
+_times_seeded = 0
+
+
+def set_random_seed(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
+    global _times_seeded
+    seed = arguments.integer("seed", seed, minimum=0)
+    torch.manual_seed(seed)
+    python_random.seed(seed)
+    np.random.seed(seed % 2**32)
+    _times_seeded += 1
+
+
+def times_seeded() -> int:
+    """Return how often `set_random_seed` has been called."""
+    return _times_seeded
+
+
+@registry.register("random")
+class SeedGenerator(registry.Configurable):
+    """A stream of random numbers that advances with each draw. Without a seed it is torch's global stream.
+
+    >>> first, second = SeedGenerator(7), SeedGenerator(7)
+    >>> torch.equal(normal((3,), seed=first), normal((3,), seed=second))
+    True
+    """
+
+    def __init__(self, seed: int | None = None, name: str | None = None) -> None:
+        self.seed = None if seed is None else _whole_seed(seed)
+        self.name = name
+        self._generators: dict[str, torch.Generator] = {}
+        # States wait here for the first draw, since this machine may not have their device.
+        self._restored: dict[str, Tensor] = {}
+
+    def generator(self, device: torch.device | str) -> torch.Generator | None:
+        """Return what to pass as `generator=` to a torch function that draws on this device."""
+        if self.seed is None or (kind := torch.device(device).type) == "meta":
+            return None
+        if kind not in self._generators:
+            self._generators[kind] = torch.Generator(device)
+            self._rewind(kind, self.seed)
+        return self._generators[kind]
+
+    def get_state(self) -> dict[str, Tensor]:
+        """Return the position of the stream, as bytes for each kind of device that it has drawn on."""
+        return self._restored | {kind: generator.get_state() for kind, generator in self._generators.items()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Go back to what `get_state` returned. Generators that were handed out earlier follow."""
+        if self.seed is None:
+            if state:
+                raise ValueError("A SeedGenerator without a seed has no state to set. Give it a `seed`.")
+            return
+        self._restored = {kind: to_tensor(data, "uint8", _CPU).clone() for kind, data in state.items()}
+        for kind in self._generators:
+            self._rewind(kind, self.seed)
+
+    def _rewind(self, kind: str, seed: int) -> None:
+        if kind in self._restored:
+            self._generators[kind].set_state(self._restored.pop(kind).cpu())
+        else:
+            self._generators[kind].manual_seed(seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_generators": {}, "_restored": self.get_state()}
+
+
+Seed: TypeAlias = int | SeedGenerator | None
+_CPU = torch.device("cpu")
+
+
+def _whole_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise ValueError(f"`seed` must be an integer, but got {seed!r}.")
+    return int(seed)
+
+
+def checked_seed(seed: Any) -> Seed:
+    """Require None, an integer or a `SeedGenerator`."""
+    return seed if seed is None or isinstance(seed, SeedGenerator) else _whole_seed(seed)
+
+
+def _source(seed: Seed, device: Device) -> dict[str, Any]:
+    """The `device` and `generator` keywords of a draw. torch.compile objects even to `generator=None`."""
+    device = device or config.default_device()
+    if seed is None:
+        return {"device": device}
+    generator = (seed if isinstance(seed, SeedGenerator) else SeedGenerator(seed)).generator(device)
+    return {"device": device} if generator is None else {"device": device, "generator": generator}
+
+
+def _size(shape: Size) -> tuple[int, ...]:
+    return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+def _float_type(dtype: DType | None) -> torch.dtype:
+    if not (found := torch_dtype(dtype)).is_floating_point:
+        raise ValueError(f"This distribution needs a floating-point `dtype`, but got {dtype!r}.")
+    return found
+
+
+def _stretch(noise: Tensor, scale: Any, offset: Any) -> Tensor:
+    """noise * scale + offset, without the steps that change nothing."""
+    scale, offset = (
+        value if isinstance(value, (int, float)) else to_tensor(value, noise.dtype, noise.device)
+        for value in (scale, offset)
+    )
+    if isinstance(scale, Tensor) or scale != 1:
+        noise = noise * scale
+    return noise + offset if isinstance(offset, Tensor) or offset != 0 else noise
+
+
+def normal(
+    shape: Size,
+    mean: float | Tensor = 0.0,
+    stddev: float | Tensor = 1.0,
+    dtype: DType | None = None,
+    seed: Seed = None,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Draw from a normal distribution."""
+    return _stretch(
+        torch.randn(_size(shape), dtype=_float_type(dtype), **_source(seed, device)), stddev, mean
+    )
+
+
+def truncated_normal(
+    shape: Size,
+    mean: float | Tensor = 0.0,
+    stddev: float | Tensor = 1.0,
+    dtype: DType | None = None,
+    seed: Seed = None,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Draw from a normal distribution that is cut off two standard deviations from its mean."""
+    dtype, edge = _float_type(dtype), math.erf(math.sqrt(2))
+    levels = uniform(shape, -edge, edge, torch.promote_types(dtype, torch.float32), seed, device=device)
+    return _stretch((levels.erfinv() * math.sqrt(2)).clamp(-2, 2), stddev, mean).to(dtype)
+
+
+def uniform(
+    shape: Size,
+    minval: float | Tensor = 0.0,
+    maxval: float | Tensor = 1.0,
+    dtype: DType | None = None,
+    seed: Seed = None,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Draw evenly from [minval, maxval)."""
+    noise = torch.rand(_size(shape), dtype=_float_type(dtype), **_source(seed, device))
+    return _stretch(noise, maxval - minval, minval)
+
+
+def randint(
+    shape: Size, minval: int, maxval: int, dtype: DType = "int32", seed: Seed = None, *, device: Device = None
+) -> Tensor:
+    """Draw whole numbers evenly from [minval, maxval)."""
+    if (kind := torch_dtype(dtype)).is_floating_point:
+        raise ValueError(f"`randint` needs an integer `dtype`, but got {dtype!r}.")
+    return torch.randint(minval, maxval, _size(shape), dtype=kind, **_source(seed, device))
+
+
+def categorical(logits: Any, num_samples: int, dtype: DType = "int32", seed: Seed = None) -> Tensor:
+    """Draw `num_samples` classes for each row of logits, with replacement."""
+    logits = to_tensor(logits)
+    if logits.ndim != 2:
+        raise ValueError(f"`logits` must have shape (batch, classes), but has shape {tuple(logits.shape)}.")
+    chances = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    generator = _source(seed, logits.device).get("generator")
+    return chances.multinomial(num_samples, replacement=True, generator=generator).to(torch_dtype(dtype))
+
+
+def shuffle(x: Any, axis: int = 0, seed: Seed = None) -> Tensor:
+    """Return the slices of `x` along an axis in random order."""
+    x = to_tensor(x)
+    return x.index_select(axis, torch.randperm(x.shape[axis], **_source(seed, x.device)))
+
+
+def _parameter(name: str, value: Any, shape: Size, device: Device, high: float = math.inf) -> Tensor:
+    if isinstance(value, numbers.Real):
+        arguments.number(name, value, 0, high)
+    return to_tensor(value, "float64", torch.device(device or config.default_device())).expand(_size(shape))
+
+
+def gamma(
+    shape: Size, alpha: Any, dtype: DType | None = None, seed: Seed = None, *, device: Device = None
+) -> Tensor:
+    """Draw from a gamma distribution of shape `alpha` and scale 1."""
+    generator = _source(seed, device).get("generator")
+    draws = torch_private.standard_gamma(_parameter("alpha", alpha, shape, device), generator)
+    return draws.to(_float_type(dtype))
+
+
+def beta(
+    shape: Size,
+    alpha: Any,
+    beta: Any,
+    dtype: DType | None = None,
+    seed: Seed = None,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Draw from a beta distribution."""
+    both = torch.stack([_parameter("alpha", alpha, shape, device), _parameter("beta", beta, shape, device)])
+    first, second = gamma(both.shape, both, "float64", seed, device=device)
+    return (first / (first + second)).to(_float_type(dtype))
+
+
+def binomial(
+    shape: Size,
+    counts: Any,
+    probabilities: Any,
+    dtype: DType | None = None,
+    seed: Seed = None,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Draw the number of successes in `counts` trials."""
+    trials = _parameter("counts", counts, shape, device)
+    chances = _parameter("probabilities", probabilities, shape, device, high=1)
+    return torch.binomial(trials, chances, _source(seed, device).get("generator")).to(torch_dtype(dtype))
+
+
+def dropout(
+    inputs: Any, rate: float, noise_shape: Sequence[int | None] | None = None, seed: Seed = None
+) -> Tensor:
+    """Zero each element with probability `rate`, and divide the others by 1 - rate.
+
+    Along an axis where `noise_shape` is 1, elements are dropped together. None stands for the input's size.
+    """
+    if not 0 <= rate <= 1:
+        raise ValueError(f"`rate` must be a number in [0, 1], but got {rate!r}.")
+    if not isinstance(inputs, Tensor):
+        inputs = to_tensor(inputs)
+    if rate == 0:
+        return inputs
+    if rate == 1:
+        return inputs * 0.0
+    shape = inputs.shape if noise_shape is None else _noise_shape(noise_shape, inputs.shape)
+    source = _source(seed, inputs.device)
+    if _suits_words(inputs, rate):
+        return inputs * _mask_from_words(shape, rate, inputs.dtype, source.get("generator"))
+    if noise_shape is None and "generator" not in source and inputs.is_floating_point():
+        return torch.dropout(inputs, rate, True)
+    return inputs * (torch.rand(shape, dtype=torch.float32, **source) >= rate) / (1 - rate)
+
+
+def _noise_shape(wanted: Sequence[int | None], shape: Sequence[int]) -> tuple[int, ...]:
+    # A shorter noise shape lines up with the last axes, as in broadcasting.
+    pairs = list(zip(reversed(wanted), reversed(shape), strict=False))[::-1]
+    if len(wanted) > len(shape) or any(size not in (None, 1, full) for size, full in pairs):
+        raise ValueError(
+            f"`noise_shape` {tuple(wanted)} does not fit inputs of shape {tuple(shape)}: "
+            "each size must be 1, None or the input's."
+        )
+    return tuple(full if size is None else size for size, full in pairs)
+
+
+def _suits_words(inputs: Tensor, rate: float) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and inputs.is_cpu
+        and inputs.dtype in (torch.float32, torch.float64)
+        and 2**-8 <= rate <= 1 - 2**-8
+        and not torch_private.inside_func_transform()
+    )
+
+
+def _mask_from_words(
+    shape: Sequence[int], rate: float, dtype: torch.dtype, generator: torch.Generator | None
+) -> Tensor:
+    """Zeros and 1 / (1 - rate), four from each 64-bit draw: the CPU's generator is the slow part."""
+    count = math.prod(shape)
+    words = torch.empty((count + 3) // 4, dtype=torch.int64, device=_CPU)
+    levels = words.random_(-(2**63), None, generator=generator).view(torch.int16)[:count].view(shape)
+    # The rate falls between two of the 65,536 levels. A random cut between them meets it on average.
+    edge = rate * 2**16 - 2**15
+    cut = torch.empty((), dtype=torch.float32, device=_CPU).uniform_(edge - 1, edge, generator=generator)
+    # The mask stays in floats, because torch's kernels that read or write booleans are not vectorised.
+    return levels.to(dtype).ge_(cut).mul_(1 / (1 - rate))
