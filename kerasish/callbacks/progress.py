@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 REDRAW_SECONDS = 0.1
 
 
-def _can_redraw() -> bool:
+def can_redraw() -> bool:
     """Whether stdout is a terminal or a notebook, where a carriage return overwrites the line."""
     return type(sys.stdout).__module__.startswith("ipykernel") or sys.stdout.isatty()
 
@@ -52,7 +52,7 @@ class ProgressBar:
         self.steps, self.label, self.done = steps, label, 0
         self._bar: tqdm[Any] | None = None
         self._started = self._last_step = self._last_drawn = time.perf_counter()
-        self._draws = self.verbose == 1 and _can_redraw()
+        self._draws = self.verbose == 1 and can_redraw()
 
     def __enter__(self) -> Self:
         return self
