@@ -1,0 +1,6 @@
+"""Every kind of input becomes one `BatchSource`, through `open_source`."""
+
+from kerasish.data.block import Block, pack_x_y_sample_weight, unpack_x_y_sample_weight
+from kerasish.data.opening import open_source
+from kerasish.data.py_dataset import PyDataset
+from kerasish.data.source import BatchSource

@@ -1,0 +1,116 @@
+"""pandas frames and series, handled through their methods so that pandas is never imported."""
+
+import collections
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kerasish.data.convert import TEXT_KINDS, plain_array
+from kerasish.data.table import Rows, Table
+
+Columns: TypeAlias = dict[str, list[str]]
+"""The column names of each frame, under the expression that reaches it: {"x": ["age", "height"]}."""
+
+
+class FrameTable(Table):
+    """A DataFrame of numbers, read in the column order that training used."""
+
+    is_text = False
+
+    def __init__(self, frame: Any, name: str, remembered: Columns | None) -> None:
+        names = [str(column) for column in frame.columns]
+        self.order = _column_order(names, name, remembered or {})
+        self.columns = names if self.order is None else [names[place] for place in self.order]
+        self.index = frame.index
+        dtypes = set()
+        for place, dtype in enumerate(frame.dtypes):
+            if not (isinstance(dtype, np.dtype) and dtype.kind in "biuf"):
+                values = _numeric_column(frame.iloc[:, place], f"Column {names[place]!r} of {name}")
+                if dtype.kind == "O":  # Objects and categories; pandas converts the rest block by block.
+                    frame = frame.copy(deep=False)
+                    frame.isetitem(place, values)
+                dtype = values.dtype
+            dtypes.add(dtype)
+        self.dtype = np.result_type(bool, *dtypes)
+        super().__init__(frame, name)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[1] * max(4, self.dtype.itemsize)
+
+    def select(self, rows: Rows) -> np.ndarray:
+        piece = self.data.iloc[rows]
+        array = (
+            piece.to_numpy(self.dtype, na_value=np.nan)
+            if self.dtype.kind == "f"
+            else piece.to_numpy(self.dtype)
+        )
+        return array if self.order is None else array[:, self.order]
+
+
+def series_table(series: Any, name: str) -> Table:
+    """Return the table of a Series or an Index, which may hold text."""
+    table = Table(_series_values(series, name), name)
+    table.index = getattr(series, "index", None)
+    return table
+
+
+def _series_values(series: Any, name: str) -> np.ndarray:
+    if not isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf" and series.hasnans:
+        return series.to_numpy(np.float64, na_value=np.nan)
+    return plain_array(series.to_numpy(), name)
+
+
+def _numeric_column(column: Any, name: str) -> np.ndarray:
+    values = _series_values(column, name)
+    if values.dtype.kind in TEXT_KINDS and len(values):
+        raise TypeError(
+            f"{name} holds text, such as {values[0]!r:.40}, where numbers are needed. Encode it (pd.get_dummies) "
+            f"or drop it. For a model that reads text, pass the column on its own."
+        )
+    if values.ndim != 1:
+        raise TypeError(f"{name} holds an array in each cell. Pass it as an input of its own.")
+    return values
+
+
+def _column_order(names: list[str], name: str, remembered: Columns) -> list[int] | None:
+    """Return where each column of training stands in this frame, or None to take it as it is."""
+    expected = remembered.get(name)
+    if expected is None:  # The inputs may have come as a dict in training, and as a list now.
+        others = (known for key, known in remembered.items() if key[0] == name[0])
+        expected = next((known for known in others if sorted(known) == sorted(names)), names)
+    if names == expected:
+        return None
+    have, need = collections.Counter(names), collections.Counter(expected)
+    if have == need and len(have) == len(names):
+        places = {column: place for place, column in enumerate(names)}
+        return [places[column] for column in expected]
+    # A frame made from a bare array has numbers for names, and is as positional as that array was.
+    numbered = [str(place) for place in range(len(names))]
+    if not name.startswith("x") or (numbered in (names, expected) and not have & need):
+        return None
+    faults = [
+        f"{fault} {list(columns)}"
+        for fault, columns in [("lacks", need - have), ("adds", have - need)]
+        if columns
+    ]
+    raise ValueError(
+        f"{name} does not have the columns that the model was trained on: it "
+        f"{' and '.join(faults) or 'has repeated names in another order'}. Pass the same columns, "
+        f"or use .to_numpy() to match them by position."
+    )
+
+
+def require_same_row_order(tables: list[Table]) -> None:
+    """Refuse pandas objects whose indexes say that one was reordered without the others."""
+    labelled = [table for table in tables if table.index is not None]
+    for other in labelled[1:]:
+        first = labelled[0]
+        if not first.index.equals(other.index) and set(first.index) == set(other.index):
+            if list(first.index) == list(other.index):  # The same labels in another dtype.
+                continue
+            raise ValueError(
+                f"{first.name} and {other.name} have the same index labels in different orders, so it is "
+                f"unclear which rows belong together. Pair them by label with "
+                f"{other.name}.loc[{first.name}.index], or by position with {other.name}.to_numpy()."
+            )

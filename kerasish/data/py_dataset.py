@@ -1,0 +1,141 @@
+"""Datasets that hand out a batch for an index, and the workers that fetch those ahead of time."""
+
+import collections
+import copy
+import functools
+import itertools
+import random
+from collections.abc import Generator, Iterable, Iterator, Sized
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from kerasish import arguments
+from kerasish.data.source import pass_seed, shuffled_order
+from kerasish.tree import Tree, map_structure
+
+
+class PyDataset:
+    """A dataset whose `__getitem__(index)` returns a whole batch: x, (x, y) or (x, y, sample_weight).
+
+    Subclasses also define `__len__` or `num_batches`. `fit` shuffles the order of the batches.
+
+    Args:
+        workers: With more than one, batches are fetched ahead of time in that many threads or processes.
+        use_multiprocessing: Whether the workers are processes. They get a fresh copy of the dataset in
+            each epoch, and other random numbers for each batch.
+        max_queue_size: How many batches may be fetched ahead.
+    """
+
+    # Defaults for subclasses that do not call this constructor.
+    workers = 1
+    use_multiprocessing = False
+    max_queue_size = 10
+
+    def __init__(self, workers: int = 1, use_multiprocessing: bool = False, max_queue_size: int = 10) -> None:
+        self.workers = arguments.integer("workers", workers, minimum=0)
+        self.use_multiprocessing = use_multiprocessing
+        self.max_queue_size = arguments.integer("max_queue_size", max_queue_size)
+
+    def __getitem__(self, index: int) -> Tree:
+        raise NotImplementedError(f"{type(self).__name__} must define __getitem__(index) to return a batch.")
+
+    def __iter__(self) -> Iterator[Tree]:
+        count = self.num_batches
+        return (self[index] for index in (itertools.count() if count is None else range(count)))
+
+    @property
+    def num_batches(self) -> int | None:
+        """The number of batches in an epoch, or None if there is no end to them."""
+        if isinstance(self, Sized):
+            return len(self)
+        raise NotImplementedError(
+            f"{type(self).__name__} must define __len__, or a `num_batches` property (None for no end)."
+        )
+
+    def on_epoch_begin(self) -> None:
+        """Called before each pass over the dataset."""
+
+    def on_epoch_end(self) -> None:
+        """Called after each pass over the dataset."""
+
+
+class RowDataset(PyDataset):
+    """Batches of rows that are loaded on demand. With `batch_size=None` the items are single rows.
+
+    Indexing, iteration, `evaluate` and `predict` all see one order, so that predictions line up with the
+    labels. Only `fit` draws a new order for each epoch, and only if `shuffle` is set.
+    """
+
+    def __init__(self, order: np.ndarray, batch_size: int | None, shuffle: bool, workers: int = 1) -> None:
+        super().__init__(workers, max_queue_size=workers)
+        self.order = order
+        self.batch_size = None if batch_size is None else arguments.integer("batch_size", batch_size)
+        self.shuffle = shuffle
+
+    def load(self, rows: np.ndarray) -> Tree:
+        """Return the batch of these rows."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return -(-len(self.order) // (self.batch_size or 1))
+
+    def __getitem__(self, index: int) -> Tree:
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no item {index} in a dataset of {len(self)}.")
+        size = self.batch_size or 1
+        batch = self.load(self.order[index % len(self) * size :][:size])
+        return batch if self.batch_size else map_structure(lambda part: part[0], batch)
+
+    def reshuffled(self, seed: int | None) -> Self:
+        """Return the dataset for one epoch of training."""
+        twin = copy.copy(self)
+        if self.shuffle:
+            twin.order = self.order[shuffled_order(len(self.order), seed)]
+        return twin
+
+
+_worker_dataset: Any = None
+
+
+def _start_worker(dataset: PyDataset) -> None:
+    global _worker_dataset
+    _worker_dataset = dataset
+    torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
+
+
+def _fetch_in_worker(seed: int, index: int) -> Tree:
+    # Forked workers would otherwise all draw the same "random" augmentations.
+    batch_seed = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
+    random.seed(batch_seed)
+    np.random.seed(batch_seed)
+    torch.default_generator.manual_seed(batch_seed)
+    return _worker_dataset[index]
+
+
+def fetch_batches(
+    dataset: PyDataset, indices: Iterable[int], seed: int | None
+) -> Generator[Tree, None, None]:
+    """Yield the batches in the order of `indices`, through the dataset's workers. Closing stops those."""
+    if dataset.workers < (1 if dataset.use_multiprocessing else 2):
+        yield from (dataset[index] for index in indices)
+        return
+    from concurrent import futures
+
+    pool: futures.Executor
+    if dataset.use_multiprocessing:
+        pool = futures.ProcessPoolExecutor(dataset.workers, initializer=_start_worker, initargs=(dataset,))
+        submit = functools.partial(pool.submit, _fetch_in_worker, pass_seed(seed))
+    else:
+        pool = futures.ThreadPoolExecutor(dataset.workers)
+        submit = functools.partial(pool.submit, dataset.__getitem__)
+    try:
+        submitted = map(submit, indices)
+        queue = collections.deque(itertools.islice(submitted, dataset.max_queue_size))
+        while queue:
+            batch = queue.popleft().result()
+            queue.extend(itertools.islice(submitted, 1))
+            yield batch
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,309 @@
+"""Sources for data that arrives bit by bit: datasets, loaders and generators."""
+
+import abc
+import contextlib
+import itertools
+import random
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from kerasish.data.block import Block, unpack_x_y_sample_weight
+from kerasish.data.convert import holds_arrays, stack_rows
+from kerasish.data.labels import ClassWeights
+from kerasish.data.py_dataset import PyDataset, RowDataset, fetch_batches
+from kerasish.data.samples import Expected, Samples
+from kerasish.data.source import BatchSource, pass_seed, shuffled_order
+from kerasish.tree import Tree
+
+_END = object()
+
+
+@contextlib.contextmanager
+def _random_state_kept(generator: torch.Generator | None = None) -> Iterator[None]:
+    """Undo the draws that are made for batches which are then thrown away."""
+    states = [(each, each.get_state()) for each in (torch.default_generator, generator) if each is not None]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        for each, state in states:
+            each.set_state(state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _unpack(item: Any) -> tuple[Tree, Tree, Tree]:
+    """Split a batch or a sample into its parts. A list of bare numbers or strings is all x."""
+    if isinstance(item, list) and not (holds_arrays(item) or (item and isinstance(item[0], tuple))):
+        return item, None, None
+    return unpack_x_y_sample_weight(item)
+
+
+def _collate(samples: Sequence[Any], name: str, count: int | None) -> Tree:
+    """Stack samples that are arranged alike into one batch."""
+    first = samples[0]
+    if first is None:
+        return None
+    if isinstance(first, Mapping):
+        return {key: _collate([sample[key] for sample in samples], f"{name}[{key!r}]", 1) for key in first}
+    if isinstance(first, (list, tuple)) and count != 1 and (len(first) == count or holds_arrays(first)):
+        parts = enumerate(zip(*samples, strict=True))
+        return [_collate(part, f"{name}[{place}]", None) for place, part in parts]
+    return stack_rows(samples, name)
+
+
+class StreamSource(BatchSource):
+    """Turns the batches of a stream into blocks, one at a time."""
+
+    _claimed_size: int | None = None
+    _short_batches = 0
+
+    def __init__(self, data: Any, shuffle: bool, expected: Expected, weights: ClassWeights | None) -> None:
+        self._data = data
+        self._shuffle = shuffle
+        self._expected = expected
+        self._class_weights = weights
+
+    @abc.abstractmethod
+    def _start(self, seed: int | None, skip: int) -> None: ...
+
+    @abc.abstractmethod
+    def _next_batch(self) -> Any:
+        """Return the next batch as the stream gives it, or `_END`."""
+
+    @abc.abstractmethod
+    def _first_batch(self) -> Any:
+        """Return the first batch or `_END`, such that it is still to be read."""
+
+    def start_pass(self, seed: int | None = None, skip: int = 0) -> None:
+        self._short_batches = 0
+        self._start(seed, skip)
+
+    def read(self, max_batches: int = 1) -> Block | None:
+        batch = self._next_batch()
+        if batch is _END:
+            return None
+        block = self._block(batch)
+        if self._claimed_size is not None and block.rows != self._claimed_size:
+            self._short_batches += 1
+            if self._short_batches > 1 or block.rows > self._claimed_size:
+                raise self._contradiction(block.rows)
+        return block
+
+    def peek(self) -> Block:
+        batch = self._first_batch()
+        if batch is _END:
+            hint = "" if self.restartable else " A generator can be used only once: make a new one."
+            raise ValueError(f"There is no data: the {type(self._data).__name__} gave no batch.{hint}")
+        return self._block(batch)
+
+    def require_batch_size(self, batch_size: int) -> None:
+        """Refuse, now or when it shows, a `batch_size` that the stream's own batches contradict."""
+        self._claimed_size = batch_size
+        rows = self.peek().rows
+        if rows > batch_size or (rows < batch_size and (self.steps or 0) > 1):
+            raise self._contradiction(rows)
+
+    def _contradiction(self, rows: int) -> ValueError:
+        return ValueError(
+            f"`batch_size` is {self._claimed_size}, but the {type(self._data).__name__} makes its own "
+            f"batches, of {rows} rows. Set the size there, and leave `batch_size` out here."
+        )
+
+    def _block(self, batch: Any) -> Block:
+        samples = Samples(*_unpack(batch), self._expected)
+        if self.columns is None and samples.columns is not None:
+            self.columns = samples.columns  # Later batches are matched against the first.
+            self._expected = self._expected._replace(columns=samples.columns)
+        block = samples.block(slice(0, samples.rows))
+        return block if self._class_weights is None else self._class_weights.apply(block)
+
+    def _batch_of(self, samples: Sequence[Any]) -> Any:
+        if not samples:
+            return _END
+        x, y, sample_weight = zip(*map(_unpack, samples), strict=True)
+        inputs, outputs = self._expected.input_count, self._expected.output_count
+        return (
+            _collate(x, "x", inputs),
+            _collate(y, "y", outputs),
+            _collate(sample_weight, "sample_weight", None),
+        )
+
+
+class IterableSource(StreamSource):
+    """Any iterable of batches or, once `batch_size` is set, of single samples.
+
+    Nothing says that iterating twice gives the same items, so what `peek` takes is kept for the next read.
+    """
+
+    def __init__(self, data: Any, shuffle: bool, expected: Expected, weights: ClassWeights | None) -> None:
+        super().__init__(data, shuffle, expected, weights)
+        self.restartable = not isinstance(data, Iterator)
+        self.rows = _length(data) if isinstance(data, IterableDataset) else None
+        self._iterator: Iterator[Any] | None = None
+        self._held: list[Any] = []
+        self._at_beginning = True
+
+    @property
+    def steps(self) -> int | None:
+        if self.batch_size is not None or isinstance(self._data, DataLoader):
+            return super().steps  # A loader's length is only an estimate when its dataset is iterable.
+        return _length(self._data)
+
+    def _hold(self) -> list[Any]:
+        """Have the items of the next batch ready, and return them."""
+        if self._iterator is None:
+            self._iterator = iter(self._data)
+        count = self.batch_size or 1
+        while len(self._held) < count and (item := next(self._iterator, _END)) is not _END:
+            self._held.append(item)
+        return self._held[:count]
+
+    def _start(self, seed: int | None, skip: int) -> None:
+        if not self._at_beginning and (self.restartable or not self._held):
+            self._iterator, self._held, self._at_beginning = None, [], True
+        if skip:
+            with _random_state_kept():
+                for _ in range(skip):
+                    self._use_up()
+
+    def _use_up(self) -> list[Any]:
+        items = self._hold()
+        del self._held[: len(items)]
+        self._at_beginning = False
+        return items
+
+    def _as_batch(self, items: list[Any]) -> Any:
+        return items[0] if items and self.batch_size is None else self._batch_of(items)
+
+    def _next_batch(self) -> Any:
+        return self._as_batch(self._use_up())
+
+    def _first_batch(self) -> Any:
+        return self._as_batch(self._hold())
+
+    def close(self) -> None:
+        if self.restartable:  # Dropping a loader's iterator stops its workers.
+            self._iterator, self._held, self._at_beginning = None, [], True
+
+
+class LoaderSource(IterableSource):
+    """A DataLoader over a dataset with random access, which can be started any number of times."""
+
+    @property
+    def steps(self) -> int | None:
+        return _length(self._data)
+
+    def _start(self, seed: int | None, skip: int) -> None:
+        self.close()
+        if seed is None:
+            super()._start(seed, skip)
+            return
+        # A loader takes its order and its workers' seeds from torch's generator as it makes its first batch.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(pass_seed(seed))
+            self._hold()
+            super()._start(seed, skip)
+
+    def _first_batch(self) -> Any:
+        if self._iterator is not None and self._data.persistent_workers:
+            return super()._first_batch()  # A second iterator would reset the one that is running.
+        with _random_state_kept(self._data.generator):
+            return next(iter(self._data), _END)
+
+
+class MapSource(StreamSource):
+    """A torch Dataset with random access to single samples."""
+
+    rows: int
+    batch_size: int
+    _position = 0
+
+    def __init__(self, data: Any, shuffle: bool, expected: Expected, weights: ClassWeights | None) -> None:
+        super().__init__(data, shuffle, expected, weights)
+        self.rows = len(data)
+        self._order = np.arange(self.rows)
+
+    def _start(self, seed: int | None, skip: int) -> None:
+        self._position = skip * self.batch_size
+        if self._shuffle:
+            self._order = shuffled_order(self.rows, seed)
+
+    def _fetch(self, indices: list[int]) -> Any:
+        together = getattr(self._data, "__getitems__", None)
+        return self._batch_of(together(indices) if together and indices else [self._data[i] for i in indices])
+
+    def _next_batch(self) -> Any:
+        start = self._position
+        self._position += self.batch_size
+        return self._fetch(self._order[start : self._position].tolist())
+
+    def _first_batch(self) -> Any:
+        with _random_state_kept():
+            return self._fetch(list(range(min(self.batch_size, self.rows))))
+
+
+class PyDatasetSource(StreamSource):
+    """A PyDataset, whose `on_epoch_begin` and `on_epoch_end` run once around each pass."""
+
+    _data: PyDataset
+    _batches: Generator[Tree, None, None] | None = None
+    _begun = False
+    _finished = False
+
+    def __init__(self, data: Any, shuffle: bool, expected: Expected, weights: ClassWeights | None) -> None:
+        super().__init__(data, shuffle, expected, weights)
+        self.rows = len(data.order) if isinstance(data, RowDataset) else None
+
+    @property
+    def steps(self) -> int | None:
+        count = self._data.num_batches
+        return None if count is None else int(count)
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._data.on_epoch_begin()
+            self._begun = True
+
+    def _start(self, seed: int | None, skip: int) -> None:
+        if self._batches is not None:
+            self.close()
+        self._begin()
+        dataset, count = self._data, self.steps
+        indices: Iterable[int] = itertools.count(skip) if count is None else range(skip, count)
+        if self._shuffle and isinstance(dataset, RowDataset):
+            dataset = dataset.reshuffled(seed)
+        elif self._shuffle and count is not None:
+            indices = shuffled_order(count, seed)[skip:].tolist()
+        self._batches, self._finished = fetch_batches(dataset, indices, seed), False
+
+    def _next_batch(self) -> Any:
+        if self._batches is None and not self._finished:
+            self._start(None, 0)
+        batch = next(self._batches or iter(()), _END)
+        if batch is _END:
+            self.close()
+        return batch
+
+    def _first_batch(self) -> Any:
+        self._begin()  # A dataset may need that before it can make a batch.
+        with _random_state_kept():
+            return _END if self.steps == 0 else self._data[0]
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+        begun, self._batches, self._begun, self._finished = self._begun, None, False, True
+        if begun:
+            self._data.on_epoch_end()
