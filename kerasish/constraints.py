@@ -18,6 +18,9 @@ from kerasish.ops.dispatch import Axes, as_floats, axes_of
 class Constraint(registry.Configurable):
     """The base class. A subclass defines `__call__(w)`, which returns the new value."""
 
+    def __init__(self) -> None:
+        """Take no arguments, so that a stray one is refused."""
+
     def __call__(self, w: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__(w)`.")
 

@@ -22,6 +22,9 @@ _TRUNCATED_STDDEV = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / ma
 class Initializer(registry.Configurable):
     """The base class. A subclass defines `__call__(shape, dtype=None)`."""
 
+    def __init__(self) -> None:
+        """Take no arguments, so that a stray one is refused."""
+
     def __call__(self, shape: Sequence[int], dtype: DType | None = None) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__(shape, dtype=None)`.")
 

@@ -13,6 +13,9 @@ from kerasish.ops.nn import normalize
 class Regularizer(registry.Configurable):
     """The base class. A subclass defines `__call__(x)`, which returns a scalar."""
 
+    def __init__(self) -> None:
+        """Take no arguments, so that a stray one is refused."""
+
     def __call__(self, x: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define `__call__(x)`.")
 
