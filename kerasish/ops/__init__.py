@@ -1,3 +1,15 @@
-"""Keras's tensor functions. They take tensors, arrays, Python numbers and symbolic tensors."""
+"""Keras's tensor functions, with NumPy's semantics.
 
-from kerasish.ops.nonlinear import *
+They take tensors, arrays, Python numbers and symbolic tensors. A Python number adopts the type of the tensor
+beside it, and a 64-bit tensor is never narrowed.
+"""
+
+from kerasish.ops import image, linalg, nn
+from kerasish.ops.core import *
+from kerasish.ops.creation import *
+from kerasish.ops.elementwise import *
+from kerasish.ops.indexing import *
+from kerasish.ops.linalg import *
+from kerasish.ops.nn import *
+from kerasish.ops.reductions import *
+from kerasish.ops.shaping import *

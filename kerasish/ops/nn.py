@@ -1,20 +1,141 @@
 """Functions for neural networks: activations, normalization, encodings, windows and attention."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kerasish import config
-from kerasish.ops.dispatch import Axes, Floats, Operand, as_floats, axes_of, operation, promoted
+from kerasish.ops.dispatch import Axes, Floats, Operand, as_tensor, axes_of, operation
 from kerasish.ops.nonlinear import *  # noqa: F403
-from kerasish.tensors import DType, torch_dtype
+from kerasish.ops.windows import average_pool, conv, depthwise_conv, max_pool  # noqa: F401
+from kerasish.tensors import DType, to_tensor, torch_dtype
+
+
+def _epsilon(epsilon: float | None) -> float:
+    return config.epsilon() if epsilon is None else epsilon
 
 
 @operation
 def normalize(x: Floats, axis: Axes = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
     """x / max(norm(x), epsilon), with the norm of this order along `axis`."""
-    x = torch.atleast_1d(x)
+    x = x if x.ndim else x[None]
     norms = torch.linalg.vector_norm(x, order, axes_of(axis, x.ndim), keepdim=True)
-    return x / norms.clamp(min=config.epsilon() if epsilon is None else epsilon)
+    return x / norms.clamp(min=_epsilon(epsilon))
+
+
+@operation
+def moments(x: Floats, axes: Axes, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the mean and the biased variance."""
+    variance, mean = torch.var_mean(x, axes_of(axes, x.ndim), correction=0, keepdim=keepdims)
+    return mean, variance
+
+
+def _spread(values: Operand, x: Tensor, axis: Axes) -> Tensor:
+    """Shape the values that belong to these axes of x so that they broadcast against it."""
+    values, axes = to_tensor(values, x.dtype, x.device), axes_of(axis, x.ndim)
+    if values.ndim != len(axes):
+        return values
+    sizes = dict(zip(sorted(axes), values.shape, strict=True))
+    return values.reshape([sizes.get(i, 1) for i in range(x.ndim)])
+
+
+def _affine(x: Tensor, axis: Axes, scale: Operand, offset: Operand = None) -> Tensor:
+    x = x if scale is None else x * _spread(scale, x, axis)
+    return x if offset is None else x + _spread(offset, x, axis)
+
+
+@operation
+def batch_normalization(
+    x: Floats,
+    mean: Tensor,
+    variance: Tensor,
+    axis: int,
+    offset: Operand = None,
+    scale: Operand = None,
+    epsilon: float = 1e-3,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon) * scale + offset, with a value of each along `axis`."""
+    standard = (x - _spread(mean, x, axis)) * (_spread(variance, x, axis) + epsilon).rsqrt()
+    return _affine(standard, axis, scale, offset)
+
+
+@operation
+def layer_normalization(
+    x: Floats, gamma: Operand = None, beta: Operand = None, axis: Axes = -1, epsilon: float | None = None
+) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon) * gamma + beta, with the moments taken over `axis`."""
+    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean, variance = moments(precise, axis, keepdims=True)
+    return _affine((precise - mean) * (variance + _epsilon(epsilon)).rsqrt(), axis, gamma, beta).to(x.dtype)
+
+
+@operation
+def rms_normalization(
+    x: Floats, scale: Operand = None, axis: Axes = -1, epsilon: float | None = None
+) -> Tensor:
+    """x / sqrt(mean(x²) + epsilon) * scale, with the mean taken over `axis`."""
+    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    power = precise.square().mean(axes_of(axis, x.ndim), keepdim=True)
+    return _affine(precise * (power + _epsilon(epsilon)).rsqrt(), axis, scale).to(x.dtype)
+
+
+@operation
+def one_hot(x: Tensor, num_classes: int, axis: int = -1, dtype: DType | None = None) -> Tensor:
+    """Add an axis that is 1 at each class index. An index out of range gives all zeros."""
+    hits = x.long().unsqueeze(-1) == torch.arange(num_classes, device=x.device)
+    return hits.to(torch_dtype(dtype)).movedim(-1, axis)
+
+
+@operation
+def multi_hot(inputs: Tensor, num_classes: int, axis: int = -1, dtype: DType | None = None) -> Tensor:
+    """Mark the classes that occur in a vector of indices, or in each row of a batch."""
+    return one_hot(inputs, num_classes, dtype=dtype).amax(min(inputs.ndim - 1, 1)).movedim(-1, axis)
+
+
+@operation
+def dot_product_attention(
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    bias: Operand = None,
+    mask: Operand = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+) -> Tensor:
+    """softmax(scale * query · key + bias) · value, for inputs of shape (batch, steps, heads, depth).
+
+    `bias` and `mask` broadcast to (batch, heads, query steps, key steps). A query that may attend to nothing
+    gives zeros.
+    """
+    if not query.ndim == key.ndim == value.ndim == 4:
+        shapes = [tuple(part.shape) for part in (query, key, value)]
+        raise ValueError(f"Query, key and value must be (batch, steps, heads, depth), but got {shapes}.")
+    added = None
+    if bias is not None or mask is not None:
+        added = query.new_zeros(query.shape[1], key.shape[1])
+        if is_causal:
+            added = torch.full_like(added, -torch.inf).triu(1)
+        if bias is not None:
+            added = added + to_tensor(bias, query.dtype, query.device)
+        if mask is not None:
+            added = torch.where(as_tensor(mask, query.device).bool(), added, -torch.inf)
+    return functional.scaled_dot_product_attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        added,
+        is_causal=is_causal and added is None,
+        scale=scale,
+        enable_gqa=query.shape[2] != key.shape[2],
+    ).transpose(1, 2)
+
+
+@operation
+def ctc_loss(
+    target: Tensor, output: Floats, target_length: Tensor, output_length: Tensor, mask_index: int = 0
+) -> Tensor:
+    """Return each sample's CTC loss, for logits of shape (batch, steps, classes). `mask_index` is the blank."""
+    logs = output.log_softmax(-1).transpose(0, 1)
+    return functional.ctc_loss(
+        logs, target.long(), output_length.long(), target_length.long(), mask_index, "none"
+    )

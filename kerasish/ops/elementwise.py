@@ -1,0 +1,129 @@
+"""Functions of single elements, with NumPy's broadcasting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish.ops.dispatch import Floats, Operand, as_floats, operation, promoted
+
+
+def _unary(name: str, kernel: Callable[[Tensor], Tensor], takes: Any = Floats) -> Callable[..., Tensor]:
+    def function(x: takes) -> Tensor:
+        return kernel(x)
+
+    function.__doc__ = f"Return `{name}` of each element."
+    return operation(function, name)
+
+
+def _binary(name: str, kernel: Callable[..., Tensor], floats: bool = False) -> Callable[..., Tensor]:
+    def function(x1: Operand, x2: Operand) -> Tensor:
+        x1, x2 = promoted(x1, x2)
+        return kernel(as_floats(x1), as_floats(x2)) if floats else kernel(x1, x2)
+
+    function.__doc__ = f"Return `{name}` of each pair of elements, after broadcasting."
+    return operation(function, name)
+
+
+abs = absolute = _unary("absolute", torch.abs, Tensor)
+negative = _unary("negative", torch.neg, Tensor)
+sign = _unary("sign", torch.sign, Tensor)
+square = _unary("square", torch.square, Tensor)
+logical_not = _unary("logical_not", torch.logical_not, Tensor)
+isfinite = _unary("isfinite", torch.isfinite, Tensor)
+isinf = _unary("isinf", torch.isinf, Tensor)
+isnan = _unary("isnan", torch.isnan, Tensor)
+trunc = _unary("trunc", torch.trunc, Tensor)
+ceil = _unary("ceil", torch.ceil)
+floor = _unary("floor", torch.floor)
+reciprocal = _unary("reciprocal", torch.reciprocal)
+sqrt = _unary("sqrt", torch.sqrt)
+rsqrt = _unary("rsqrt", torch.rsqrt)
+exp = _unary("exp", torch.exp)
+expm1 = _unary("expm1", torch.expm1)
+log = _unary("log", torch.log)
+log1p = _unary("log1p", torch.log1p)
+log2 = _unary("log2", torch.log2)
+log10 = _unary("log10", torch.log10)
+sin = _unary("sin", torch.sin)
+cos = _unary("cos", torch.cos)
+tan = _unary("tan", torch.tan)
+sinh = _unary("sinh", torch.sinh)
+cosh = _unary("cosh", torch.cosh)
+arcsin = _unary("arcsin", torch.asin)
+arccos = _unary("arccos", torch.acos)
+arctan = _unary("arctan", torch.atan)
+arcsinh = _unary("arcsinh", torch.asinh)
+arccosh = _unary("arccosh", torch.acosh)
+arctanh = _unary("arctanh", torch.atanh)
+erf = _unary("erf", torch.erf)
+erfinv = _unary("erfinv", torch.erfinv)
+
+add = _binary("add", torch.add)
+subtract = _binary("subtract", torch.sub)
+multiply = _binary("multiply", torch.mul)
+divide = true_divide = _binary("divide", torch.div, floats=True)
+floor_divide = _binary("floor_divide", torch.floor_divide)
+mod = _binary("mod", torch.remainder)
+maximum = _binary("maximum", torch.maximum)
+minimum = _binary("minimum", torch.minimum)
+arctan2 = _binary("arctan2", torch.atan2, floats=True)
+logaddexp = _binary("logaddexp", torch.logaddexp, floats=True)
+equal = _binary("equal", torch.eq)
+not_equal = _binary("not_equal", torch.ne)
+greater = _binary("greater", torch.gt)
+greater_equal = _binary("greater_equal", torch.ge)
+less = _binary("less", torch.lt)
+less_equal = _binary("less_equal", torch.le)
+logical_and = _binary("logical_and", torch.logical_and)
+logical_or = _binary("logical_or", torch.logical_or)
+logical_xor = _binary("logical_xor", torch.logical_xor)
+
+
+@operation
+def power(x1: Operand, x2: Operand) -> Tensor:
+    """Return x1 to the power of x2."""
+    base, exponent = promoted(x1, x2)
+    # torch has much faster kernels for the common exponents, when it is given them as numbers.
+    return base.pow(x2 if type(x2) in (int, float) else exponent)
+
+
+@operation
+def divide_no_nan(x1: Operand, x2: Operand) -> Tensor:
+    """Return x1 / x2, and 0 with a zero gradient where x2 is 0."""
+    x1, x2 = promoted(x1, x2)
+    zero = x2 == 0
+    return torch.where(zero, 0, divide(x1, torch.where(zero, 1, x2)))
+
+
+@operation
+def clip(x: Operand, x_min: Operand, x_max: Operand) -> Tensor:
+    """Limit x to an interval. None leaves that side open."""
+    x, low, high = promoted(x, *(False if limit is None else limit for limit in (x_min, x_max)))
+    return x.clamp(None if x_min is None else low, None if x_max is None else high)
+
+
+@operation
+def round(x: Tensor, decimals: int = 0) -> Tensor:
+    """Round to a number of decimals, with halves going to the even neighbour."""
+    if x.is_floating_point():
+        return x.round(decimals=decimals)
+    return x if decimals >= 0 else x.double().round(decimals=decimals).to(x.dtype)
+
+
+@operation
+def nan_to_num(
+    x: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replace NaN and the infinities, the latter by the largest finite numbers unless told otherwise."""
+    return x.nan_to_num(nan, posinf, neginf)
+
+
+@operation
+def isclose(
+    x1: Operand, x2: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Return whether |x1 - x2| <= atol + rtol * |x2|."""
+    x1, x2 = promoted(x1, x2)
+    return torch.isclose(x1, x2, rtol, atol, equal_nan)
