@@ -7,7 +7,7 @@ from kerasish.datasets import arrays, cifar, sources
 
 
 def load_data() -> arrays.Splits:
-    """Return 50,000 training and 10,000 test images of shape (32, 32, 3), and a column of labels, as uint8."""
+    """Return 50,000 training and 10,000 test images of shape (32, 32, 3), and label columns, as uint8."""
     path = sources.fetch("cifar-10-python.tar.gz")
     train = [f"data_batch_{number}" for number in range(1, 6)]
     return cifar.read_archive(path, train, ["test_batch"], "labels", "uint8")

@@ -34,6 +34,9 @@ def load_data() -> arrays.Splits:
 def load_sample() -> arrays.Splits:
     """Return 5,000 training and 1,000 test images, as `load_data` would but without a download.
 
-    They are the first 500 and 100 of each class, and ship with the package.
+    They are the first 500 and 100 of each class, in a fixed random order, and ship with the package.
     """
-    return arrays.read_splits(Path(__file__).with_name("sample") / "fashion_mnist.npz")
+    train, test = arrays.read_splits(Path(__file__).with_name("sample") / "fashion_mnist.npz")
+    # As stored, the last rows are of the class that filled up last, which would skew `validation_split`.
+    random = np.random.RandomState(0)
+    return arrays.shuffle(train, random), arrays.shuffle(test, random)
