@@ -22,3 +22,24 @@ def inside_func_transform() -> bool:
 def standard_gamma(alpha: Tensor, generator: torch.Generator | None) -> Tensor:
     """Draw from gamma distributions. torch's public class takes no generator."""
     return torch._standard_gamma(alpha, generator)
+
+
+# Kernels that update a list of tensors in one call.
+foreach_abs_ = torch._foreach_abs_
+foreach_add_ = torch._foreach_add_
+foreach_addcdiv_ = torch._foreach_addcdiv_
+foreach_addcmul_ = torch._foreach_addcmul_
+foreach_clamp_max_ = torch._foreach_clamp_max_
+foreach_clamp_min_ = torch._foreach_clamp_min_
+foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_maximum_ = torch._foreach_maximum_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_rsqrt_ = torch._foreach_rsqrt_
+foreach_sqrt_ = torch._foreach_sqrt_
+foreach_zero_ = torch._foreach_zero_
+# These walk raw memory, so a weight, its gradient and its slots must be dense and have the same strides.
+fused_adagrad_ = torch._fused_adagrad_
+fused_adam_ = torch._fused_adam_
