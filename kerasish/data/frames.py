@@ -65,8 +65,8 @@ def _numeric_column(column: Any, name: str) -> np.ndarray:
     values = _series_values(column, name)
     if values.dtype.kind in TEXT_KINDS and len(values):
         raise TypeError(
-            f"{name} holds text, such as {values[0]!r:.40}, where numbers are needed. Encode it (pd.get_dummies) "
-            f"or drop it. For a model that reads text, pass the column on its own."
+            f"{name} holds text, such as {values[0]!r:.40}, where numbers are needed. Encode it "
+            f"(pd.get_dummies) or drop it. For a model that reads text, pass the column on its own."
         )
     if values.ndim != 1:
         raise TypeError(f"{name} holds an array in each cell. Pass it as an input of its own.")

@@ -57,7 +57,9 @@ def _collate(samples: Sequence[Any], name: str, count: int | None) -> Tree:
         return None
     if isinstance(first, Mapping):
         return {key: _collate([sample[key] for sample in samples], f"{name}[{key!r}]", 1) for key in first}
-    if isinstance(first, (list, tuple)) and count != 1 and (len(first) == count or holds_arrays(first)):
+    if isinstance(first, (list, tuple)) and (
+        len(first) == count != 1 or (holds_arrays(first) and (count != 1 or len(first) == 1))
+    ):
         parts = enumerate(zip(*samples, strict=True))
         return [_collate(part, f"{name}[{place}]", None) for place, part in parts]
     return stack_rows(samples, name)
@@ -137,7 +139,7 @@ class StreamSource(BatchSource):
         return (
             _collate(x, "x", inputs),
             _collate(y, "y", outputs),
-            _collate(sample_weight, "sample_weight", None),
+            _collate(sample_weight, "sample_weight", outputs),
         )
 
 
