@@ -59,8 +59,10 @@ class Callback:
 
     def watches_batches(self, phase: str) -> bool:
         """Whether a batch hook of "train", "test" or "predict" does anything."""
-        hooks = (getattr(self, name) for name in BATCH_HOOKS[phase])
-        return not all(registry.is_builtin(getattr(hook, "__func__", hook)) for hook in hooks)
+        return any(
+            name in vars(self) or not registry.is_builtin(getattr(type(self), name))
+            for name in BATCH_HOOKS[phase]
+        )
 
     def needed_logs(self) -> list[str]:
         """Return the quantities that this callback reads, so that a wrong name is refused before training."""

@@ -1,0 +1,67 @@
+import io
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kerasish.callbacks import ProgressBar, progress
+
+LINE = "Epoch 2/5 - 64 steps - 1.0s - 16ms/step - loss: 0.2500 - f1: 0.7500 - rate: 1.0000e-05\n"
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Notebook(io.StringIO):
+    __module__ = "ipykernel.iostream"
+
+
+@pytest.fixture
+def show(monkeypatch):
+    """Run steps of 1/64 s on a made-up clock, and return the output and how often the logs were read."""
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+
+    def show(stream, verbose, count=64, total=64, has_logs=True):
+        monkeypatch.setattr(sys, "stdout", stream)
+        reads = []
+        with ProgressBar(verbose, total, "Epoch 2/5") as bar:
+            for _ in range(count):
+                clock.now += 1 / 64
+                bar.advance(1, lambda: reads.append(1) or {"loss": 0.5})
+            bar.finish({"loss": 0.25, "f1": np.array([0.5, 1]), "rate": 1e-5} if has_logs else None)
+        return stream.getvalue(), len(reads)
+
+    return show
+
+
+@pytest.mark.parametrize("stream, verbose", [(io.StringIO, 1), (io.StringIO, "auto"), (Terminal, 2)])
+def test_one_plain_line(show, stream, verbose):
+    assert show(stream(), verbose) == (LINE, 0)
+
+
+@pytest.mark.parametrize("stream", [Terminal, Notebook])
+@pytest.mark.parametrize("total, position", [(64, "14/64 |"), (None, "14 steps")])
+def test_a_bar_gives_way_to_the_line(show, stream, total, position):
+    output, reads = show(stream(), "auto", total=total)
+    assert position in output and "loss: 0.5000" in output and "\x1b" not in output
+    assert output.rpartition("\r")[2] == LINE
+    assert reads == 9
+
+
+def test_silence(show):
+    assert show(Terminal(), 0) == ("", 0)
+    assert show(io.StringIO(), 1, has_logs=False) == ("", 0)
+
+
+def test_a_short_job_needs_no_tqdm(show, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm", None)
+    assert show(Terminal(), 1, count=3, has_logs=False) == ("", 0)
+
+
+def test_an_unknown_verbosity():
+    with pytest.raises(ValueError, match="verbose"):
+        ProgressBar("loud", 1)

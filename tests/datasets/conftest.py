@@ -1,0 +1,3 @@
+from tests.utils.loopback import server
+
+__all__ = ["server"]
