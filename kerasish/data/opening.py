@@ -55,13 +55,20 @@ def open_source(
         batch_size = arguments.integer("batch_size", batch_size)
     expected = Expected(float_dtype, input_count, output_count, columns)
     weights = None if class_weight is None else ClassWeights(class_weight, float_dtype)
-    if not (isinstance(x, _AT_HAND) or is_array(x)):
+    if not (isinstance(x, _AT_HAND) or is_array(x)) or (input_count == 1 and y is None and _lists_batches(x)):
         _require_stream(x, y, sample_weight)
         if type(x) is not TensorDataset:
             return _open_stream(x, batch_size, shuffle, expected, weights)
         x, y, sample_weight = unpack_x_y_sample_weight(x.tensors)  # Far faster than sample by sample.
     samples = Samples(x, y, sample_weight, expected)
     return ArraySource(samples, batch_size or DEFAULT_BATCH_SIZE, shuffle, weights)
+
+
+def _lists_batches(x: Any) -> bool:
+    """Recognise `list(loader)`, whose items hold arrays that could not be the rows of one input."""
+    if not (isinstance(x, list) and x and isinstance(x[0], (list, tuple)) and len(x[0]) in (2, 3)):
+        return False
+    return all(map(is_array, x[0])) and len({np.shape(part) for part in x[0]}) > 1
 
 
 def _require_stream(x: Any, y: Any, sample_weight: Any) -> None:

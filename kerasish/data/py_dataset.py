@@ -5,7 +5,7 @@ import copy
 import functools
 import itertools
 import random
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -124,14 +124,15 @@ def fetch_batches(
     from concurrent import futures
 
     pool: futures.Executor
+    fetch: Callable[[int], Tree]
     if dataset.use_multiprocessing:
         pool = futures.ProcessPoolExecutor(dataset.workers, initializer=_start_worker, initargs=(dataset,))
-        submit = functools.partial(pool.submit, _fetch_in_worker, pass_seed(seed))
+        fetch = functools.partial(_fetch_in_worker, pass_seed(seed))
     else:
         pool = futures.ThreadPoolExecutor(dataset.workers)
-        submit = functools.partial(pool.submit, dataset.__getitem__)
+        fetch = dataset.__getitem__
     try:
-        submitted = map(submit, indices)
+        submitted = (pool.submit(fetch, index) for index in indices)
         queue = collections.deque(itertools.islice(submitted, dataset.max_queue_size))
         while queue:
             batch = queue.popleft().result()

@@ -43,9 +43,14 @@ def _length(data: Any) -> int | None:
         return None
 
 
+def _has_parts(item: Sequence[Any]) -> bool:
+    """Tell a group such as (label, vector) from a row of bare numbers or strings."""
+    return any(holds_arrays([part]) for part in item[:8])
+
+
 def _unpack(item: Any) -> tuple[Tree, Tree, Tree]:
     """Split a batch or a sample into its parts. A list of bare numbers or strings is all x."""
-    if isinstance(item, list) and not (holds_arrays(item) or (item and isinstance(item[0], tuple))):
+    if isinstance(item, list) and not (_has_parts(item) or (item and isinstance(item[0], tuple))):
         return item, None, None
     return unpack_x_y_sample_weight(item)
 
@@ -58,7 +63,7 @@ def _collate(samples: Sequence[Any], name: str, count: int | None) -> Tree:
     if isinstance(first, Mapping):
         return {key: _collate([sample[key] for sample in samples], f"{name}[{key!r}]", 1) for key in first}
     if isinstance(first, (list, tuple)) and (
-        len(first) == count != 1 or (holds_arrays(first) and (count != 1 or len(first) == 1))
+        len(first) == count != 1 or (_has_parts(first) and (count != 1 or len(first) == 1))
     ):
         parts = enumerate(zip(*samples, strict=True))
         return [_collate(part, f"{name}[{place}]", None) for place, part in parts]
