@@ -112,7 +112,7 @@ def _source(seed: Seed, device: Device) -> dict[str, Any]:
 
 
 def _size(shape: Size) -> tuple[int, ...]:
-    return (shape,) if isinstance(shape, int) else tuple(shape)
+    return (int(shape),) if isinstance(shape, (int, np.integer)) else tuple(shape)
 
 
 def _float_type(dtype: DType | None) -> torch.dtype:

@@ -7,17 +7,12 @@ from torch import Tensor
 
 from kerasish import config
 from kerasish.ops.core import convert_to_tensor
-from kerasish.ops.dispatch import Operand, as_floats, as_tensor, operation, promoted
+from kerasish.ops.dispatch import Operand, as_floats, as_tensor, operation, promoted, sizes_of
 from kerasish.tensors import DType, to_tensor, torch_dtype
 
 
 def _filled(shape: Sequence[int] | int, value: Operand, dtype: DType | None, device: torch.device) -> Tensor:
-    sizes = (shape,) if isinstance(shape, int) else tuple(shape)
-    if any(size is None for size in sizes):
-        raise ValueError(
-            f"Shape {sizes} has an unknown size. Use `zeros_like`, `ones_like` or `full_like` on the "
-            "symbolic tensor, or make the tensor inside a layer's `call`."
-        )
+    sizes = sizes_of(shape)
     if isinstance(value, (int, float)):
         return torch.full(sizes, value, dtype=torch_dtype(dtype), device=device)
     return to_tensor(value, torch_dtype(dtype), device).expand(sizes).clone()

@@ -53,11 +53,15 @@ def promoted(*values: Operand, device: torch.device | None = None) -> list[Tenso
     for value in values:
         if type(value) in _NUMBERS and not _fits(value, kind):
             kind = torch.promote_types(kind, _number_type(value))
-    # Arrays are converted afresh, so that beside a float64 tensor they keep all their digits.
+
+    def afresh(value: Operand) -> bool:
+        """Beside a float64 tensor, arrays keep all their digits."""
+        return kind is torch.float64 and _device_among([value]) is None
+
     return [
         torch.scalar_tensor(value, dtype=kind, device=device)
         if tensor is None
-        else (to_tensor(value, kind, device) if isinstance(value, np.ndarray) else tensor.to(kind))
+        else (to_tensor(value, kind, device) if afresh(value) else tensor.to(kind))
         for value, tensor in zip(values, tensors, strict=True)
     ]
 
@@ -95,6 +99,17 @@ def axes_of(axis: Axes, rank: int) -> tuple[int, ...]:
     if not all(isinstance(item, (int, np.integer)) and -rank <= item < rank for item in axes):
         raise ValueError(f"A tensor of rank {rank} has no axis {axis!r}.")
     return tuple(int(item) % rank for item in axes)  # type: ignore[arg-type]
+
+
+def sizes_of(sizes: Operand) -> tuple[int, ...]:
+    """Return one size or several as a tuple."""
+    result: tuple[Any, ...] = (sizes,) if isinstance(sizes, (int, np.integer, torch.SymInt)) else tuple(sizes)
+    if any(size is None for size in result):
+        raise ValueError(
+            f"The sizes {result} include an unknown one. In `reshape`, write -1 for it. Otherwise use "
+            "`zeros_like` or its kin on the symbolic tensor, or put this code in a layer's `call`."
+        )
+    return result
 
 
 def _symbolic_among(values: Iterable[Any]) -> Any:

@@ -18,7 +18,12 @@ def _unary(name: str, kernel: Callable[[Tensor], Tensor], takes: Any = Floats) -
 
 
 def _binary(name: str, kernel: Callable[..., Tensor], floats: bool = False) -> Callable[..., Tensor]:
+    takes_numbers = kernel in (torch.add, torch.sub, torch.mul, torch.div)
+
     def function(x1: Operand, x2: Operand) -> Tensor:
+        # Left as it is, a number costs no tensor, and is not rounded to half precision.
+        if takes_numbers and type(x2) in (int, float) and isinstance(x1, Tensor) and x1.is_floating_point():
+            return kernel(x1, x2)
         x1, x2 = promoted(x1, x2)
         return kernel(as_floats(x1), as_floats(x2)) if floats else kernel(x1, x2)
 

@@ -1,4 +1,4 @@
-"""Functions that select, place and sort elements. Indices come back as int32, as in Keras."""
+"""Functions that select, place and sort elements."""
 
 import builtins
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from kerasish.ops.dispatch import Operand, as_tensor, axes_of, operation, promot
 def where(condition: Tensor, x1: Operand = None, x2: Operand = None) -> Any:
     """Take x1 where the condition holds and x2 elsewhere. Without them, this is `nonzero`."""
     if x1 is None and x2 is None:
-        return nonzero(condition)
+        return nonzero(condition).long()
     if x1 is None or x2 is None:
         raise ValueError("`where` needs both `x1` and `x2`, or neither.")
     x1, x2 = promoted(x1, x2, device=condition.device)
@@ -138,7 +138,7 @@ def top_k(x: Tensor, k: int, sorted: bool = True, is_stable: bool = True) -> tup
     if not 0 <= k <= x.shape[-1]:
         raise ValueError(f"Cannot take the top {k} from the last axis of shape {tuple(x.shape)}.")
     values, indices = x.sort(descending=True, stable=True) if is_stable else x.topk(k, sorted=sorted)
-    return values[..., :k], indices[..., :k].int()
+    return values[..., :k], indices[..., :k]
 
 
 @operation

@@ -134,7 +134,7 @@ def dot_product_attention(
 def ctc_loss(
     target: Tensor, output: Floats, target_length: Tensor, output_length: Tensor, mask_index: int = 0
 ) -> Tensor:
-    """Return each sample's CTC loss, for logits of shape (batch, steps, classes). `mask_index` is the blank."""
+    """Return each sample's CTC loss, for logits (batch, steps, classes). `mask_index` is the blank."""
     logs = output.log_softmax(-1).transpose(0, 1)
     return functional.ctc_loss(
         logs, target.long(), output_length.long(), target_length.long(), mask_index, "none"

@@ -9,20 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from kerasish import arguments
-from kerasish.ops.dispatch import Axes, Operand, as_tensor, axes_of, operation, promoted
-
-
-def _sizes(sizes: Operand) -> tuple[int, ...]:
-    result = (sizes,) if isinstance(sizes, (numbers.Integral, torch.SymInt)) else tuple(sizes)
-    if any(size is None for size in result):
-        raise ValueError(f"The sizes {result} include an unknown one. In `reshape`, write -1 for it.")
-    return result  # type: ignore[return-value]
+from kerasish.ops.dispatch import Axes, Operand, as_tensor, axes_of, operation, promoted, sizes_of
 
 
 @operation
 def reshape(x: Tensor, newshape: Sequence[int] | int) -> Tensor:
     """Return the same elements in another shape, of which one size may be -1."""
-    return x.reshape(_sizes(newshape))
+    return x.reshape(sizes_of(newshape))
 
 
 @operation
@@ -52,7 +45,7 @@ def moveaxis(x: Tensor, source: Axes, destination: Axes) -> Tensor:
 @operation
 def expand_dims(x: Tensor, axis: int | Sequence[int]) -> Tensor:
     """Insert axes of size 1, numbered as they are in the result."""
-    for position in sorted(axes_of(axis, x.ndim + len(_sizes(axis)))):
+    for position in sorted(axes_of(axis, x.ndim + len(sizes_of(axis)))):
         x = x.unsqueeze(position)
     return x
 
@@ -69,7 +62,7 @@ def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
 @operation
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Stretch axes of size 1, and add leading ones, to reach a shape."""
-    return x.expand(_sizes(shape))
+    return x.expand(sizes_of(shape))
 
 
 @operation
@@ -127,7 +120,7 @@ def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) ->
 @operation
 def tile(x: Tensor, repeats: Sequence[int] | int) -> Tensor:
     """Repeat the whole tensor along each axis."""
-    return x.tile(_sizes(repeats))
+    return x.tile(sizes_of(repeats))
 
 
 @operation
@@ -147,8 +140,8 @@ def flip(x: Tensor, axis: Axes = None) -> Tensor:
 def roll(x: Tensor, shift: Sequence[int] | int, axis: Axes = None) -> Tensor:
     """Shift elements along axes, or through the flattened tensor, wrapping round at the end."""
     if axis is None:
-        return x.roll(sum(_sizes(shift)))
-    shifts, axes = _sizes(shift), axes_of(axis, x.ndim)
+        return x.roll(sum(sizes_of(shift)))
+    shifts, axes = sizes_of(shift), axes_of(axis, x.ndim)
     return x.roll(
         shifts * len(axes) if len(shifts) == 1 else shifts, axes * len(shifts) if len(axes) == 1 else axes
     )
@@ -178,14 +171,14 @@ def pad(x: Tensor, pad_width: Operand, mode: str = "constant", constant_values: 
 
 
 def _pairs(pad_width: Operand, rank: int) -> list[tuple[int, ...]]:
-    rows = _sizes(pad_width)
+    rows = sizes_of(pad_width)
     pairs = [
-        _sizes(row) for row in ([rows] if isinstance(rows[0], (numbers.Integral, torch.SymInt)) else rows)
+        sizes_of(row) for row in ([rows] if isinstance(rows[0], (numbers.Integral, torch.SymInt)) else rows)
     ]
     pairs = [pair * 2 if len(pair) == 1 else pair for pair in (pairs * rank if len(pairs) == 1 else pairs)]
     if len(pairs) != rank or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
         raise ValueError(
-            f"`pad_width` needs a (before, after) pair of at least 0 for each of {rank} axes, or one for all, "
-            f"but got {pad_width!r}."
+            f"`pad_width` needs a (before, after) pair of at least 0 for each of {rank} axes, "
+            f"or one for all, but got {pad_width!r}."
         )
     return pairs
