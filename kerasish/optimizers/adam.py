@@ -1,0 +1,165 @@
+"""Adam and its relatives. Their t counts a weight's updates from 1."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import registry
+from kerasish.arguments import number
+from kerasish.optimizers.group import Group, Tensors
+from kerasish.optimizers.optimizer import Optimizer
+from kerasish.optimizers.state import Rate
+from kerasish.torch_private import (
+    foreach_abs_,
+    foreach_addcdiv_,
+    foreach_addcmul_,
+    foreach_lerp_,
+    foreach_maximum_,
+    foreach_sqrt_,
+    fused_adam_,
+)
+
+
+class _Moments(Optimizer):
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.beta_1 = number("beta_1", beta_1, 0, 1, "[)")
+        self.beta_2 = number("beta_2", beta_2, 0, 1, "[)")
+        self.epsilon = number("epsilon", epsilon, 0)
+
+
+@registry.register("optimizers")
+class Adam(_Moments):
+    """Steps scaled by moving moments of the gradient. `Optimizer` describes the other arguments.
+
+    m = beta_1 * m + (1 - beta_1) * g
+    v = beta_2 * v + (1 - beta_2) * g²; `amsgrad` then divides by the largest v so far
+    w -= rate * sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, **kwargs)
+        self.amsgrad = amsgrad
+
+    def _rule_slots(self) -> list[tuple[str, ...]]:
+        return [("momentum", "velocity"), ("velocity_hat",)] if self.amsgrad else [("momentum", "velocity")]
+
+    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+        t, slots = self._time(group), group.slots
+        fused_adam_(
+            group.weights,
+            gradients,
+            slots["momentum"],
+            slots["velocity"],
+            slots["velocity_hat"] if self.amsgrad else (),
+            group.late_steps,
+            lr=rate * math.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t),
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            eps=self.epsilon,
+            amsgrad=bool(self.amsgrad),
+            weight_decay=0.0,
+            maximize=False,
+        )
+
+
+@registry.register("optimizers")
+class AdamW(Adam):
+    """Adam with weight decay on by default."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        weight_decay: float = 0.004,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        weight_decay = number("weight_decay", weight_decay, 0)
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay=weight_decay, **kwargs)
+
+
+@registry.register("optimizers")
+class Adamax(_Moments):
+    """Adam with the infinity norm. `Optimizer` describes the other arguments.
+
+    m = beta_1 * m + (1 - beta_1) * g
+    u = max(beta_2 * u, |g|)
+    w -= rate / (1 - beta_1^t) * m / (u + epsilon)
+    """
+
+    def _rule_slots(self) -> list[tuple[str, ...]]:
+        return [("momentum", "norm")]
+
+    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+        m, u = group.slots["momentum"], group.slots["norm"]
+        foreach_lerp_(m, gradients, 1 - self.beta_1)
+        magnitudes = group.copy(gradients)
+        foreach_abs_(magnitudes)
+        group.scale(u, self.beta_2)
+        foreach_maximum_(u, magnitudes)
+        divisors = group.copy(u)
+        group.shift(divisors, self.epsilon)
+        foreach_addcdiv_(group.weights, m, divisors, -rate / (1 - self.beta_1 ** self._time(group)))
+
+
+@registry.register("optimizers")
+class Nadam(_Moments):
+    """Adam with Nesterov momentum. `Optimizer` describes the other arguments.
+
+    m and v are Adam's, mu(t) = beta_1 * (1 - 0.96^t / 2), and P(t) = mu(1) * ... * mu(t)
+    ahead = mu(t + 1) * m / (1 - P(t + 1)) + (1 - mu(t)) * g / (1 - P(t))
+    w -= rate * ahead / (sqrt(v / (1 - beta_2^t)) + epsilon)
+    """
+
+    def _rule_slots(self) -> list[tuple[str, ...]]:
+        return [("momentum", "velocity")]
+
+    def _derived(self) -> list[Tensor]:
+        return [torch.tensor(self._product(self._updates()))]
+
+    def _product(self, t: int) -> float:
+        return self.beta_1**t * _ramp_product(min(t, 1000))  # Later factors round to 1.
+
+    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+        t, m, v = self._time(group), group.slots["momentum"], group.slots["velocity"]
+        foreach_lerp_(m, gradients, 1 - self.beta_1)
+        group.scale(v, self.beta_2)
+        foreach_addcmul_(v, gradients, gradients, 1 - self.beta_2)
+        correction = math.sqrt(1 - self.beta_2**t)
+        divisors = group.copy(v)
+        foreach_sqrt_(divisors)
+        group.shift(divisors, self.epsilon * correction)
+        of_m = self.beta_1 * _ramp(t + 1) / (1 - self._product(t + 1))
+        of_g = (1 - self.beta_1 * _ramp(t)) / (1 - self._product(t))
+        foreach_addcdiv_(group.weights, m, divisors, -rate * correction * of_m)
+        foreach_addcdiv_(group.weights, gradients, divisors, -rate * correction * of_g)
+
+
+def _ramp(t: int) -> float:
+    return 1 - 0.96**t / 2
+
+
+@functools.cache
+def _ramp_product(t: int) -> float:
+    return math.prod(map(_ramp, range(1, t + 1)))
