@@ -202,7 +202,7 @@ def logistic(w):
         ("Adam", {}),
         ("AdamW", {}),
         ("Adagrad", {"learning_rate": 0.5}),
-        ("Adadelta", {"learning_rate": 0.1, "epsilon": 0.1}),
+        ("Adadelta", {"learning_rate": 0.05, "epsilon": 0.1}),
         ("Adamax", {}),
         ("Nadam", {}),
     ],
