@@ -79,7 +79,7 @@ class Callback:
         """Called with the last epoch's logs when `fit` ends, but not after an error or Ctrl-C."""
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        """Called before each epoch."""
+        """Called before each epoch, but not again when a backup resumes in the middle of one."""
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         """Called after an epoch and its validation. Later callbacks and History see changes to `logs`."""

@@ -21,7 +21,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
     `initial_value_threshold` and every model that this callback has saved, in an earlier `fit` too.
     """
 
-    state_attributes = ("best", "_batches_seen")
+    state_attributes = (*PeriodicCallback.state_attributes, "best", "_epoch")
 
     def __init__(
         self,
@@ -83,13 +83,13 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
-        self._batches_seen = 0
+        self._restart_count()
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._count_batch():
+        if self._count_batch(batch):
             self._consider(self._epoch, {**(logs or {}), "batch": batch + 1})
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -132,7 +132,6 @@ class BackupAndRestore(PeriodicCallback):
 
     # Last, so that a backup holds what the others made of this epoch, and their resets do not undo a restore.
     order = 2
-    state_attributes = ("_batches_seen",)
 
     def __init__(
         self, backup_dir: PathLike, save_freq: int | str = "epoch", *, delete_checkpoint: bool = True
@@ -152,13 +151,13 @@ class BackupAndRestore(PeriodicCallback):
         return self.save_freq
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._batches_seen = 0
+        self._restart_count()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if self.path.exists():
             self.model.restore_backup(self.path)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._count_batch():
+        if self._count_batch(batch):
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:

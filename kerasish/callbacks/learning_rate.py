@@ -31,28 +31,19 @@ class _SetsLearningRate(Callback):
 class LearningRateScheduler(_SetsLearningRate):
     """Before each epoch, set the learning rate to `schedule(epoch, rate)`, or to `schedule(epoch)`."""
 
-    state_attributes = ("_scheduled_epoch",)
-    _scheduled_epoch: int | None = None
-
     def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
         if not callable(schedule):
             raise TypeError(f"`schedule` must be a function of the epoch and the rate, but got {schedule!r}.")
         self.schedule = schedule
         self.verbose = verbose
 
-    def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._scheduled_epoch = None
-
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        if epoch == self._scheduled_epoch:
-            return  # A run that resumes in mid-epoch has this epoch's rate already.
         # Trying the call itself would hide a TypeError raised inside the schedule.
         try:
             given = inspect.signature(self.schedule).bind(epoch, self._rate()).args
         except (TypeError, ValueError):
             given = (epoch,)
         self._set_rate(epoch, arguments.number(f"schedule({epoch})", self.schedule(*given), low=0))
-        self._scheduled_epoch = epoch
 
 
 class ReduceLROnPlateau(_SetsLearningRate, MonitorCallback):

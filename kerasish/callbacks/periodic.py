@@ -17,7 +17,8 @@ def frequency(name: str, value: int | str) -> int | str:
 class PeriodicCallback(Callback):
     """A callback that needs the batch hooks only when its frequency is in batches."""
 
-    _batches_seen = 0
+    state_attributes: tuple[str, ...] = ("_batches_seen", "_last_batch")
+    _batches_seen, _last_batch = 0, -1
 
     def _frequency(self) -> int | str:
         raise NotImplementedError
@@ -25,10 +26,15 @@ class PeriodicCallback(Callback):
     def watches_batches(self, phase: str) -> bool:
         return (phase == "train" and self._frequency() != "epoch") or super().watches_batches(phase)
 
-    def _count_batch(self) -> bool:
-        """Count a batch, across epochs, and say whether it is time to act."""
+    def _restart_count(self) -> None:
+        self._batches_seen, self._last_batch = 0, -1
+
+    def _count_batch(self, batch: int) -> bool:
+        """Count the batches up to this one, across epochs, and say whether it is time to act."""
         every = self._frequency()
         if isinstance(every, str):
             return False
-        self._batches_seen += 1
-        return self._batches_seen % every == 0
+        # With `steps_per_execution`, several batches pass between two calls.
+        passed = batch - self._last_batch if batch > self._last_batch else batch + 1
+        self._batches_seen, self._last_batch = self._batches_seen + passed, batch
+        return self._batches_seen % every < passed

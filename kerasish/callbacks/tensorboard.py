@@ -22,8 +22,6 @@ class TensorBoard(PeriodicCallback):
     batches, adds the running means within an epoch. It needs the "tensorboard" extra.
     """
 
-    state_attributes = ("_batches_seen",)
-
     def __init__(
         self, log_dir: PathLike = "logs", histogram_freq: int = 0, *, update_freq: int | str = "epoch"
     ) -> None:
@@ -60,10 +58,10 @@ class TensorBoard(PeriodicCallback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._close()
-        self._in_fit = True
+        self._in_fit, self._last_batch = True, -1
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if self._count_batch():
+        if self._count_batch(batch):
             self._write("train", "batch_{}", logs or {}, self._batches_seen)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:

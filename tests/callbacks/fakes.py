@@ -41,7 +41,8 @@ class FakeModel:
         self.stop_training, self.position = False, (0, 0)
         hooks.on_train_begin()
         for epoch in range(self.position[0], len(logs)):
-            hooks.on_epoch_begin(epoch)
+            if self.position[1] == 0:
+                hooks.on_epoch_begin(epoch)
             for batch in range(self.position[1], steps):
                 if (epoch, batch) == interrupt_at:
                     raise KeyboardInterrupt

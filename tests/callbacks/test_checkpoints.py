@@ -115,3 +115,13 @@ def test_a_checkpoint_younger_than_the_backup_is_not_replaced_by_a_worse_one():
 def test_the_backup_can_be_kept():
     FakeModel().fit(BackupAndRestore("backup", delete_checkpoint=False), [1, 2])
     assert FakeModel().fit(BackupAndRestore("backup"), [7, 8, 9]).history == {"val_loss": [1, 2, 9]}
+
+
+def test_names_hold_the_right_epoch_after_resuming_in_the_middle_of_one():
+    def run(**options):
+        callbacks = [BackupAndRestore("backup", 1), ModelCheckpoint("{epoch}-{batch}.keras", save_freq=2)]
+        return saves(callbacks, [1] * 3, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(interrupt_at=(1, 1))
+    assert run() == ["2-2.keras", "3-2.keras"]
