@@ -1,7 +1,5 @@
 """Process-wide defaults: the float type, the fuzz factor, the image layout and the device."""
 
-import functools
-
 import torch
 
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
@@ -10,6 +8,7 @@ DATA_FORMATS = ("channels_last", "channels_first")
 _floatx = "float32"
 _epsilon = 1e-7
 _image_data_format = "channels_last"
+_device: torch.device | None = None
 
 
 def backend() -> str:
@@ -63,7 +62,9 @@ def resolve_data_format(data_format: str | None) -> str:
     return data_format
 
 
-@functools.cache
 def default_device() -> torch.device:
     """Return the device that new layers use: CUDA when there is a card, otherwise the CPU."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    global _device
+    if _device is None:
+        _device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return _device

@@ -248,6 +248,7 @@ class Configurable:
     """
 
     not_in_config: tuple[str, ...] = ()
+    always_in_config: tuple[str, ...] = ()
     _given: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -255,6 +256,9 @@ class Configurable:
         if not is_builtin(cls):
             vars(instance)["_given"] = args, kwargs
         return instance
+
+    def __init__(self) -> None:  # Without one, Python would let `__new__` swallow stray arguments.
+        super().__init__()
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make an equal object."""
@@ -266,11 +270,8 @@ class Configurable:
         args, kwargs = self._given
         if len(args) >= len(spec.args):
             raise TypeError(f"{kind.__name__} takes *args, so it needs its own `get_config`.")
-        accepted = [*spec.args, *spec.kwonlyargs]
         given = dict(zip(spec.args[1:], args, strict=False)) | kwargs
-        live = {name: config[name] for name in ("name", "trainable") if name in config}
-        # What goes through **kwargs may collide with a value that the constructor passes on itself.
-        return serialize(given | {name: live[name] for name in live if name in accepted or name in given})
+        return serialize(given | {name: config[name] for name in self.always_in_config})
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

@@ -64,3 +64,18 @@ def _versions(probabilities: Tensor, logits: Logits) -> tuple[int, int]:
     if torch.compiler.is_compiling() or probabilities.is_inference() or logits.scores.is_inference():
         return 0, 0
     return torch_private.version(probabilities), torch_private.version(logits.scores)
+
+
+def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return `tensor.to(device, dtype)` with its logits."""
+    result, logits = tensor.to(device, dtype), get_logits(tensor)
+    if logits is None or result is tensor or not dtype.is_floating_point:
+        return result
+    return with_logits(result, Logits(logits.scores.to(device, dtype), logits.activation))
+
+
+def detached(value: Any) -> Any:
+    """Return a tensor outside autograd's graph, with its mask and logits."""
+    if not isinstance(value, Tensor) or not value.requires_grad:
+        return value
+    return with_mask(rearranged(Tensor.detach, value), get_mask(value))

@@ -1,7 +1,13 @@
 """Every use of torch's underscored API, so that a new torch release is checked in one place."""
 
+import functools
+from collections.abc import Hashable
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def version(tensor: Tensor) -> int:
@@ -43,3 +49,50 @@ foreach_zero_ = torch._foreach_zero_
 # These walk raw memory, so a weight, its gradient and its slots must be dense and have the same strides.
 fused_adagrad_ = torch._fused_adagrad_
 fused_adam_ = torch._fused_adam_
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every kernel call, forward and backward."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports torch._dynamo, which takes as long as importing torch.
+
+
+# Where torch keeps the compiled Python bindings of its kernels.
+BINDING_SPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
+# The code of the frame that calls any module, with `self`, `args` and `kwargs` among its locals.
+MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
+
+
+def weak_key(storage: torch.UntypedStorage) -> Hashable:
+    """Return a key that no other storage will ever have, without keeping this one's data alive."""
+    return StorageWeakRef(storage)
+
+
+@functools.cache
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that an aten operation changes."""
+    arguments = enumerate(op._schema.arguments)
+    return [(index, arg.name) for index, arg in arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything is hooked onto this module's forward or backward pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether anything is hooked onto every module, or autocast or anomaly detection is on."""
+    watched = torch._C._is_any_autocast_enabled() or torch.is_anomaly_enabled()
+    return watched or bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    """Whether anything is hooked onto this weight's gradient."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)

@@ -21,6 +21,7 @@ class Variable(torch.nn.Parameter):
 
     name: str = "variable"
     path: str = "variable"
+    is_state: bool  # Made non-trainable, like a moving average: unfreezing a layer leaves it alone.
     regularizer: Callable[[Tensor], Tensor] | None = None
     constraint: Callable[[Tensor], Tensor] | None = None
 
@@ -31,6 +32,7 @@ class Variable(torch.nn.Parameter):
         if not isinstance(initializer, Tensor):
             value = value.clone()
         variable = super().__new__(cls, value, trainable and value.is_floating_point())
+        variable.is_state = not variable.requires_grad
         if name is not None:
             variable.name = variable.path = name
         return variable
@@ -71,6 +73,15 @@ class Variable(torch.nn.Parameter):
     def assign_sub(self, value: Any) -> Self:
         """Subtract from the contents."""
         return self.assign(self.detach() - to_tensor(value, self.dtype, self.device))
+
+    def holding(self, tensor: Tensor) -> Self:
+        """Return this variable with other contents, such as its own on another device."""
+        if tensor.is_meta or self.is_meta:  # torch cannot swap these in place.
+            twin = type(self)(tensor, self.requires_grad)
+            vars(twin).update(vars(self))
+            return twin
+        self.data = tensor
+        return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)

@@ -1,0 +1,65 @@
+"""The fully connected layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import activations, arguments, constraints, initializers, regularizers
+from kerasish.layers.activation import activated_shape
+from kerasish.layers.layer import Layer
+from kerasish.registry import register
+from kerasish.tensors import Shape
+
+
+@register("layers")
+class Dense(Layer):
+    """`activation(inputs @ kernel + bias)` over the last axis. `kernel` has shape (inputs, units).
+
+    >>> Dense(3, activation="relu")(torch.ones(2, 5)).shape
+    torch.Size([2, 3])
+    """
+
+    supports_masking = True
+    casts_integers = True
+
+    def __init__(
+        self,
+        units: int,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        self.units = arguments.integer("units", units)
+        self.activation = activations.get(activation)
+        self.use_bias = use_bias
+        self.kernel_initializer = initializers.get(kernel_initializer)
+        self.bias_initializer = initializers.get(bias_initializer)
+        self.kernel_regularizer = regularizers.get(kernel_regularizer)
+        self.bias_regularizer = regularizers.get(bias_regularizer)
+        self.kernel_constraint = constraints.get(kernel_constraint)
+        self.bias_constraint = constraints.get(bias_constraint)
+
+    def build(self, input_shape: Shape) -> None:
+        self.require_rank(input_shape, minimum=2)
+        self.kernel = self.add_configured_weight("kernel", (input_shape[-1], self.units))
+        self.bias = self.add_configured_weight("bias", (self.units,)) if self.use_bias else None
+
+    def call(self, inputs: Tensor) -> Tensor:
+        kernel, bias = self.kernel, self.bias
+        if bias is not None and inputs.ndim == 2:
+            return self.activation(torch.addmm(bias, inputs, kernel))
+        return self.activation(torch.nn.functional.linear(inputs, kernel.T, bias))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        if self.built:
+            self.require_size(input_shape, -1, self.kernel.shape[0])
+        return activated_shape(self.activation, (*input_shape[:-1], self.units))

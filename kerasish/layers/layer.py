@@ -1,0 +1,476 @@
+"""The base class of every layer: building, calling, masks and added losses."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kerasish import regularizers, tags, tree
+from kerasish.layers import calling, probing, symbolic
+from kerasish.layers.calling import Signature, context
+from kerasish.layers.weighted import WeightedModule, all_modules
+from kerasish.naming import suggestion
+from kerasish.registry import is_builtin
+from kerasish.tensors import DType, Shape, to_tensor
+from kerasish.tree import Tree
+from kerasish.variable import Variable
+
+_call_module = nn.Module.__call__
+
+
+class Layer(WeightedModule):
+    """A torch module that makes its weights when it first sees an input.
+
+    Subclass it as in Keras: make weights in `build`, compute in `call` (or `forward`). A `call` that has a
+    `training` or `mask` parameter is given the mode and the mask.
+
+    >>> class Scale(Layer):
+    ...     def build(self, input_shape):
+    ...         self.factor = self.add_weight(input_shape[-1:], "ones")
+    ...     def call(self, inputs):
+    ...         return inputs * self.factor
+    >>> Scale()(torch.ones(1, 2)).tolist()
+    [[1.0, 1.0]]
+    """
+
+    not_in_config: tuple[str, ...] = ("autocast", "input_shape", "weights")
+    always_in_config = ("name", "trainable")
+    supports_masking: bool = False
+    # Whether integer inputs become floats too, as they must for a layer that does arithmetic on them.
+    casts_integers: ClassVar[bool] = False
+    # Whether the layer makes a mask where it was given none.
+    makes_mask: ClassVar[bool] = False
+    # The type that a Sequential reads its data as when this layer is first. None means floats.
+    input_dtype: str | None = None
+    # False for a layer whose result for a row depends, in eval mode, on the batch that the row is in.
+    rows_are_independent: bool = True
+    # False for users' layers and for those that run users' functions, which may change an input in place.
+    leaves_inputs_alone: ClassVar[bool] = False
+
+    _call_signature: ClassVar[Signature] = Signature(())
+    _build_signature: ClassVar[Signature | None] = None
+    _knows_output_shape: ClassVar[bool] = False
+    _is_builtin: ClassVar[bool] = False
+    _losses_in_use: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        *,
+        activity_regularizer: Any = None,
+        trainable: bool = True,
+        dtype: DType | None = None,
+        autocast: bool = True,
+        name: str | None = None,
+        input_shape: Shape | None = None,
+        weights: list[Any] | None = None,
+        **unknown: Any,
+    ) -> None:
+        # Not in the signature, since Embedding's own `input_dim` means something else and is in its config.
+        input_dim = unknown.pop("input_dim", None)
+        for keyword in unknown:
+            known = [
+                *inspect.signature(type(self).__init__).parameters,
+                *inspect.signature(Layer.__init__).parameters,
+            ]
+            hint = suggestion(keyword, set(known) - {"self", "kwargs", "unknown"})
+            raise TypeError(f"{type(self).__name__} has no argument `{keyword}`. {hint}")
+        super().__init__(trainable=trainable, dtype=dtype, name=name)
+        if input_shape is not None and input_dim is not None:
+            raise ValueError(f"Give layer '{self.name}' `input_shape` or `input_dim`, not both.")
+        self.activity_regularizer = regularizers.get(activity_regularizer)
+        self.autocast = autocast
+        self.built = False
+        self.declared_shape = input_shape if input_dim is None else (input_dim,)
+        self._initial_weights = weights
+        self._build_shapes: dict[str, Tree] = {}
+        self._nodes: list[symbolic.Node] = []
+        self._added_losses: list[Tensor] = []
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        own, cls._is_builtin = vars(cls), is_builtin(cls)
+        # The nearest definition serves as both, also one from a mixin. One class's own pair is left alone.
+        source = next(vars(base) for base in cls.__mro__ if {"call", "forward"} & vars(base).keys())
+        redefines_call = source is own
+        for name, other in (("forward", "call"), ("call", "forward")):
+            if name not in source:
+                setattr(cls, name, source[other])
+        cls._call_signature = Signature.of(cls.forward)
+        cls.leaves_inputs_alone = own.get("leaves_inputs_alone", cls._is_builtin)
+        if "compute_output_shape" in own:
+            cls._knows_output_shape = own.get("_knows_output_shape", True)
+        elif redefines_call and not cls._is_builtin:
+            cls._knows_output_shape = False
+        if "compute_mask" in own:
+            cls.supports_masking = own.get("supports_masking", True)
+            cls.makes_mask = cls.makes_mask or not cls._is_builtin
+        if cls.build is not Layer.build and not hasattr(cls.build, "finishes_build"):
+            cls._build_signature = Signature.of(cls.build)
+            cls.build = _finishing(cls.build)  # type: ignore[method-assign]
+        if "__init__" in own and not cls._is_builtin:
+            cls.__init__ = _tracking(own["__init__"])  # type: ignore[method-assign]
+
+    def build(self, input_shape: Tree) -> None:
+        """Make the weights for inputs of this shape. The first call does that by itself."""
+        if self._build_signature is None and not self.built:
+            if self._modules:
+                probing.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {})
+            self._finish_build({"input_shape": input_shape})
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the layer's output."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `call` or `forward` method.")
+
+    forward = call
+
+    def compute_output_shape(self, input_shape: Tree) -> Tree:
+        """Return the output's shape. By default it is found by running the layer on zeros."""
+        return calling.shapes_of(probing.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {}))
+
+    def compute_output_dtype(self, input_dtype: str) -> str:
+        """Return the output's type, for a layer that states its output's shape."""
+        passes_through = self._is_builtin and not self.casts_integers and "float" not in input_dtype
+        return input_dtype if passes_through else self.dtype
+
+    def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
+        """Return the output's mask: by default the input's, if `supports_masking` is set."""
+        return previous_mask if self.supports_masking else None
+
+    def check_values(self, inputs: Tree) -> None:
+        """Refuse data that the layer cannot take. A model asks its first layers before it trains."""
+
+    def add_configured_weight(self, name: str, shape: Shape, **options: Any) -> Variable:
+        """Make a weight from the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
+        parts = {
+            part: getattr(self, f"{name}_{part}", None)
+            for part in ("initializer", "regularizer", "constraint")
+        }
+        return self.add_weight(shape, name=name, **(parts | options))
+
+    def require_rank(self, shape: Tree, rank: int | None = None, minimum: int = 0) -> None:
+        """Refuse anything but one input with this many axes, the batch axis included."""
+        is_one_shape = isinstance(shape, (tuple, list)) and all(map(calling.is_size, shape))
+        if not is_one_shape or len(shape) < minimum or rank not in (None, len(shape)):
+            expected = f"at least {minimum}" if rank is None else rank
+            raise ValueError(
+                f"Layer '{self.name}' ({type(self).__name__}) expects one input with {expected} axes, "
+                f"counting the batch axis, but got shape {shape}."
+            )
+
+    def require_size(self, shape: Shape, axis: int, size: int) -> None:
+        """Refuse an input whose size along `axis` is known and is another."""
+        if shape[axis] not in (None, size):
+            raise ValueError(
+                f"Layer '{self.name}' ({type(self).__name__}) expects size {size} on axis {axis}, "
+                f"but got shape {tuple(shape)}."
+            )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = args[0] if len(args) == 1 and not kwargs else None
+        try:
+            if not (
+                type(inputs) is Tensor
+                and self.built
+                and self._is_builtin
+                and inputs.dtype is self._placement.dtype
+                and inputs.is_cpu is self._placement.is_cpu
+                and not (self._modules or self.makes_mask or self.activity_regularizer is not None)
+                and tags.get_mask(inputs) is None
+            ):
+                return self._call_in_full(args, kwargs)
+            if "training" in self._call_signature.names:
+                return _call_module(self, inputs, training=self.training)
+            return _call_module(self, inputs)
+        except Exception as error:
+            self._explain(error, args)
+            raise
+
+    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        names = self._call_signature.names
+        if not args and names and names[0] in kwargs:
+            args = (kwargs.pop(names[0]),)
+        if symbolic.holds_symbolic((args, kwargs)):
+            return symbolic.trace(self, args, kwargs)
+        if args and calling.is_written_out(args[0]):
+            args = (np.asarray(args[0]), *args[1:])
+        args = (*tree.map_structure(self._as_input, args[:1]), *tree.map_structure(self._as_extra, args[1:]))
+        kwargs = tree.map_structure(self._as_extra, kwargs)
+        if not self.built:
+            self.build_for(args, kwargs)
+        given = self._call_signature.by_name(args, kwargs)
+        training = given.get("training")
+        kwargs.pop("training", None)
+        if "training" in names[len(args) :]:
+            kwargs["training"] = self.training if training is None else training
+        mask = self._pass_masks(args, kwargs, given)
+        if training is None or (not self._modules and bool(training) == self.training):
+            return self._run_forward(args, kwargs, mask)
+        with self.in_mode(bool(training)):
+            return self._run_forward(args, kwargs, mask)
+
+    def _as_input(self, value: Any) -> Any:
+        return calling.as_input(value, self._placement, self.autocast, self.autocast and self.casts_integers)
+
+    def _as_extra(self, value: Any) -> Any:
+        return calling.as_input(value, self._placement, self.autocast, False)
+
+    def _pass_masks(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[str, Any]) -> Tree:
+        """Fill in `mask` and `<argument>_mask` where `call` takes them, and return the first input's mask."""
+        mask = given.get("mask")
+        if mask is None and args:
+            mask = calling.masks_of(args[0])
+        unfilled = self._call_signature.names[len(args) :]
+        if "mask" not in unfilled:
+            kwargs.pop("mask", None)
+        for name in unfilled:
+            if name.endswith("mask") and kwargs.get(name) is None:
+                found = mask if name == "mask" else calling.masks_of(given.get(name.removesuffix("_mask")))
+                if found is not None:
+                    kwargs[name] = found
+        return mask
+
+    def _run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Any:
+        if Layer._losses_in_use and context.depth == 0:
+            self.clear_losses()
+        if self._modules:
+            self._honour_foreign_flags()
+        context.depth += 1
+        try:
+            outputs = _call_module(self, *args, **kwargs)
+        finally:
+            context.depth -= 1
+        if self.activity_regularizer is not None:
+            for output in tree.flatten(outputs):
+                self.add_loss(self.activity_regularizer(output) / output.shape[0])
+        if mask is None and not self.makes_mask:
+            return outputs
+        if not self.supports_masking:
+            if not self._modules and not any(name.endswith("mask") for name in self._call_signature.names):
+                self._warn_of_lost_mask()
+            return outputs
+        return calling.masked(outputs, self.compute_mask(args[0], mask))
+
+    def _warn_of_lost_mask(self) -> None:
+        if context.probed_buffers is None and not torch.compiler.is_compiling():
+            warnings.warn(
+                f"Layer '{self.name}' ({type(self).__name__}) does not support masking, so it and the layers "
+                "after it treat padding as data. In your own layer, set `self.supports_masking = True`.",
+                stacklevel=1,
+            )
+
+    def _explain(self, error: Exception, args: tuple[Any, ...]) -> None:
+        """Say which layer failed and on what. Only the innermost layer speaks."""
+        if not args or hasattr(error, "layer") or torch.compiler.is_compiling():
+            return
+        vars(error)["layer"] = self.name
+        came = calling.shapes_of(args[0])
+        expected = calling.without_batch(next(iter(self._build_shapes.values()), None))
+        label = f"'{self.name}' ({type(self).__name__})"
+        is_kernel_error = type(error) is RuntimeError and self._is_builtin and not self._modules
+        if is_kernel_error and expected not in (None, calling.without_batch(came)):
+            explained = ValueError(
+                f"Layer {label} was built for shape {expected}, but got shape {came}: {error}"
+            )
+            vars(explained)["layer"] = self.name
+            raise explained from error
+        if f"'{self.name}'" not in str(error):
+            error.add_note(f"Raised in layer {label}, called on shape {came}.")
+
+    def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Build for the real or symbolic arguments of a call."""
+        shapes = self._shape_arguments(self._build_signature, args, kwargs)
+        if self._build_signature is None:
+            self._finish_build(shapes)
+        elif len(self._build_signature.names) > 1:
+            self.build(**shapes)
+        else:
+            self.build(*shapes.values())
+
+    def _shape_arguments(
+        self, signature: Signature | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Tree]:
+        """The first input's shape, or for a method with several parameters, `<argument>_shape` for each."""
+        first = calling.shapes_of(args[0]) if args else None
+        if signature is None or len(signature.names) <= 1:
+            return {"input_shape": first}
+        given = self._call_signature.by_name(args, kwargs)
+        shapes = {f"{name}_shape": calling.shapes_of(value) for name, value in given.items()}
+        return {signature.names[0]: first} | {
+            name: shapes[name] for name in signature.names if name in shapes
+        }
+
+    def _finish_build(self, shapes: dict[str, Tree]) -> None:
+        self._refresh()
+        self.built, self._build_shapes = True, shapes
+        if self._initial_weights is not None:
+            self.set_weights(self._initial_weights)
+            self._initial_weights = None
+        if context.probed_buffers is not None:
+            context.probed_buffers += [(buffer, buffer.clone()) for buffer in self.buffers()]
+
+    def _check_rebuild(self, shapes: dict[str, Tree]) -> None:
+        """A second `build` keeps the weights, so it must be for the same features."""
+        old, new = (calling.map_shapes(lambda shape: shape[1:][-1:], s) for s in (self._build_shapes, shapes))
+        if old != new and self.weights:
+            raise ValueError(
+                f"Layer '{self.name}' is already built for {self._build_shapes}, so it cannot be built for "
+                f"{shapes}. Make a new layer."
+            )
+
+    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        """Build if need be, and return symbolic outputs for symbolic arguments."""
+        if not self.built:
+            self.build_for(args, kwargs)
+        unbuilt_children = not self._is_builtin and not all(getattr(m, "built", True) for m in self.modules())
+        if not self._knows_output_shape or unbuilt_children:
+            return probing.probe(self, args, kwargs)
+        signature = Signature.of(type(self).compute_output_shape)
+        shapes = self._shape_arguments(signature, args, kwargs)
+        method: Callable[..., Tree] = self.compute_output_shape
+        output_shapes = method(**shapes) if len(signature.names) > 1 else method(*shapes.values())
+        input_dtype = next(t.dtype for t in tree.flatten((args, kwargs)) if symbolic.is_symbolic(t))
+        outputs = symbolic.specs_for(output_shapes, self.compute_output_dtype(input_dtype))
+        return probing.with_inferred_masks(self, args[0], outputs) if self.supports_masking else outputs
+
+    def get_build_config(self) -> dict[str, Tree] | None:
+        """Return the shapes that the layer was built for, as Keras's files hold them."""
+        shapes = self._build_shapes
+        return {"shapes_dict": shapes} if len(shapes) > 1 else dict(shapes) or None
+
+    def build_from_config(self, config: dict[str, Tree]) -> None:
+        """Build for what `get_build_config` returned."""
+        if config and not self.built:
+            self.infer_from_config(config.get("shapes_dict", config))
+
+    def infer_from_config(self, shapes: dict[str, Tree]) -> Tree:
+        """Return symbolic outputs for shapes that are named as `build` takes them."""
+        names = self._call_signature.names
+        specs = {
+            key.removesuffix("_shape"): symbolic.specs_for(shape, self.dtype) for key, shape in shapes.items()
+        }
+        first = specs.pop(names[0]) if names and names[0] in specs else specs.pop(next(iter(specs)))
+        return self.infer((first,), specs)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Make a layer from what `get_config` returned."""
+        if is_builtin(cls.__init__) or not is_builtin(cls.get_config):
+            return super().from_config(config)
+        # A user's constructor need not take these two, or may pass its own values on.
+        taken = inspect.signature(cls.__init__).parameters
+        late = {key: config[key] for key in cls.always_in_config if key in config and key not in taken}
+        layer = super().from_config({key: value for key, value in config.items() if key not in late})
+        layer.name = late.get("name", layer.name)
+        if late.get("trainable", layer.trainable) != layer.trainable:
+            layer.trainable = late["trainable"]
+        return layer
+
+    def add_loss(self, loss: Any) -> None:
+        """From inside `call`, add a number to the training loss of this forward pass."""
+        if symbolic.holds_symbolic(loss):
+            raise ValueError("`add_loss` takes real tensors: call it inside the `call` method of a layer.")
+        Layer._losses_in_use = True
+        self._added_losses += [to_tensor(value, device=self.device) for value in tree.flatten(loss)]
+
+    def clear_losses(self) -> None:
+        """Forget what `add_loss` was given, here and in every child. Each outermost call does that."""
+        for module in all_modules(self):
+            if isinstance(module, Layer):
+                module._added_losses.clear()
+
+    @property
+    def losses(self) -> list[Tensor]:
+        """What `add_loss` was given in the last forward pass, then the penalty of each trainable weight."""
+        modules = dict.fromkeys(all_modules(self))
+        added = [loss for module in modules if isinstance(module, Layer) for loss in module._added_losses]
+        penalized = {
+            id(weight): (weight.regularizer, weight)
+            for module in modules
+            for weight in module._parameters.values()
+            if getattr(weight, "regularizer", None) is not None and weight.requires_grad
+        }
+        return added + [regularizer(weight) for regularizer, weight in penalized.values()]
+
+    def count_params(self) -> int:
+        """Return how many numbers the weights hold."""
+        if not self.built:
+            raise ValueError(f"Layer '{self.name}' is not built: give it an Input, or call it on data first.")
+        return sum(weight.numel() for weight in self.weights)
+
+    @property
+    def input(self) -> Tree:
+        """The symbolic input of the layer's first use in a graph."""
+        inputs = self._first_node().inputs
+        return inputs[0] if len(inputs) == 1 else inputs
+
+    @property
+    def output(self) -> Tree:
+        """The symbolic output of the layer's first use in a graph."""
+        return self._first_node().outputs
+
+    def _first_node(self) -> "symbolic.Node":
+        if not self._nodes:
+            raise ValueError(
+                f"Layer '{self.name}' is not part of a graph yet: start its model with an Input."
+            )
+        return self._nodes[0]
+
+    def _may_hold_layers(self, attribute: str) -> bool:
+        return attribute != "_initial_weights" and super()._may_hold_layers(attribute)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of one layer must not drag along the graphs that it was used in.
+        return super().__getstate__() | {"_nodes": [], "_added_losses": []}
+
+    def extra_repr(self) -> str:
+        return f"name={self.name!r}"
+
+
+class Elementwise(Layer):
+    """A layer that keeps its input's shape and mask."""
+
+    supports_masking = True
+    casts_integers = True
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+
+def _finishing(build: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a class's `build` so that a direct call does all that a first forward pass would."""
+    signature = Signature.of(build)
+
+    @functools.wraps(build)
+    def build_and_finish(self: Layer, *args: Any, **kwargs: Any) -> None:
+        if type(self).build is not build_and_finish:  # Reached through `super()`.
+            return build(self, *args, **kwargs)
+        shapes = signature.by_name(args, kwargs)
+        if len(signature.names) <= 1:
+            shapes = {"input_shape": next(iter([*args, *kwargs.values()]), None)}
+        if self.built and self._build_shapes:
+            return self._check_rebuild(shapes)
+        with torch.inference_mode(False):
+            build(self, *args, **kwargs)
+            self._finish_build(shapes)
+        return None
+
+    vars(build_and_finish)["finishes_build"] = True
+    return build_and_finish
+
+
+def _tracking(init: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a user's constructor so that layers which it appended to lists are children afterwards."""
+
+    @functools.wraps(init)
+    def init_and_track(self: Layer, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if "_placement" not in vars(self):
+            raise RuntimeError(f"Call `super().__init__()` first in {type(self).__name__}.__init__.")
+        self._refresh()
+
+    return init_and_track

@@ -1,0 +1,300 @@
+"""The state of a layer: its weights, its children, its mode, and where it lives."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kerasish import config, constraints, initializers, regularizers, tree
+from kerasish.layers import foreign
+from kerasish.naming import unique_name
+from kerasish.registry import Configurable, is_builtin
+from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
+from kerasish.variable import Variable
+
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+class WeightedModule(Configurable, nn.Module):
+    """A torch module with Keras's view of weights. It starts in eval mode."""
+
+    def __init__(
+        self, *, trainable: bool = True, dtype: DType | None = None, name: str | None = None
+    ) -> None:
+        super().__init__()
+        if name is not None and (not isinstance(name, str) or "/" in name):
+            raise ValueError(f"`name` must be a string without '/', but got {name!r}.")
+        vars(self).update(training=False, name=name or unique_name(type(self).__name__))
+        self._trainable = bool(trainable)
+        # An empty tensor that `.to()` moves with the weights, so that weights made later follow.
+        self._placement = torch.empty(0, dtype=torch_dtype(dtype), device=config.default_device())
+        self._moved = False
+        self._unnamed: set[str] = set()
+        self._from_containers: set[str] = set()
+
+    name: str
+
+    @property
+    def dtype(self) -> str:
+        """The name of the type that the layer stores and computes in."""
+        return dtype_name(self._placement.dtype)
+
+    compute_dtype = variable_dtype = dtype
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        """The same type as a `torch.dtype`."""
+        return self._placement.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are, or will be made."""
+        return self._placement.device
+
+    def add_weight(
+        self,
+        shape: Sequence[int | None] | None = None,
+        initializer: Any = None,
+        dtype: DType | None = None,
+        trainable: bool = True,
+        regularizer: Any = None,
+        constraint: Any = None,
+        name: str | None = None,
+        *,
+        memory_order: Sequence[int] | None = None,
+    ) -> Variable:
+        """Make a weight: a parameter if `trainable`, otherwise a buffer.
+
+        The default initializer is Glorot uniform for floats and zeros for the rest. `memory_order` lists the
+        axes from the outermost in memory to the innermost, for kernels that prefer a layout.
+        """
+        sizes = self._weight_shape(shape, name)
+        kind = self.torch_dtype if dtype is None else torch_dtype(dtype)
+        if initializer is None:
+            initializer = "glorot_uniform" if kind.is_floating_point else "zeros"
+        with torch.inference_mode(False), torch.no_grad():
+            value = torch.empty_permuted(
+                sizes, tuple(memory_order or range(len(sizes))), dtype=kind, device=self.device
+            )
+            weight = Variable(
+                value, trainable, name or f"variable_{len(self._parameters) + len(self._buffers)}"
+            )
+            weight.path = f"{self.name}/{weight.name}"
+            if not isinstance(initializer, (np.ndarray, Tensor)):
+                initializer = initializers.get(initializer)(sizes, dtype=dtype_name(kind))
+            weight.assign(initializer)
+        weight.regularizer = regularizers.get(regularizer)
+        weight.constraint = constraints.get(constraint)
+        weight.trainable = weight.trainable and self._trainable
+        key = f"weight_{len(self._parameters) + len(self._buffers)}"
+        while hasattr(self, key):
+            key += "_"
+        self._table_for(weight)[key] = weight
+        self._unnamed.add(key)
+        return weight
+
+    def _weight_shape(self, shape: Any, name: str | None) -> tuple[int, ...]:
+        sizes = () if shape is None else (shape,) if isinstance(shape, numbers.Integral) else tuple(shape)
+        if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in sizes):
+            raise ValueError(
+                f"Layer '{self.name}' needs a fully known shape for its weight {name!r}, but got {shape!r}. "
+                "Give the input a fixed size along the axes that the weight depends on."
+            )
+        return tuple(map(int, sizes))
+
+    def _table_for(self, weight: Tensor) -> dict[str, Any]:
+        return self._buffers if getattr(weight, "is_state", False) else self._parameters
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Every parameter and buffer, children's included, in Keras's order."""
+        self._refresh_all()
+        return list({id(weight): weight for weight in foreign.all_weights(self)}.values())
+
+    variables = weights
+
+    @property
+    def trainable_weights(self) -> list[Tensor]:
+        """The weights that training changes."""
+        return [weight for weight in self.weights if weight.requires_grad]
+
+    trainable_variables = trainable_weights
+
+    @property
+    def non_trainable_weights(self) -> list[Tensor]:
+        """Frozen weights, and state such as moving averages."""
+        return [weight for weight in self.weights if not weight.requires_grad]
+
+    non_trainable_variables = non_trainable_weights
+
+    def get_weights(self) -> list[np.ndarray]:
+        """Return a copy of each weight."""
+        return [to_numpy(weight).copy() for weight in self.weights]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Overwrite every weight, or none if a shape does not fit."""
+        targets = self.weights
+        if len(weights) != len(targets):
+            hint = "" if targets else " If it is not built yet, give it an Input or call it on data first."
+            raise ValueError(f"Layer '{self.name}' has {len(targets)} weights, but got {len(weights)}.{hint}")
+        values = [
+            to_tensor(value, old.dtype, old.device) for value, old in zip(weights, targets, strict=True)
+        ]
+        for index, (value, old) in enumerate(zip(values, targets, strict=True)):
+            if value.shape != old.shape:
+                raise ValueError(
+                    f"Weight {index} ({getattr(old, 'path', 'unnamed')}) of layer '{self.name}' has shape "
+                    f"{tuple(old.shape)}, but the value given for it has shape {tuple(value.shape)}."
+                )
+        with torch.no_grad():
+            for value, old in zip(values, targets, strict=True):
+                old.copy_(value)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether training changes this layer. Setting it sets every child's, and takes effect at once."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self._refresh()
+        vars(self)["_trainable"] = trainable = bool(trainable)
+        for module in self.modules():
+            if module is self or isinstance(module, (nn.ParameterList, nn.ParameterDict)):
+                for weight in module.parameters(recurse=False):
+                    weight.requires_grad_(trainable and weight.is_floating_point())
+        for child in foreign.layers_in(self):
+            child.trainable = trainable  # type: ignore[assignment]
+        self._refresh()
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch to training mode, children included. A frozen torch module stays in eval mode."""
+        vars(self)["training"] = mode
+        for child in self._modules.values():
+            if child is not None:
+                child.train(mode and vars(child).get("trainable", True))
+        return self
+
+    @contextlib.contextmanager
+    def in_mode(self, training: bool) -> Iterator[None]:
+        """Use training or eval mode inside a `with` block, then put each module's own mode back."""
+        modes = [(module, module.training) for module in all_modules(self)]
+        if all(mode == training for _, mode in modes):
+            yield
+            return
+        own_mode = self.training
+        self.train(training)
+        try:
+            yield
+        finally:
+            self.train(own_mode)  # Reaches children that were made in the meantime.
+            for module, mode in modes:
+                vars(module)["training"] = mode
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._refresh()
+        state = {key: buffer for key, buffer in self._buffers.items() if isinstance(buffer, Variable)}
+        super()._apply(fn, recurse)
+        # torch replaces buffers, which would turn a Variable into a bare tensor.
+        for key, variable in state.items():
+            self._buffers[key] = variable.holding(self._buffers[key])
+        self._placement, self._moved = fn(self._placement), True
+        return self
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if "_placement" not in vars(self) and isinstance(value, (nn.Module, nn.Parameter)):
+            raise RuntimeError(f"Call `super().__init__()` first in {type(self).__name__}.__init__.")
+        if isinstance(value, Variable):
+            self._name_weight(key, value)
+        elif isinstance(value, nn.Module):
+            self._track_containers()  # Children stay in the order in which they were made.
+            self._adopt(value)
+            super().__setattr__(key, value)
+        else:
+            super().__setattr__(key, value)
+
+    def _name_weight(self, key: str, weight: Variable) -> None:
+        """Register a weight under the attribute that holds it, in the place where it was made."""
+        table = self._table_for(weight)
+        for other in (vars(self), self._parameters, self._buffers):
+            if other is not table:
+                other.pop(key, None)
+        unnamed = next((old for old in self._unnamed if table.get(old) is weight), None)
+        if unnamed is not None:
+            self._unnamed.remove(unnamed)
+            if key in table:
+                del table[unnamed]
+            else:
+                entries = [(key if old == unnamed else old, value) for old, value in table.items()]
+                table.clear()
+                table.update(entries)
+        table[key] = weight
+
+    def _adopt(self, child: nn.Module) -> None:
+        """Make a new child follow this layer's mode, frozen state and explicit placement."""
+        if not isinstance(child, WeightedModule):
+            foreign.adopt(child)
+            if not self._moved and self.device.type != "cpu":
+                child.to(self.device)
+        if self._moved:
+            child.to(self.device, self.torch_dtype)
+        if not self._trainable:
+            child.trainable = False  # type: ignore[assignment]
+        child.train(self.training and vars(child).get("trainable", True))
+
+    def _track_containers(self) -> None:
+        """Register the layers and parameters that a user's class keeps in plain lists, tuples and dicts."""
+        if is_builtin(self):
+            return
+        found = {
+            f"{attribute}_{position}_": member
+            for attribute, container in vars(self).items()
+            if isinstance(container, (list, tuple, dict)) and self._may_hold_layers(attribute)
+            for position, member in enumerate(tree.flatten(container))
+            if isinstance(member, (nn.Module, nn.Parameter)) and member is not self
+        }
+        for key in self._from_containers - found.keys():
+            for table in (self._modules, self._parameters, self._buffers):
+                table.pop(key, None)
+        self._from_containers &= found.keys()
+        known = {id(member) for member in (*self._modules.values(), *foreign.all_weights(self))}
+        for key, member in found.items():
+            if id(member) not in known:
+                if isinstance(member, nn.Module):
+                    self._adopt(member)
+                    self._modules[key] = member
+                else:
+                    self._table_for(member)[key] = member
+                self._from_containers.add(key)
+
+    def _may_hold_layers(self, attribute: str) -> bool:
+        return attribute not in _MODULE_ATTRIBUTES and attribute != "_given"
+
+    def _refresh(self) -> None:
+        """Catch up with changes that no setter sees: appends to lists, and flags on torch modules."""
+        self._track_containers()
+        self._honour_foreign_flags()
+
+    def _honour_foreign_flags(self) -> None:
+        for child in foreign.layers_in(self):
+            if not isinstance(child, WeightedModule):
+                foreign.honour_trainable(child)
+
+    def _refresh_all(self) -> None:
+        self._refresh()
+        for child in foreign.layers_in(self):
+            if isinstance(child, WeightedModule) and (child._modules or not is_builtin(child)):
+                child._refresh_all()
+
+
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Return a module and its descendants: `modules()` at a tenth of the cost, with shared ones repeated."""
+    found = [root]
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return found

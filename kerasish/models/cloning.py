@@ -1,0 +1,92 @@
+"""A model like another, with new weights."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from kerasish import registry, tree
+from kerasish.layers import symbolic
+from kerasish.layers.layer import Layer
+from kerasish.models.model import Model
+from kerasish.models.sequential import Sequential
+
+
+def clone_model(
+    model: Model,
+    input_tensors: tree.Tree = None,
+    clone_function: Callable[[Any], nn.Module] | None = None,
+    call_function: Callable[..., Any] | None = None,
+    recursive: bool = False,
+) -> Model:
+    """Return an uncompiled model of the same structure, with freshly initialized weights.
+
+    `clone_function(layer)` makes each new layer, and `call_function(layer, *args, **kwargs)` connects it.
+    With `recursive`, they apply inside nested models too. `input_tensors` replaces the Inputs.
+    """
+    clones: dict[nn.Module, nn.Module] = {}
+
+    def clone_layer(layer: nn.Module, function: Callable[[Any], nn.Module] | None) -> nn.Module:
+        if layer not in clones:
+            has_layers = isinstance(layer, Sequential) or (
+                isinstance(layer, Model) and layer.graph is not None
+            )
+            if isinstance(layer, Model) and has_layers and (recursive or function is None):
+                clones[layer] = clone_graph(layer, None, function, call_function if recursive else None)
+            else:
+                clones[layer] = (function or _fresh)(layer)
+        return clones[layer]
+
+    def clone_graph(source: Model, inputs: tree.Tree, function: Any, connect: Any) -> Model:
+        kind: Any = type(source) if registry.is_builtin(type(source).__init__) else None
+        graph = source.graph
+        if isinstance(source, Sequential) and connect is None:
+            layers: list[Any] = [clone_layer(layer, function) for layer in source.layers]
+            if inputs is None and graph is not None and source._checks_shapes:
+                inputs = graph.from_fresh_inputs().inputs
+            twin = (kind or Sequential)(
+                [*tree.flatten([] if inputs is None else inputs), *layers], name=source.name
+            )
+            if graph is not None:
+                twin.build(source.input_shape)
+        elif graph is not None:
+
+            def apply(node: symbolic.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tree.Tree:
+                if not isinstance(node.operation, nn.Module):
+                    return symbolic.trace(node.operation, args, kwargs)
+                layer = clone_layer(node.operation, function)
+                return (
+                    symbolic.trace(layer, args, kwargs)
+                    if connect is None
+                    else connect(layer, *args, **kwargs)
+                )
+
+            inputs = graph.from_fresh_inputs().inputs if inputs is None else inputs
+            kind = Model if kind is None or isinstance(source, Sequential) else kind
+            twin = kind(inputs, graph.run(tree.flatten(inputs), apply), name=source.name)
+        else:
+            raise ValueError(
+                f"Model '{source.name}' has no graph, so it can only be cloned without further arguments."
+            )
+        vars(twin)["_trainable"] = source.trainable
+        return twin
+
+    if (
+        model.graph is None
+        and not isinstance(model, Sequential)
+        and not (clone_function or call_function)
+        and input_tensors is None
+    ):
+        return _fresh(model)
+    return clone_graph(model, input_tensors, clone_function, call_function)
+
+
+def _fresh(layer: Any) -> Any:
+    if isinstance(layer, Layer):
+        return type(layer).from_config(layer.get_config())
+    twin = copy.deepcopy(layer)
+    for module in twin.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    return twin

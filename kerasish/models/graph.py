@@ -1,0 +1,156 @@
+"""The nodes between some symbolic inputs and outputs, in an order in which they can run."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from kerasish import tree
+from kerasish.layers.input import Input, InputLayer
+from kerasish.layers.symbolic import KerasTensor, Node, is_symbolic
+from kerasish.tree import Tree
+
+Apply = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tree]
+
+
+class Graph:
+    """`nodes` run from first to last. `operations` holds the inputs' nodes too, in Keras's order."""
+
+    def __init__(self, inputs: Tree, outputs: Tree) -> None:
+        # First, so that pickle meets each node after its parents and never recurses deeply.
+        self.nodes: list[Node] = []
+        self.inputs, self.outputs = tree.map_structure(lambda leaf: leaf, (inputs, outputs))
+        self.flat_inputs: list[KerasTensor] = tree.flatten(inputs)
+        self.flat_outputs: list[KerasTensor] = tree.flatten(outputs)
+        for role, tensors in (("inputs", self.flat_inputs), ("outputs", self.flat_outputs)):
+            if not tensors or not all(map(is_symbolic, tensors)):
+                raise ValueError(
+                    f"A model's {role} must be symbolic tensors that stem from `Input`, but got {tensors}."
+                )
+        if len(set(map(id, self.flat_inputs))) < len(self.flat_inputs):
+            raise ValueError(f"A model's inputs must all be different tensors, but got {self.flat_inputs}.")
+        self._visits = self._collect_nodes()
+        self._plan()
+
+    def _collect_nodes(self) -> list[Node]:
+        """Fill `nodes`, parents first, and return every node in the order of a walk from the outputs."""
+        sources = {id(tensor) for tensor in self.flat_inputs}
+        visits: dict[Node, None] = {}
+        walked: set[Node] = set()
+        stack: list[KerasTensor | Node] = [*reversed(_sorted_tensors(self.outputs))]
+        while stack:
+            item = stack.pop()
+            if isinstance(item, Node):
+                self.nodes.append(item)
+                continue
+            node = item.node
+            if node is None:
+                raise ValueError(
+                    f"Cannot tell where {item} came from. If a torch module returns several tensors of one "
+                    "shape, call it inside the `call` of a Layer."
+                )
+            visits[node] = None
+            if id(item) not in sources and node not in walked:
+                if isinstance(node.operation, InputLayer):
+                    raise ValueError(
+                        f"The outputs depend on the Input '{node.name}', which is not among the model's inputs."
+                    )
+                walked.add(node)
+                stack += [node, *reversed(_sorted_tensors((node.args, node.kwargs)))]
+        for tensor in self.flat_inputs:
+            if tensor.node not in visits:
+                raise ValueError(
+                    f"No output depends on the input '{tensor.name}'. Connect it, or leave it out."
+                )
+        return list(visits)
+
+    def _plan(self) -> None:
+        """Number the tensors, and note when each is last read so that its memory can go."""
+        slots = {id(tensor): index for index, tensor in enumerate(self.flat_inputs)}
+        self._slot_count = len(slots)
+        self._steps = []
+        for node in self.nodes:
+            reads = [slots[id(tensor)] for tensor in node.inputs]
+            for offset, output in enumerate(outputs := tree.flatten(node.outputs)):
+                slots.setdefault(id(output), self._slot_count + offset)
+            self._slot_count += len(outputs)
+            is_simple = len(node.args) == 1 and not node.kwargs and is_symbolic(node.args[0])
+            self._steps.append((node, is_simple, reads, list[int]()))
+        self._output_slots = [slots[id(tensor)] for tensor in self.flat_outputs]
+        last_reader = {slot: frees for _, _, reads, frees in self._steps for slot in reads}
+        for slot in last_reader.keys() - set(self._output_slots):
+            last_reader[slot].append(slot)
+
+    def run(self, inputs: list[Any], apply: Apply) -> Tree:
+        """Send one value for each input through the graph, with `apply` making each call."""
+        values = list(inputs)
+        for node, is_simple, reads, frees in self._steps:
+            args, kwargs = (
+                ((values[reads[0]],), {}) if is_simple else node.arguments([values[slot] for slot in reads])
+            )
+            for slot in frees:
+                values[slot] = None
+            results = tree.flatten(apply(node, args, kwargs))
+            values += (
+                results[:1] if is_symbolic(node.outputs) and len(results) == 1 else _counted(node, results)
+            )
+        return tree.pack_as(self.outputs, [values[slot] for slot in self._output_slots])
+
+    def from_fresh_inputs(self, apply: Apply | None = None) -> "Graph":
+        """Return a copy that starts at new Inputs: of the same calls, or of what `apply` makes of each."""
+        inputs = [
+            Input(
+                batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name if is_input(tensor) else None
+            )
+            for tensor in self.flat_inputs
+        ]
+        outputs = self.run(
+            inputs,
+            apply or (lambda node, args, kwargs: Node(node.operation, args, kwargs, node.outputs).outputs),
+        )
+        return Graph(tree.pack_as(self.inputs, inputs), outputs)
+
+    @property
+    def operations(self) -> list[Node]:
+        """The first node of each layer, and each function's node: deepest first, then by first visit.
+
+        Keras names the weights in its files by this order.
+        """
+
+        def identity(node: Node) -> Any:
+            return node.operation if isinstance(node.operation, nn.Module) else node
+
+        node_depths: dict[Node | None, int] = collections.defaultdict(int)
+        depths: dict[Any, int] = collections.defaultdict(int)
+        for node in [*reversed(self.nodes), *(tensor.node for tensor in self.flat_inputs if tensor.node)]:
+            depth = depths[identity(node)] = max(node_depths[node], depths[identity(node)])
+            for tensor in node.inputs:
+                node_depths[tensor.node] = max(node_depths[tensor.node], depth + 1)
+        firsts: dict[Any, Node] = {}
+        for node in self._visits:
+            firsts.setdefault(identity(node), node)
+        return sorted(firsts.values(), key=lambda node: -depths[identity(node)])
+
+
+def is_input(tensor: KerasTensor) -> bool:
+    """Whether a tensor comes straight from `Input`."""
+    return tensor.node is not None and isinstance(tensor.node.operation, InputLayer)
+
+
+def _counted(node: Node, results: list[Any]) -> list[Any]:
+    expected = len(tree.flatten(node.outputs))
+    if len(results) != expected:
+        raise ValueError(
+            f"Layer '{node.name}' had {expected} outputs when it was built, but returned {len(results)}."
+        )
+    return results
+
+
+def _sorted_tensors(value: Tree) -> list[KerasTensor]:
+    """The symbolic tensors in `value`, with dicts read in the order of their keys as Keras reads them."""
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in _sorted_tensors(item)]
+    return [value] if is_symbolic(value) else []

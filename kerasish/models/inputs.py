@@ -1,0 +1,99 @@
+"""Fit the data that a model is given to the Inputs that it declared."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import tags, tree
+from kerasish.layers.spec import Spec
+from kerasish.layers.symbolic import KerasTensor
+from kerasish.models.graph import Graph
+from kerasish.tensors import torch_dtype
+from kerasish.training.naming import in_order_of
+from kerasish.tree import Tree
+
+
+def input_names(graph: Graph) -> list[str]:
+    """Return the key of each input in a dict of data: its own key if it has one, else its layer's name."""
+    if isinstance(graph.inputs, dict) and len(graph.inputs) == len(graph.flat_inputs):
+        return list(graph.inputs)
+    return [tensor.name for tensor in graph.flat_inputs]
+
+
+def matched(data: Tree, graph: Graph, model_name: str) -> list[Any]:
+    """Return one value for each of the graph's inputs."""
+    if len(graph.flat_inputs) == 1 and not isinstance(data, (dict, list, tuple)):
+        return [data]
+    if len(tree.flatten(data)) == len(graph.flat_inputs) and _is_nested(graph.inputs):
+        return tree.flatten(tree.map_structure(lambda _, value: value, graph.inputs, data))
+    return in_order_of(
+        input_names(graph), data, f"inputs of model '{model_name}'", isinstance(graph.inputs, dict)
+    )
+
+
+def _is_nested(inputs: Tree) -> bool:
+    members = (
+        inputs.values() if isinstance(inputs, dict) else inputs if isinstance(inputs, (list, tuple)) else ()
+    )
+    return any(isinstance(member, (dict, list, tuple)) for member in members)
+
+
+def with_shape_of(declared: KerasTensor, value: Any, graph: Graph, model_name: str) -> Any:
+    """Check a value's shape. As in Keras, a last axis of size 1 is added or dropped if that makes it fit."""
+    expected, shape = declared._shape, value.shape
+    if len(shape) == len(expected) - 1 and expected[-1] == 1:
+        value = value[..., None]
+    elif len(shape) == len(expected) + 1 and shape[-1] == 1:
+        value = value[..., 0]
+    if value.ndim == len(expected):
+        for size, wanted in zip(value.shape[1:], expected[1:], strict=True):
+            if wanted is not None and size is not None and size != wanted:
+                break
+        else:
+            return value
+    hint = "Reshape the data, or change the Input."
+    if tuple(shape) == expected[1:]:
+        hint = "For a single sample, add the batch axis with `x[None]`."
+    first_layer = next((n.name for n in graph.nodes if any(t is declared for t in n.inputs)), declared.name)
+    raise ValueError(
+        f"Model '{model_name}' expects shape {expected} for input '{declared.name}', which goes to layer "
+        f"'{first_layer}', but got shape {tuple(shape)}. {hint}"
+    )
+
+
+def with_dtype_of(declared: KerasTensor, value: Any, float_dtype: torch.dtype) -> Any:
+    """Cast a value to an Input's type. Floats follow the model, so that `model.double()` holds."""
+    if not isinstance(value, Tensor):
+        if declared._dtype != "string" and hasattr(value, "dtype"):
+            raise ValueError(
+                f"Input '{declared.name}' takes {declared._dtype}, but got text. Encode it as numbers, or use "
+                'Input(dtype="string") and a TextVectorization layer.'
+            )
+        return value
+    if declared._dtype == "string":
+        raise ValueError(f"Input '{declared.name}' takes text, but got numbers of type {value.dtype}.")
+    dtype = float_dtype if "float" in declared._dtype else torch_dtype(declared._dtype)
+    if value.dtype is dtype:
+        return value
+    return tags.with_mask(tags.converted(value, value.device, dtype), tags.get_mask(value))
+
+
+def as_declared(declared: KerasTensor, value: KerasTensor) -> KerasTensor:
+    """Return what `with_dtype_of` makes of a symbolic value."""
+    return KerasTensor(Spec(value._shape, declared._dtype, value.mask_rank))
+
+
+def check_fits_dtype(declared: KerasTensor, value: Any) -> None:
+    """Refuse numbers that the cast to an integer Input would change."""
+    if (
+        "int" in declared._dtype
+        and isinstance(value, Tensor)
+        and value.dtype is not torch_dtype(declared._dtype)
+    ):
+        changed = value.to(torch_dtype(declared._dtype)) != value
+        if changed.any():
+            raise ValueError(
+                f"Input '{declared.name}' has dtype {declared._dtype}, which cannot hold the value "
+                f"{value[changed][0].item()}. Mend the data, or give the Input another dtype."
+            )

@@ -1,0 +1,277 @@
+"""Model: a layer that can be trained, and that may be defined by a graph of other layers."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from kerasish import tree
+from kerasish.layers import calling, foreign, symbolic
+from kerasish.layers.layer import Layer
+from kerasish.layers.symbolic import KerasTensor, Node
+from kerasish.models import inputs as declared
+from kerasish.models import summary
+from kerasish.models.graph import Graph, is_input
+from kerasish.naming import suggestion
+from kerasish.registry import is_builtin, register
+from kerasish.training.loops import Loops
+from kerasish.tree import Tree
+
+
+class Model(Loops):
+    """Layers with `compile`, `fit`, `evaluate` and `predict`.
+
+    Either pass the symbolic `inputs` and `outputs` of a graph, or subclass it and write `call`.
+
+    >>> from kerasish.layers import Dense, Input
+    >>> inputs = Input((3,))
+    >>> Model(inputs, Dense(2)(inputs)).count_params()
+    8
+    """
+
+    not_in_config = (*Layer.not_in_config, "inputs", "outputs")
+    _knows_output_shape = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        kind: Any = Functional if cls is Model and (args or "inputs" in kwargs) else cls
+        return super().__new__(kind, *args, **kwargs)
+
+    def __init__(self, inputs: Tree = None, outputs: Tree = None, **kwargs: Any) -> None:
+        trainable = kwargs.pop("trainable", True)
+        super().__init__(**kwargs)
+        self._endpoints: tuple[Tree, Tree] | None = None
+        self._checks_shapes = True
+        if inputs is not None or outputs is not None:
+            self._hold_graph(Graph(inputs, outputs))
+        if not trainable:
+            self.trainable = False
+
+    def _hold_graph(self, graph: Graph) -> None:
+        if not all(map(is_input, graph.flat_inputs)):
+            graph = graph.from_fresh_inputs()
+        layers = [node.operation for node in graph.operations if isinstance(node.operation, nn.Module)]
+        self._require_unique_names(layers)
+        keys = {layer: str(position) for position, layer in enumerate(layers)}
+        for layer, key in keys.items():
+            self._modules[key] = layer.train(self.training)
+        constants = (leaf for node in graph.nodes for leaf in tree.flatten((node.args, node.kwargs)))
+        for position, weight in enumerate(leaf for leaf in constants if isinstance(leaf, nn.Parameter)):
+            setattr(self, f"constant_{position}", weight)
+        self._set_endpoints(graph.inputs, graph.outputs)
+        vars(self)["graph"] = graph
+        self._node_keys = {node: keys.get(node.operation) for node in graph.nodes}
+
+    def _require_unique_names(self, layers: list[nn.Module]) -> None:
+        for name, count in collections.Counter(layer.name for layer in dict.fromkeys(layers)).items():
+            if count > 1:
+                raise ValueError(
+                    f"Model '{self.name}' has {count} layers named '{name}'. Give each its own name."
+                )
+
+    def _set_endpoints(self, inputs: Tree, outputs: Tree) -> None:
+        self._endpoints = inputs, outputs
+        vars(self).pop("graph", None)
+        vars(self).pop("_value_checks", None)
+        self.built, self.autocast = True, False
+        self._build_shapes = {"input_shape": calling.shapes_of(inputs)}
+        # Inputs are cast to the model's type, which must lose nothing that a layer could use.
+        if not self._moved and any(
+            t.dtype == "float64" for t in tree.flatten(self._endpoints) if symbolic.is_symbolic(t)
+        ):
+            self._placement = self._placement.double()
+
+    @functools.cached_property
+    def graph(self) -> Graph | None:
+        """The calls between the Inputs and the outputs. None for a subclass that has no Inputs."""
+        return None if self._endpoints is None else Graph(*self._endpoints)
+
+    def call(self, inputs: Tree, mask: Tree = None) -> Tree:
+        """Run the graph. A subclass defines its own computation here."""
+        graph = self.graph
+        if graph is None:
+            raise NotImplementedError(
+                f"{type(self).__name__} needs a `call` method, or `inputs` and `outputs`."
+            )
+        return graph.run(self._conformed(graph, inputs, mask), self._apply_node)
+
+    def _apply_node(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        key = self._node_keys[node]
+        if key is None:
+            return calling.call_function(node.operation, args, kwargs)
+        layer: Any = self._modules[key]  # Not `node.operation`: torch's tools replace children by key.
+        return layer(*args, **kwargs)
+
+    def _conformed(self, graph: Graph, inputs: Tree, mask: Tree = None) -> list[Any]:
+        values = declared.matched(inputs, graph, self.name)
+        if mask is not None:
+            values = calling.masked(values, declared.matched(mask, graph, self.name))
+        for index, tensor in enumerate(graph.flat_inputs):
+            if self._checks_shapes:
+                values[index] = declared.with_shape_of(tensor, values[index], graph, self.name)
+            if not symbolic.is_symbolic(values[index]):
+                values[index] = declared.with_dtype_of(tensor, values[index], self._placement.dtype)
+        return values
+
+    def _as_input(self, value: Any) -> Any:
+        value = super()._as_input(value)
+        # Bytes are pixels, on which a subclass's arithmetic would wrap around. Wider integers may be ids.
+        is_bytes = isinstance(value, Tensor) and value.dtype is torch.uint8
+        return value.to(self.torch_dtype) if is_bytes and self.autocast else value
+
+    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        if not self.built:
+            self.build_for(args, kwargs)
+        if (
+            self.graph is None
+            or not is_builtin(type(self).forward)
+            or len(args) > 1
+            or kwargs.get("mask") is not None
+        ):
+            return super().infer(args, kwargs)
+        values = self._conformed(self.graph, args[0])
+        specs = [declared.as_declared(*pair) for pair in zip(self.graph.flat_inputs, values, strict=True)]
+        return self.graph.run(specs, lambda node, *call: symbolic.infer(node.operation, *call))
+
+    def compute_output_shape(self, input_shape: Tree) -> Tree:
+        if self.graph is None:
+            return super().compute_output_shape(input_shape)
+        return calling.shapes_of(self.infer((symbolic.specs_for(input_shape, self.dtype),), {}))
+
+    @functools.cached_property
+    def _value_checks(self) -> list[tuple[int, Callable[[Any], None]]]:
+        """For each layer that reads an input directly and checks its values: that input's index, and the check."""
+        checks: list[tuple[int, Callable[[Any], None]]] = []
+        for index, tensor in enumerate(self.graph.flat_inputs if self.graph else ()):
+            if "int" in tensor.dtype:
+                checks.append((index, functools.partial(declared.check_fits_dtype, tensor)))
+            for node in self.graph.nodes if self.graph else ():
+                check = getattr(type(node.operation), "check_values", Layer.check_values)
+                if node.args and node.args[0] is tensor and check is not Layer.check_values:
+                    checks.append((index, node.operation.check_values))
+        return checks
+
+    def check_values(self, inputs: Tree) -> None:
+        if self._value_checks and self.graph is not None:
+            values = declared.matched(inputs, self.graph, self.name)
+            for index, check in self._value_checks:
+                check(values[index])
+
+    @property
+    def rows_are_independent(self) -> bool:  # type: ignore[override]
+        """False if the graph calls a layer with `training=True`, as batch statistics then join the rows."""
+        return self.graph is None or not any(node.kwargs.get("training") for node in self.graph.nodes)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The model's layers. A graph's include its InputLayers."""
+        self._refresh()
+        return list(dict.fromkeys(foreign.layers_in(self)))
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> nn.Module:
+        """Return the layer with this name, or at this position of `layers`."""
+        layers = self.layers
+        if (name is None) == (index is None):
+            raise ValueError("`get_layer` takes either a name or an index.")
+        if index is not None:
+            if not -len(layers) <= index < len(layers):
+                raise ValueError(
+                    f"Model '{self.name}' has {len(layers)} layers, so there is none at index {index}."
+                )
+            return layers[index]
+        by_name = {str(layer.name): layer for layer in layers if hasattr(layer, "name")}
+        if name not in by_name:
+            raise ValueError(f"Model '{self.name}' has no layer named {name!r}. {suggestion(name, by_name)}")
+        return by_name[str(name)]
+
+    def _required_graph(self) -> Graph:
+        if self.graph is None:
+            raise ValueError(
+                f"Model '{self.name}' has no symbolic inputs or outputs. Start it with an Input, or use "
+                "`Model(inputs, outputs)`."
+            )
+        return self.graph
+
+    @property
+    def inputs(self) -> list[KerasTensor]:
+        """The symbolic inputs, as a flat list."""
+        return list(self._required_graph().flat_inputs)
+
+    @property
+    def outputs(self) -> list[KerasTensor]:
+        """The symbolic outputs, as a flat list."""
+        return list(self._required_graph().flat_outputs)
+
+    @property
+    def input(self) -> Tree:
+        """The symbolic inputs, as they were declared."""
+        return super().input if self.graph is None else _unwrapped(self.graph.inputs)
+
+    @property
+    def output(self) -> Tree:
+        """The symbolic outputs, as they were declared."""
+        return super().output if self.graph is None else _unwrapped(self.graph.outputs)
+
+    @property
+    def input_shape(self) -> Tree:
+        return calling.shapes_of(self.input)
+
+    @property
+    def output_shape(self) -> Tree:
+        return calling.shapes_of(self.output)
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The names of the layers that make the outputs, numbered where one layer makes several."""
+        if self.graph is None:
+            return None
+        uses: collections.Counter[str] = collections.Counter()
+        names = []
+        for tensor in self.graph.flat_outputs:
+            names.append(f"{tensor.name}_{uses[tensor.name]}" if uses[tensor.name] else tensor.name)
+            uses[tensor.name] += 1
+        return names
+
+    def _counts(self) -> tuple[int | None, int | None]:
+        if self.graph is None:
+            return None, None
+        return len(self.graph.flat_inputs), len(self.graph.flat_outputs)
+
+    def summary(
+        self,
+        line_length: int | None = None,
+        print_fn: Callable[[str], Any] | None = None,
+        expand_nested: bool = False,
+        show_trainable: bool = False,
+    ) -> None:
+        """Print a table of the layers, their output shapes and their numbers of weights."""
+        for line in summary.lines(self, line_length, expand_nested, show_trainable):
+            (print_fn or print)(line)
+
+    def _may_hold_layers(self, attribute: str) -> bool:
+        return attribute not in ("_endpoints", "_stages", "_node_keys") and super()._may_hold_layers(
+            attribute
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The layers and then the graph come first, so that pickle meets each node after its parents.
+        state = {"_modules": self._modules, "graph": self.graph} | super().__getstate__()
+        state.pop("_value_checks", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.graph is not None:
+            for node in (*(tensor.node for tensor in self.graph.flat_inputs), *self.graph.nodes):
+                getattr(getattr(node, "operation", None), "_nodes", []).append(node)
+
+
+@register("models")
+class Functional(Model):
+    """What `Model(inputs, outputs)` returns."""
+
+
+def _unwrapped(tensors: Tree) -> Tree:
+    return tensors[0] if isinstance(tensors, (list, tuple)) and len(tensors) == 1 else tensors

@@ -1,0 +1,147 @@
+"""A model that is a plain stack of layers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from kerasish import tree
+from kerasish.layers import calling, symbolic
+from kerasish.layers.input import Input, InputLayer
+from kerasish.layers.symbolic import KerasTensor
+from kerasish.models.graph import is_input
+from kerasish.models.model import Model
+from kerasish.registry import register
+from kerasish.tree import Tree
+
+
+@register("models")
+class Sequential(Model):
+    """Layers, or any torch modules, each fed by the one before.
+
+    It is built as layers are added if the first is an `Input` or has `input_shape` or `input_dim`, and
+    otherwise when it first sees data.
+
+    >>> from kerasish.layers import Activation, Dense
+    >>> model = Sequential([Dense(32, input_dim=784), Activation("sigmoid"), Dense(10)])
+    >>> model.count_params()
+    25450
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[Any] | None = None,
+        trainable: bool = True,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        self._length = 0
+        self._stages: list[
+            Tree
+        ] = []  # The symbolic input, then each layer's output, once the shape is known.
+        if isinstance(layers, nn.Module) and not isinstance(layers, Iterable):
+            raise TypeError("Sequential takes its layers as one list: `Sequential([first, second])`.")
+        for layer in layers or ():
+            self.add(layer)
+        if not trainable:
+            self.trainable = False
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The layers in order, without the Input."""
+        modules: dict[str, Any] = self._modules
+        return [modules[str(position)] for position in range(self._length)]
+
+    def add(self, layer: nn.Module | KerasTensor) -> None:
+        """Put a layer on top of the stack. If it does not fit, the model stays as it was."""
+        if isinstance(layer, InputLayer):
+            layer = layer.output
+        if isinstance(layer, KerasTensor) and is_input(layer):
+            if self._length or self._stages:
+                raise ValueError(f"An Input must come first in Sequential '{self.name}', and only once.")
+            return self._connect([layer])
+        if not isinstance(layer, nn.Module):
+            hint = f" Did you mean `{layer.__name__}()`?" if isinstance(layer, type) else ""
+            raise TypeError(f"Sequential takes layers and torch modules, but got {layer!r}.{hint}")
+        self._adopt(layer)
+        self._require_unique_names([*self.layers, layer])
+        stages = self._stages or ([] if self._length else _declared_input(layer))
+        if stages:
+            self._connect([*stages, symbolic.trace(layer, (stages[-1],), {})])
+        self._modules[str(self._length)] = layer
+        self._length += 1
+        return None
+
+    def pop(self) -> nn.Module:
+        """Remove the last layer and return it."""
+        if not self._length:
+            raise IndexError(f"Sequential '{self.name}' has no layer to remove.")
+        layer = self.layers[-1]
+        self._length -= 1
+        del self._modules[str(self._length)]
+        if self._stages:
+            self._connect(self._stages[:-1])
+        return layer
+
+    def _connect(self, stages: list[Tree]) -> None:
+        self._stages = stages
+        self._set_endpoints(stages[0], stages[-1])
+
+    def build(self, input_shape: Tree = None) -> None:
+        """Make every layer's weights for inputs of this shape, which includes the batch axis."""
+        if self._stages:
+            return
+        if input_shape is None or not self._length:
+            raise ValueError(
+                f"Sequential '{self.name}' needs layers and an input shape before it can be built."
+            )
+        dtype = _input_dtype(self.layers[0]) or self.dtype
+        stages = [calling.map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)]
+        for tensor, rank in zip(tree.flatten(stages), self._mask_ranks, strict=False):
+            tensor.mask_rank = rank
+        for layer in self.layers:
+            stages.append(symbolic.trace(layer, (stages[-1],), {}))
+        # Only a declared Input promises that every batch has this shape.
+        self._checks_shapes = False
+        self._connect(stages)
+
+    _mask_ranks: tuple[int | None, ...] = ()
+
+    def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._mask_ranks = tuple(map(calling.mask_rank, tree.flatten(args[0])))
+        self.build(calling.without_batch(calling.shapes_of(args[0])))
+
+    def call(self, inputs: Tree, mask: Tree = None) -> Tree:
+        graph = self.graph
+        if graph is not None:
+            values = self._conformed(graph, inputs, mask)
+            inputs = values[0] if symbolic.is_symbolic(graph.inputs) else tree.pack_as(graph.inputs, values)
+        for layer in self.layers:
+            inputs = layer(inputs)
+        return inputs
+
+
+def _declared_input(layer: nn.Module) -> list[KerasTensor]:
+    """The Input that a first layer implies, in a list, or an empty list."""
+    if (
+        isinstance(layer, Model)
+        and layer.graph is not None
+        and layer._checks_shapes
+        and len(layer.inputs) == 1
+    ):
+        return [Input(batch_shape=layer.inputs[0].shape, dtype=layer.inputs[0].dtype)]
+    shape = getattr(layer, "declared_shape", None)
+    return [] if shape is None else [Input(shape, dtype=_input_dtype(layer))]
+
+
+def _input_dtype(layer: nn.Module) -> str | None:
+    """The type that a first layer reads, taken from the first of its parts that computes anything."""
+    for module in layer.modules():
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            return "int64"
+        if getattr(module, "input_dtype", None) is not None:
+            return str(module.input_dtype)
+        if not any(module.children()):
+            return getattr(module, "dtype", None) if getattr(module, "dtype", None) == "float64" else None
+    return None

@@ -1,0 +1,100 @@
+"""The table that `Model.summary` prints."""
+
+import collections
+import textwrap
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+from torch import nn
+
+from kerasish import tree
+from kerasish.layers import calling, foreign
+from kerasish.layers.symbolic import Node
+
+_TITLES = ("Layer (type)", "Output shape", "Params", "Connected to", "Trainable")
+_PARAMS = _TITLES.index("Params")
+
+
+def lines(model: Any, line_length: int | None, expand_nested: bool, show_trainable: bool) -> Iterator[str]:
+    """Yield the lines of a model's summary. Cells wrap to keep within `line_length`, if that is given."""
+    shown = [True, True, True, _branches(model), show_trainable]
+    rows = [
+        [cell for cell, show in zip(row, shown, strict=True) if show]
+        for row in (_TITLES, *_rows(model, expand_nested))
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    gaps = 2 * (len(widths) - 1)
+    while line_length is not None and sum(widths) + gaps > line_length and max(widths) > 8:
+        widths[widths.index(max(widths))] -= 1
+    rule = "-" * (sum(widths) + gaps)
+    yield f'Model: "{model.name}"'
+    for number, row in enumerate(rows):
+        cells = [textwrap.wrap(cell, width) for cell, width in zip(row, widths, strict=True)]
+        for parts in zip_longest(*cells, fillvalue=""):
+            padded = [
+                part.rjust(width) if column == _PARAMS else part.ljust(width)
+                for column, (part, width) in enumerate(zip(parts, widths, strict=True))
+            ]
+            yield "  ".join(padded).rstrip()
+        if number in (0, len(rows) - 1):
+            yield rule
+    groups = {
+        "Total": model.weights,
+        "Trainable": model.trainable_weights,
+        "Non-trainable": model.non_trainable_weights,
+    }
+    for title, weights in groups.items():
+        count, size = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights)
+        yield (
+            f"{title} params: {count:,} ({size / 2**20:.2f} MB)"
+            if size >= 2**20
+            else f"{title} params: {count:,} ({size / 2**10:.2f} KB)"
+        )
+
+
+def _branches(model: Any) -> bool:
+    if model.graph is None:
+        return False
+    readers = collections.Counter(id(tensor) for node in model.graph.nodes for tensor in node.inputs)
+    return any(len(node.inputs) > 1 for node in model.graph.nodes) or any(
+        count > 1 for count in readers.values()
+    )
+
+
+def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
+    graph = model.graph
+    if graph is None:
+        entries = [(layer, vars(layer).get("_nodes", [])) for layer in model.layers]
+    else:
+        calls = collections.defaultdict(list)
+        for node in graph.nodes:
+            calls[node.operation if isinstance(node.operation, nn.Module) else node].append(node)
+        listed = set(model.layers)
+        entries = [
+            (node.operation, calls.get(node.operation) or [node])
+            if isinstance(node.operation, nn.Module)
+            else (node, [node])
+            for node in graph.operations
+            if not isinstance(node.operation, nn.Module) or node.operation in listed
+        ]
+    for layer, nodes in entries:
+        yield _row(layer, nodes, indent)
+        if expand_nested and hasattr(layer, "summary"):
+            yield from _rows(layer, expand_nested, indent + "> ")
+
+
+def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
+    shapes = list(dict.fromkeys(str(calling.shapes_of(node.outputs)) for node in nodes))
+    if not shapes and getattr(layer, "_build_shapes", None) and layer._knows_output_shape:
+        shapes = [str(calling.shapes_of(layer.infer_from_config(calling.without_batch(layer._build_shapes))))]
+    shape = shapes[0] if len(shapes) == 1 else "multiple" if shapes else "?"
+    sources = ", ".join(dict.fromkeys(tensor.name for node in nodes for tensor in tree.flatten(node.inputs)))
+    if isinstance(layer, Node):
+        return f"{indent}{layer.name} (function)", shape, "0", sources, "-"
+    weights = {id(weight): weight for weight in foreign.all_weights(layer)}.values()
+    count = f"{sum(weight.numel() for weight in weights):,}" + (
+        "" if getattr(layer, "built", True) else " (unbuilt)"
+    )
+    trainable = "-" if not weights else "Y" if any(weight.requires_grad for weight in weights) else "N"
+    return f"{indent}{getattr(layer, 'name', '')} ({type(layer).__name__})", shape, count, sources, trainable

@@ -1,0 +1,219 @@
+"""Find mistakes in the data before they reach the weights."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kerasish import tags, tree
+from kerasish.data import BatchSource, Block
+from kerasish.layers.probing import leaving_no_trace
+from kerasish.training.steps import Steps
+from kerasish.tree import Tree
+
+_ROWS_AT_A_TIME = 32
+_MOST_REMEMBERED = 64
+
+
+class Sample(NamedTuple):
+    """What a trial run showed: each output's shape, and whether any is masked."""
+
+    shapes: list[tuple[int, ...]]
+    is_masked: bool
+
+
+def on_device(model: Steps, block: Block) -> Block:
+    """Return a block beside the model's weights."""
+    device = model.device
+    if device.type == "cpu" and all(getattr(leaf, "is_cpu", True) for leaf in tree.flatten(block)):
+        return block
+    return tree.map_structure(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, block)
+
+
+class DataChecks:
+    """Checks arrays whole when it is made, and a stream block by block."""
+
+    def __init__(
+        self, model: Steps, source: BatchSource, step: str, what: str, one_batch: bool = False
+    ) -> None:
+        self._model, self._source, self._what = model, source, what
+        self._compiled = model._required_compiled()
+        # A step of the user's own may mean anything by x and y.
+        self._is_standard = not model.overrides(step)
+        self._checks_targets = self._is_standard and not model.overrides("compute_loss")
+        self.suspect: str | None = None
+        first = source.peek()
+        if not self._is_standard:
+            return
+        self._sample = self._try(first)
+        if self._sample.shapes and self._sample.shapes[0]:
+            source.check_class_weight(self._sample.shapes[0][-1], one_batch)
+        for first_row, piece in source.scan() if source.at_hand else ():
+            self._check(piece, first_row)
+
+    def check_streamed(self, block: Block, step: int) -> None:
+        """Check a block unless it was part of the arrays that have been checked."""
+        if self._is_standard and not self._source.at_hand:
+            try:
+                self._sample = self._sample if self._has_plain_targets(block) else self._try(block)
+                self._check(block, 0)
+            except ValueError as error:
+                error.add_note(f"Rows count from the start of batch {step} of the {self._what}.")
+                raise
+
+    def _has_plain_targets(self, block: Block) -> bool:
+        return all(len(shape) <= 2 for shape in self._sample.shapes)
+
+    def _try(self, block: Block) -> Sample:
+        """Run a batch without training, which builds the model and settles what its losses and metrics are."""
+        model, checked = self._model, self._compiled.checked
+        kinds = tuple((leaf.shape[1:], leaf.dtype) for leaf in tree.flatten(block[:3]) if leaf is not None)
+        if kinds in checked and model.built:
+            return checked[kinds]
+        model.check_values(block.x)
+        x, y, sample_weight, _ = on_device(model, block)
+        with leaving_no_trace(model):
+            y_pred = model(model.own_copy(x))
+            model.check_values(block.x)
+            outputs = tree.flatten(y_pred)
+            if self._checks_targets:
+                objective = model._matched_objective(y_pred)
+                for term in objective.terms:
+                    if self._source.find_non_finite(block, "x") is None:
+                        term.loss.check_outputs(outputs[term.position])
+                sample = Sample(
+                    [tuple(getattr(out, "shape", ())) for out in outputs],
+                    any(tags.get_mask(out) is not None for out in outputs),
+                )
+            else:
+                sample = Sample([], False)
+            if self._compiled.metrics is not None and not self._compiled.metrics.is_matched:
+                self._check_targets_first(block, sample)
+                self._compiled.metrics.match(y, y_pred)
+        if len(checked) >= _MOST_REMEMBERED:
+            checked.clear()
+        checked[kinds] = sample
+        return sample
+
+    def _check_targets_first(self, block: Block, sample: Sample) -> None:
+        """The loss explains targets of the wrong form better than a metric would."""
+        self._sample = sample
+        if self._checks_targets and not sample.is_masked and self._source.find_non_finite(block, "y") is None:
+            self._check_targets(block.y, sample.shapes, [None] * len(sample.shapes), 0)
+
+    def _check(self, block: Block, first_row: int) -> None:
+        for part in ("x", "y"):
+            fault = self._source.find_non_finite(block, part, first_row)
+            if fault is not None and not self._copes_with(block, part):
+                raise ValueError(
+                    f"The {self._what} has {fault}. Drop or fill in such values, for example with `np.nan_to_num`."
+                )
+            self.suspect = self.suspect or fault
+        self._model.check_values(block.x)
+        if not self._checks_targets:
+            return
+        try:
+            self._check_targets(block.y, self._sample.shapes, [None] * len(self._sample.shapes), first_row)
+        except ValueError:
+            if not self._sample.is_masked:
+                raise
+            for start, (x, y, _) in self._batches(block):  # Padding may have any label.
+                with leaving_no_trace(self._model):
+                    outputs = tree.flatten(self._model(x))
+                self._check_targets(
+                    y, [out.shape for out in outputs], list(map(tags.get_mask, outputs)), first_row + start
+                )
+
+    def _check_targets(
+        self, y: Tree, shapes: list[tuple[int, ...]], masks: list[Tensor | None], first_row: int
+    ) -> None:
+        objective = self._compiled.objective
+        targets = objective.targets(y)
+        for term in objective.terms:
+            target, mask = targets[term.position], masks[term.position]
+            if isinstance(target, Tensor):
+                shape = (len(target), *shapes[term.position][1:])
+                term.loss.check_targets(
+                    target.cpu(), shape, first_row=first_row, mask=None if mask is None else mask.cpu()
+                )
+
+    def _copes_with(self, block: Block, part: str) -> bool:
+        """Whether NaN is meant: a user's code may read it as "missing", and padding may have any label."""
+        if not (self._model.assumptions().has_user_code or (part == "y" and self._sample.is_masked)):
+            return False
+        with leaving_no_trace(self._model):
+            return all(
+                math.isfinite(self._model._measure(*batch)[0].total) for _, batch in self._batches(block)
+            )
+
+    def _batches(self, block: Block) -> Iterator[tuple[int, Tree]]:
+        size = (self._source.batch_size or _ROWS_AT_A_TIME) if self._source.at_hand else block.rows
+        for start in range(0, block.rows, size):
+            rows = slice(start, start + size)
+            piece = tree.map_structure(
+                lambda leaf, rows=rows: None if leaf is None else leaf[rows], block[:3]
+            )
+            yield start, self._model.own_copy(on_device(self._model, Block(*piece, 1))[:3])
+
+
+class Divergence(FloatingPointError):
+    """Training made the loss or a weight NaN or infinite, and was rolled back to finite weights."""
+
+
+class FiniteGuard:
+    """Keeps a recent copy of the weights, to go back to if training diverges. That spares a check per step."""
+
+    INTERVAL = 64
+
+    def __init__(self, model: Steps) -> None:
+        self._model = model
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        self._age = 0
+        self._save()
+
+    def _save(self) -> None:
+        changing = [
+            w
+            for w in self._model.weights
+            if w.requires_grad or not isinstance(w, torch.nn.Parameter) or getattr(w, "is_state", False)
+        ]
+        known = {id(weight) for weight, _ in self._saved}
+        # A buffer may hold infinity on purpose, as an attention mask does.
+        watched = [w for w in changing if w.is_floating_point() and (id(w) in known or _is_finite(w))]
+        self._saved = []
+        self._saved = [(weight, weight.detach().clone()) for weight in watched]
+        self._age = 0
+
+    def after(self, losses: Tensor, steps: int, suspect: str | None = None) -> None:
+        """Note some steps and their losses."""
+        self._age += steps
+        if not _is_finite(losses):
+            self._roll_back("The loss", suspect)
+        if self._age >= self.INTERVAL:
+            self.check(suspect)
+            self._save()
+
+    def check(self, suspect: str | None = None) -> None:
+        """Look at the weights themselves, which a last bad update can spoil while its loss is still finite."""
+        for weight, _ in self._saved:
+            if not _is_finite(weight):
+                self._roll_back(f"Weight '{getattr(weight, 'path', tuple(weight.shape))}'", suspect)
+
+    def _roll_back(self, what: str, suspect: str | None) -> None:
+        for weight, value in self._saved:
+            weight.data.copy_(value)
+        if self._model.optimizer is not None:
+            self._model.optimizer.reset_non_finite_state()
+        mend = "Lower the learning rate, scale the inputs and targets, or give the optimizer a `clipnorm`."
+        raise Divergence(
+            f"{what} became NaN or infinite, so training stopped and the weights went back {self._age} "
+            f"step{'s' * (self._age != 1)}, to finite values. "
+            + (f"The data has {suspect}." if suspect else mend)
+        )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    tensor = tensor.detach()
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())

@@ -1,0 +1,126 @@
+"""Epochs of blocks from a batch source, and the place in a run from which it can be resumed."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import random
+from kerasish.data import BatchSource, Block
+
+
+@dataclasses.dataclass
+class Position:
+    """The next step to make. A pass over the data is an epoch, unless `steps_per_epoch` cuts them otherwise."""
+
+    epoch: int = 0
+    step: int = 0
+    pass_seed: int | None = None
+    pass_step: int = 0
+
+
+@dataclasses.dataclass
+class RunState:
+    """What a model remembers of its training beyond weights and optimizer, so that resuming is exact."""
+
+    position: Position = dataclasses.field(default_factory=Position)
+    # torch's generators as the last `fit` left them, by kind of device.
+    random_state: dict[str, Tensor] | None = None
+    # The names of the columns that it was trained on.
+    columns: Any = None
+    # Set by a loader: `random.times_seeded()` at the time. The next `fit` then takes up `random_state`.
+    loaded_at_seeding: int | None = None
+    # Set by a backup: the running `fit` goes on from `position`, with these values in its metrics' variables.
+    metric_values: list[Tensor] | None = None
+    # The callbacks of the running `fit`.
+    callbacks: Any = None
+
+    def current_random_state(self, device: torch.device) -> dict[str, Tensor] | None:
+        """Return the state to save: the live one during `fit`, otherwise the one that training left."""
+        if self.callbacks is not None and self.loaded_at_seeding is None:
+            self.keep_random_state(device)
+        return self.random_state
+
+    def keep_random_state(self, device: torch.device) -> None:
+        self.random_state = {"cpu": torch.get_rng_state()}
+        if device.type == "cuda":
+            self.random_state["cuda"] = torch.cuda.get_rng_state(device)
+
+    def take_up_random_state(self, device: torch.device) -> None:
+        """Draw on from where a loaded model stopped, unless the user has chosen a seed since loading it."""
+        if self.loaded_at_seeding == random.times_seeded() and self.random_state is not None:
+            torch.set_rng_state(self.random_state["cpu"].cpu())
+            if device.type == "cuda" and "cuda" in self.random_state:
+                torch.cuda.set_rng_state(self.random_state["cuda"].cpu(), device)
+        self.loaded_at_seeding = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"callbacks": None}
+
+
+class Feed:
+    """Reads an epoch at a time. With `steps`, an epoch has that many, and passes run on across epochs."""
+
+    def __init__(
+        self, source: BatchSource, steps: int | None, argument: str, position: Position | None = None
+    ) -> None:
+        self.source, self.position, self._argument = source, position or Position(), argument
+        self._steps, self._trains = steps, position is not None
+        self._is_open = False
+
+    @property
+    def steps(self) -> int | None:
+        """The steps in an epoch, if that is known."""
+        available = self.source.steps
+        if self._steps is None or (available is not None and not self._trains):
+            return available if self._steps is None or available is None else min(self._steps, available)
+        return self._steps
+
+    def require_epochs(self, count: int) -> None:
+        """Refuse at once a generator that cannot last."""
+        if count > 1 and self._steps is None and not self.source.restartable:
+            raise ValueError(
+                f"A generator can be read only once, so it would run dry after the first of {count} epochs. Pass a "
+                f"list, a PyDataset or a DataLoader, or let the generator loop for ever and give `{self._argument}`."
+            )
+
+    def read(self, most_batches: int) -> Block | None:
+        """Return the epoch's next block, or None at its end."""
+        position, steps = self.position, self._steps
+        if steps is not None:
+            most_batches = min(most_batches, steps - position.step)
+        if most_batches == 0:
+            return None
+        if not self._is_open:
+            self._open()
+        block = self.source.read(most_batches)
+        if block is None and steps is not None and self._trains and self.source.restartable:
+            self._close()
+            self._open()
+            block = self.source.read(most_batches)
+        if block is None:
+            if position.step == 0 or (steps is not None and (self._trains or not self.source.restartable)):
+                raise ValueError(
+                    f"The data ran dry after {position.step} of {steps or 'its'} steps in epoch {position.epoch + 1}. "
+                    f"A generator must yield `{self._argument}` batches for every epoch: let it loop, or ask for fewer."
+                )
+            return None
+        position.step += block.batches
+        position.pass_step += block.batches
+        return block
+
+    def end_epoch(self) -> None:
+        position = self.position
+        if self._steps is None or not self._trains or position.pass_step == self.source.steps:
+            self._close()
+        position.epoch, position.step = position.epoch + 1, 0
+
+    def _open(self) -> None:
+        if self.position.pass_seed is None:
+            self.position.pass_seed = int(torch.randint(2**62, ())) if self._trains else 0
+        self.source.start_pass(self.position.pass_seed, self.position.pass_step)
+        self._is_open = True
+
+    def _close(self) -> None:
+        self.position.pass_seed, self.position.pass_step, self._is_open = None, 0, False

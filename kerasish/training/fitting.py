@@ -1,0 +1,113 @@
+"""One call of `fit`."""
+
+import contextlib
+from collections.abc import Container, Iterator
+from typing import Any
+
+from kerasish.callbacks import CallbackList, ProgressBar
+from kerasish.callbacks.base import Logs
+from kerasish.training.checks import DataChecks, Divergence, FiniteGuard, on_device
+from kerasish.training.feed import Feed, RunState
+from kerasish.training.inference import Evaluation, epoch_logs
+from kerasish.training.steps import Steps
+
+
+class Fitting:
+    """Runs the epochs. Where no callback watches batches, many steps run between two looks at the metrics."""
+
+    def __init__(
+        self,
+        model: Steps,
+        run: RunState,
+        feed: Feed,
+        checks: DataChecks,
+        callbacks: CallbackList,
+        verbose: int | str,
+    ) -> None:
+        self.model, self.run, self.feed, self.checks = model, run, feed, checks
+        self.callbacks, self.verbose = callbacks, verbose
+        self._group_size = 1
+        self._step_logs: dict[str, Any] | None = None
+
+    def all_epochs(self, epochs: int, validation: Evaluation | None, validated: Container[int]) -> None:
+        model, run = self.model, self.run
+        loaded, run.position = run.position, self.feed.position
+        if run.loaded_at_seeding is not None and (loaded.epoch, loaded.step) == (run.position.epoch, 0):
+            run.position = self.feed.position = loaded
+        logs: Logs = {}
+        run.callbacks = self.callbacks
+        try:
+            self.callbacks.on_train_begin()
+            self.feed.position = run.position  # A backup may have moved it.
+            run.take_up_random_state(model.device)
+            guard = FiniteGuard(model)
+            with self._stopping_on_divergence():
+                while run.position.epoch < epochs and (run.position.step or not model.stop_training):
+                    epoch = run.position.epoch
+                    with ProgressBar(self.verbose, self.feed.steps, f"Epoch {epoch + 1}/{epochs}") as bar:
+                        logs = self._train_epoch(guard, bar)
+                        if validation is not None and epoch + 1 in validated:
+                            logs |= {
+                                f"val_{name}": value
+                                for name, value in validation.run(self.callbacks, 0).items()
+                            }
+                        bar.finish(logs)
+                    self.feed.end_epoch()
+                    self.callbacks.on_epoch_end(epoch, logs)
+            if model.optimizer is not None:
+                model.optimizer.finalize_variable_values(model.trainable_weights)
+            self.callbacks.on_train_end(logs)
+        finally:
+            run.current_random_state(model.device)
+            run.callbacks = run.metric_values = None
+            model.clear_losses()
+
+    @contextlib.contextmanager
+    def _stopping_on_divergence(self) -> Iterator[None]:
+        try:
+            yield
+        except Divergence as error:
+            handlers = [callback for callback in self.callbacks if callback.stops_on_non_finite_loss]
+            if not handlers:
+                raise
+            self.model.stop_training = True
+            for callback in handlers:
+                callback.on_non_finite_loss(str(error))
+
+    def _train_epoch(self, guard: FiniteGuard, bar: ProgressBar) -> Logs:
+        model, position = self.model, self.feed.position
+        model.reset_metrics()
+        if position.step == 0:
+            self.callbacks.on_epoch_begin(position.epoch)
+        else:
+            variables = [variable for metric in model.metrics for variable in metric.variables]
+            for variable, value in zip(variables, self.run.metric_values or (), strict=False):
+                variable.data = value.to(variable.device)
+            bar.advance(position.step)
+        is_watched = self.callbacks.watches_batches("train")
+        steps_per_hook = model._required_compiled().arguments["steps_per_execution"]
+        since_hook = 0
+        while not model.stop_training:
+            block = self.feed.read(
+                min(self._group_size, steps_per_hook - since_hook) if is_watched else self._group_size
+            )
+            if block is None:
+                break
+            self.checks.check_streamed(block, position.step - block.batches)
+            if is_watched and since_hook == 0:
+                self.callbacks.on_train_batch_begin(position.step - block.batches)
+            with model.in_mode(True):
+                losses, self._step_logs, self._group_size = model.train_block(on_device(model, block))
+            guard.after(losses, block.batches, self.checks.suspect)
+            since_hook += block.batches
+            if is_watched and since_hook >= steps_per_hook:
+                since_hook = 0
+                self.callbacks.on_train_batch_end(position.step - 1, self._logs())
+            bar.advance(block.batches, self._logs)
+        if is_watched and since_hook:
+            self.callbacks.on_train_batch_end(position.step - 1, self._logs())
+        guard.check(self.checks.suspect)
+        return self._logs()
+
+    def _logs(self) -> Logs:
+        return epoch_logs(self.model, self._step_logs)

@@ -1,0 +1,283 @@
+"""`fit`, `evaluate`, `predict` and their forms for one batch: where arguments become batch sources."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from kerasish import arguments, tree
+from kerasish.callbacks import CallbackList, History
+from kerasish.callbacks.base import Logs
+from kerasish.data import BatchSource, open_source, unpack_x_y_sample_weight
+from kerasish.training import inference
+from kerasish.training.checks import DataChecks, FiniteGuard, on_device
+from kerasish.training.feed import Feed, Position, RunState
+from kerasish.training.fitting import Fitting
+from kerasish.training.inference import Evaluation
+from kerasish.training.steps import Steps
+from kerasish.tree import Tree
+
+
+class Loops(Steps):
+    """The part of a model that runs over data.
+
+    `x` is an array, a tensor, a DataFrame or a sparse matrix (a list or dict of them for several inputs), or
+    a source of batches: a PyDataset, a torch Dataset or DataLoader, or any iterable of `(x, y)`.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.history: History | None = None
+        self._run = RunState()
+
+    def _counts(self) -> tuple[int | None, int | None]:
+        """How many inputs and outputs the model has, if it knows."""
+        return None, None
+
+    def _open(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> BatchSource:
+        input_count, output_count = self._counts()
+        return open_source(
+            x,
+            y,
+            sample_weight,
+            float_dtype=self.torch_dtype,
+            input_count=input_count,
+            output_count=output_count,
+            columns=self._run.columns,
+            **options,
+        )
+
+    def _open_batch(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> BatchSource:
+        source = self._open(x, y, sample_weight, **options)
+        if not source.at_hand:
+            raise TypeError(f"One batch must be given as arrays or tensors, but got {type(x).__name__}.")
+        source.batch_size = source.rows
+        return source
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Collection[int] = 1,
+    ) -> History:
+        """Train until epoch `epochs`, and return the history of the loss and the metrics.
+
+        Args:
+            x: The inputs, or a source of batches.
+            y: The targets, unless `x` yields them.
+            batch_size: Rows a step; 32 by default.
+            epochs: The number of the last epoch.
+            verbose: 0 is silent, 1 draws a bar where it can, and 2 prints a line an epoch.
+            callbacks: A list of `Callback`s.
+            validation_split: Validate on this share of the rows, taken from the end before any shuffling.
+            validation_data: `(x, y)`, `(x, y, sample_weight)` or a source of batches.
+            shuffle: Whether each epoch takes the rows in a new order.
+            class_weight: What each class's loss is multiplied by.
+            sample_weight: What each row's, or each time step's, loss is multiplied by.
+            initial_epoch: How many epochs an earlier call has done.
+            steps_per_epoch: End each epoch after so many steps. The next goes on from there.
+            validation_steps: Validate on at most so many batches.
+            validation_batch_size: Rows a validation step.
+            validation_freq: Validate every so many epochs, or after the epochs in this collection.
+
+        Raises:
+            FloatingPointError: If the loss turns NaN or infinite. The weights are then finite again.
+        """
+        compiled = self._required_compiled("fit")
+        epochs, initial_epoch = (
+            arguments.integer("epochs", epochs, 0),
+            arguments.integer("initial_epoch", initial_epoch, 0),
+        )
+        validated = _validated_epochs(validation_freq, epochs)
+        with contextlib.ExitStack() as stack:
+            source = self._open(
+                x, y, sample_weight, batch_size=batch_size, shuffle=bool(shuffle), class_weight=class_weight
+            )
+            stack.callback(source.close)
+            held_out = None
+            if validation_split:
+                if validation_data is not None:
+                    raise ValueError("Give either `validation_split` or `validation_data`, not both.")
+                losses = [loss for loss in tree.flatten(compiled.objective.losses) if loss is not None]
+                source, held_out = source.split(
+                    validation_split,
+                    any(loss.target_kind in ("binary", "categorical", "sparse") for loss in losses),
+                )
+            feed = Feed(
+                source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", Position(initial_epoch)
+            )
+            feed.require_epochs(epochs - initial_epoch)
+            checks = DataChecks(self, source, "train_step", "training data")
+            self._run.columns = source.columns or self._run.columns
+            if validation_data is not None:
+                held_out = self._open(*_validation_parts(validation_data), batch_size=validation_batch_size)
+                stack.callback(held_out.close)
+            history = History()
+            hooks = CallbackList([callbacks, history], self, verbose=verbose, epochs=epochs, steps=feed.steps)
+            validation = None
+            if held_out is not None:
+                if held_out.batch_size is not None:
+                    held_out.batch_size = validation_batch_size or batch_size or held_out.batch_size
+                validation_feed = Feed(
+                    held_out, _steps("validation_steps", validation_steps), "validation_steps"
+                )
+                validation_feed.require_epochs(sum(epoch > initial_epoch for epoch in validated))
+                may_widen = not (validation_batch_size or validation_steps or hooks.watches_batches("test"))
+                validation = Evaluation(self, validation_feed, "validation data", may_widen)
+            hooks.params.update(
+                metrics=self._log_names(validation is not None), validation_freq=validation_freq
+            )
+            stack.enter_context(self._trainable_as_compiled("fit"))
+            self.history, self.stop_training = history, False
+            Fitting(self, self._run, feed, checks, hooks, verbose).all_epochs(epochs, validation, validated)
+        return history
+
+    def _log_names(self, validates: bool) -> list[str] | None:
+        metrics = self._required_compiled().metrics
+        if self.overrides("train_step", "test_step", "compute_loss", "compute_metrics") or not (
+            metrics is None or metrics.additive
+        ):
+            return None
+        names = self.metrics_names
+        return names + [f"val_{name}" for name in names if validates]
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """Return the loss, or a list of the loss and the metrics in the order of `metrics_names`.
+
+        Without `batch_size`, batches are as large as is fastest where that cannot change the result, and
+        otherwise have 32 rows. `steps` limits their number.
+        """
+        self._required_compiled("evaluate")
+        with contextlib.closing(self._open(x, y, sample_weight, batch_size=batch_size)) as source:
+            feed = Feed(source, _steps("steps", steps), "steps")
+            hooks = CallbackList(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
+            may_widen = not (batch_size or steps or hooks.watches_batches("test"))
+            with self._metrics_kept_for_fit():
+                return _as_result(Evaluation(self, feed, "data", may_widen).run(hooks, verbose), return_dict)
+
+    @contextlib.contextmanager
+    def _metrics_kept_for_fit(self) -> Any:
+        """A callback that evaluates in mid-epoch must not spoil the epoch's running means."""
+        is_fitting = self._run.callbacks is not None
+        saved = (
+            [(v, v.detach().clone()) for metric in self.metrics for v in metric.variables]
+            if is_fitting
+            else []
+        )
+        try:
+            yield
+        finally:
+            for variable, value in saved:
+                variable.data = value
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Tree:
+        """Return the model's outputs as NumPy arrays. `batch_size` and `steps` work as in `evaluate`."""
+        source = self._open(x, batch_size=batch_size)
+        if source.at_hand and source.steps == 1 and callbacks is None:
+            return inference.predict_block(self, source, source.peek(), 0)
+        with contextlib.closing(source):
+            feed = Feed(source, _steps("steps", steps), "steps")
+            hooks = CallbackList(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
+            if not (
+                batch_size or steps or hooks.watches_batches("predict") or self.overrides("predict_step")
+            ):
+                inference.widen_batches(self, source)
+            return inference.predict_all(self, feed, hooks, verbose)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """Make one step on these rows, and return their loss and metrics as `evaluate` does."""
+        self._required_compiled("train_on_batch")
+        source = self._open_batch(x, y, sample_weight, class_weight=class_weight)
+        checks = DataChecks(self, source, "train_step", "batch", one_batch=True)
+        self._run.columns = source.columns or self._run.columns
+        with self._trainable_as_compiled("train_on_batch"), self._metrics_kept_for_fit():
+            self._run.take_up_random_state(self.device)
+            guard = FiniteGuard(self)
+            self.reset_metrics()
+            with self.in_mode(True):
+                losses, step_logs, _ = self.train_block(on_device(self, source.peek()))
+            guard.after(losses, 1, checks.suspect)
+            guard.check(checks.suspect)
+            self._run.keep_random_state(self.device)
+            return _as_result(inference.epoch_logs(self, step_logs), return_dict)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        """Return the loss and metrics of these rows, taken as one batch."""
+        self._required_compiled("test_on_batch")
+        feed = Feed(self._open_batch(x, y, sample_weight), None, "steps")
+        with self._metrics_kept_for_fit():
+            return _as_result(
+                Evaluation(self, feed, "batch", False, True).run(CallbackList(), 0), return_dict
+            )
+
+    def predict_on_batch(self, x: Any) -> Tree:
+        """Return the outputs for these rows, taken as one batch."""
+        source = self._open_batch(x)
+        return inference.predict_block(self, source, source.peek(), 0)
+
+
+def _steps(name: str, value: Any) -> int | None:
+    is_whole_float = isinstance(value, float) and value.is_integer()  # What `np.ceil(rows / 32)` gives.
+    return None if value is None else arguments.integer(name, int(value) if is_whole_float else value)
+
+
+def _validated_epochs(frequency: int | Collection[int], epochs: int) -> Collection[int]:
+    if isinstance(frequency, Collection):
+        return {arguments.integer("validation_freq", epoch) for epoch in frequency}
+    step = arguments.integer("validation_freq", frequency)
+    return range(step, epochs + 1, step)
+
+
+def _validation_parts(data: Any) -> tuple[Any, ...]:
+    """A pair or triple of arrays is (x, y, sample_weight). A list of tuples is a list of batches."""
+    is_batches = isinstance(data, list) and all(isinstance(member, tuple) for member in data)
+    return (
+        unpack_x_y_sample_weight(tuple(data))
+        if isinstance(data, (list, tuple)) and not is_batches
+        else (data,)
+    )
+
+
+def _as_result(logs: Logs, return_dict: bool) -> Any:
+    if return_dict:
+        return logs
+    values = list(logs.values())
+    return values[0] if len(values) == 1 else values

@@ -1,0 +1,287 @@
+"""The losses and metrics that `compile` was given, matched to a model's outputs."""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kerasish import arguments, losses, metrics, tags, tree
+from kerasish.losses import Loss
+from kerasish.metrics import Mean, Metric
+from kerasish.training.naming import in_order_of
+from kerasish.tree import Tree
+
+
+class Measurement(NamedTuple):
+    """A batch's total loss, and for each output with a loss its value and what that was averaged over."""
+
+    total: Tensor
+    values: list[Tensor]
+    counts: list[Tensor | None]
+
+
+class Outputs:
+    """The names of a model's outputs, and how to hand out what was given for all of them."""
+
+    def __init__(self, y_pred: Tree, layer_names: list[str] | None) -> None:
+        count = len(tree.flatten(y_pred))
+        self.is_keyed = isinstance(y_pred, dict) and len(y_pred) == count
+        self.layer_names = layer_names if layer_names is not None and len(layer_names) == count else None
+        numbered = [f"output_{number + 1}" for number in range(count)]
+        self.names: list[str] = list(y_pred) if self.is_keyed else self.layer_names or numbered
+
+    def each(self, given: Tree, what: str, optional: bool = False) -> list[Any]:
+        """Return the member of a list or dict that belongs to each output."""
+        by_layer = isinstance(given, dict) and self.layer_names and given.keys() <= set(self.layer_names)
+        names = self.layer_names if by_layer and self.layer_names else self.names
+        return in_order_of(names, given, what, self.is_keyed, optional)
+
+    def each_or_shared(self, given: Tree, what: str) -> list[Any]:
+        """The same, but a single value serves every output."""
+        if isinstance(given, (dict, list, tuple)):
+            return self.each(given, what, optional=True)
+        return [given] * len(self.names)
+
+
+class Term(NamedTuple):
+    """One output's share of the loss."""
+
+    position: int
+    name: str
+    loss: Loss
+    weight: float
+
+
+class Objective:
+    """The weighted sum of each output's loss. It learns the outputs' names from the first prediction."""
+
+    def __init__(self, loss: Tree, loss_weights: Tree) -> None:
+        self.losses = tree.map_structure(lambda one: None if one is None else losses.as_loss(one), loss)
+        self.weights = tree.map_structure(
+            lambda one: None if one is None else arguments.number("loss_weights", one), loss_weights
+        )
+        self.outputs: Outputs | None = None
+        self.terms: list[Term] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return all(loss is None for loss in tree.flatten(self.losses))
+
+    @property
+    def is_custom(self) -> bool:
+        return any(term.loss.is_custom for term in self.terms)
+
+    def match(self, y_pred: Tree, layer_names: list[str] | None) -> None:
+        self.outputs = outputs = Outputs(y_pred, layer_names)
+        each_loss = outputs.each_or_shared(self.losses, "losses")
+        each_weight = outputs.each_or_shared(self.weights, "loss weights")
+        self.terms = [
+            Term(position, name, loss, 1.0 if weight is None else weight)
+            for position, (name, loss, weight) in enumerate(
+                zip(outputs.names, each_loss, each_weight, strict=True)
+            )
+            if loss is not None
+        ]
+
+    def targets(self, y: Tree) -> list[Tree]:
+        """Return each output's target. One that has a loss must have a target."""
+        assert self.outputs is not None
+        if len(self.outputs.names) == 1 and (isinstance(y, Tensor) or self._is_custom_structure(y)):
+            return [y]
+        found = (
+            [None] * len(self.outputs.names) if y is None else self.outputs.each(y, "targets", optional=True)
+        )
+        for term in self.terms:
+            if found[term.position] is None:
+                raise ValueError(
+                    f"Output '{term.name}' has the loss '{term.loss.name}', but got no targets. Pass `y`."
+                )
+        return found
+
+    def _is_custom_structure(self, y: Tree) -> bool:
+        return self.is_custom and len(tree.flatten(y)) > 1
+
+    def measure(self, y: Tree, y_pred: Tree, sample_weight: Tree, penalties: list[Tensor]) -> Measurement:
+        """Return the loss of a batch. This looks at no values, so it can be recorded."""
+        assert self.outputs is not None
+        targets, predictions = self.targets(y), tree.flatten(y_pred)
+        weights = self.outputs.each_or_shared(sample_weight, "sample weights")
+        values, counts, addends = [], [], []
+        for term in self.terms:
+            value, count = term.loss.measure(
+                targets[term.position], predictions[term.position], weights[term.position]
+            )
+            if value.ndim:
+                raise ValueError(
+                    f"Loss '{term.loss.name}' must give one number to train on: set its `reduction`."
+                )
+            values.append(value)
+            counts.append(count)
+            addends.append(value if term.weight == 1 else value * term.weight)
+        addends += [penalty.sum() if penalty.ndim else penalty for penalty in penalties]
+        if not addends:
+            raise ValueError("There is no loss. Pass `loss` to `compile`, or call `add_loss` in a layer.")
+        return Measurement(functools.reduce(torch.add, addends), values, counts)
+
+
+class LossTracker(Mean):
+    """The running mean of the loss, which does not depend on how the rows are cut into batches.
+
+    Each output's loss is averaged over its own unmasked elements, and the penalties over rows.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="loss")
+        self.parts: list[tuple[float, Mean]] = []
+        self._holds_only_penalties = False
+
+    def track(self, terms: list[Term], is_one_of_several: bool) -> None:
+        """Keep a mean for each output's loss as well, if the model has several outputs."""
+        self.parts = [(term.weight, Mean(name=f"{term.name}_loss")) for term in terms if is_one_of_several]
+
+    def add(self, measurement: Measurement, rows: int) -> None:
+        """Count one batch of `rows` rows, or as many as the measurement's tensors are long."""
+        total, values, counts = measurement
+        if self.parts and values:
+            self.add_parts(measurement, rows)
+            total = total.double() - sum(
+                weight * value.double() for (weight, _), value in zip(self.parts, values, strict=True)
+            )
+            self._holds_only_penalties = True
+        count = counts[0] if len(counts) == 1 and not self.parts else None
+        self.update_state(total, rows if count is None else count)
+
+    def add_parts(self, measurement: Measurement, rows: int) -> None:
+        for (_, part), value, count in zip(self.parts, measurement.values, measurement.counts, strict=False):
+            part.update_state(value.detach(), rows if count is None else count)
+
+    def result(self) -> Tensor:
+        parts = self.parts if self._holds_only_penalties else []
+        return sum((weight * part.result() for weight, part in parts), super().result())
+
+    def reset_state(self) -> None:
+        super().reset_state()
+        self._holds_only_penalties = False
+
+
+class CompiledMetrics(Metric):
+    """The `metrics` and `weighted_metrics` of every output, as one metric whose result is a dict."""
+
+    def __init__(
+        self, plain: Tree, weighted: Tree, objective: Objective, layer_names: list[str] | None
+    ) -> None:
+        super().__init__(name="compile_metrics")
+        for identifier in tree.flatten((plain, weighted)):
+            if isinstance(identifier, str) and identifier not in ("accuracy", "acc", "crossentropy", "ce"):
+                metrics.get(identifier)  # A misspelt name is refused now, not at the first batch.
+        self._specs, self._objective, self._layer_names = (plain, weighted), objective, layer_names
+        self._entries: dict[str, tuple[int, Metric, bool]] = {}
+        self.is_matched = False
+
+    @property
+    def metrics(self) -> list[Metric]:
+        return [metric for _, metric, _ in self._entries.values()]
+
+    @property
+    def variables(self) -> list[Any]:
+        return [variable for metric in self.metrics for variable in metric.variables]
+
+    @property
+    def additive(self) -> bool:  # type: ignore[override]
+        return all(metric.additive for metric in self.metrics)
+
+    @property
+    def named(self) -> dict[str, Metric]:
+        """The metrics under their names in the logs."""
+        return {name: metric for name, (_, metric, _) in self._entries.items()}
+
+    def match(self, y: Tree, y_pred: Tree) -> None:
+        """Make the metrics. What "accuracy" means depends on the loss and on the shapes."""
+        objective = self._objective
+        if objective.outputs is None:
+            objective.match(y_pred, self._layer_names)
+        assert objective.outputs is not None
+        outputs, targets, predictions = objective.outputs, objective.targets(y), tree.flatten(y_pred)
+        loss_of = {term.position: term.loss for term in objective.terms}
+        entries: dict[str, tuple[int, Metric, bool]] = {}
+        for spec, is_weighted in zip(self._specs, (False, True), strict=True):
+            for position, identifiers in enumerate(_for_each_output(spec, outputs)):
+                for identifier in (one for one in tree.flatten(identifiers) if one is not None):
+                    if targets[position] is None:
+                        raise ValueError(
+                            f"Output '{outputs.names[position]}' has metrics, but got no targets."
+                        )
+                    if any(identifier is metric for _, metric, _ in entries.values()):
+                        identifier = copy.deepcopy(identifier)
+                    metric = metrics.for_output(
+                        identifier, loss_of.get(position), targets[position], predictions[position]
+                    )
+                    name = (
+                        f"{outputs.names[position]}_{metric.name}" if len(outputs.names) > 1 else metric.name
+                    )
+                    entries[_unused(name, entries, is_weighted)] = position, metric, is_weighted
+        self._entries, self.is_matched = entries, True
+
+    def update_state(self, y_true: Tree, y_pred: Tree, sample_weight: Tree = None, steps: int = 1) -> None:
+        """Count a batch, or `steps` equal batches that have been concatenated."""
+        if not self.is_matched:
+            self.match(y_true, y_pred)
+        assert self._objective.outputs is not None
+        targets, predictions = self._objective.targets(y_true), tree.flatten(y_pred)
+        weights = self._objective.outputs.each_or_shared(sample_weight, "sample weights")
+        for position, metric, is_weighted in self._entries.values():
+            whole = targets[position], predictions[position], weights[position] if is_weighted else None
+            for step in range(1 if metric.additive else steps):
+                target, prediction, weight = whole if metric.additive else batch_of(whole, step, steps)
+                # As in Keras, a user's metric need not take weights if it is given none.
+                metric.update_state(
+                    target, prediction, **({} if weight is None else {"sample_weight": weight})
+                )
+
+    def result(self) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for name, metric in self.named.items():
+            result = metric.result()
+            prefix = name.removesuffix(metric.name)
+            results |= (
+                {prefix + key: value for key, value in result.items()}
+                if isinstance(result, dict)
+                else {name: result}
+            )
+        return results
+
+    def reset_state(self) -> None:
+        for metric in self.metrics:
+            metric.reset_state()
+
+
+def batch_of(data: Tree, step: int, steps: int) -> Tree:
+    """Return one of `steps` equal batches that have been concatenated, with its masks and logits."""
+
+    def cut(leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        rows = slice(step * (len(leaf) // steps), (step + 1) * (len(leaf) // steps))
+        mask = tags.get_mask(leaf)
+        piece = tags.rearranged(lambda whole: whole[rows], leaf)
+        return piece if mask is None else tags.with_mask(piece, mask[rows])
+
+    return data if steps == 1 else tree.map_structure(cut, data)
+
+
+def _for_each_output(spec: Tree, outputs: Outputs) -> list[Tree]:
+    """A dict names outputs, and a list as long as the outputs has a member for each. Anything else is for all."""
+    count = len(outputs.names)
+    is_list = isinstance(spec, (list, tuple))
+    has_groups = is_list and count > 1 and any(isinstance(member, (list, tuple)) for member in spec)
+    if isinstance(spec, dict) or has_groups or (is_list and len(spec) == count > 1):
+        return outputs.each(spec, "metrics", optional=True)
+    return [spec] * count
+
+
+def _unused(name: str, taken: dict[str, Any], is_weighted: bool) -> str:
+    stem = f"weighted_{name}" if is_weighted and name in taken else name
+    candidates = (stem if number == 0 else f"{stem}_{number}" for number in range(len(taken) + 2))
+    return next(candidate for candidate in candidates if candidate not in taken and candidate != "loss")

@@ -1,0 +1,394 @@
+"""`compile`, and what a model does with one batch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kerasish import arguments, optimizers, tags, tree
+from kerasish.callbacks.base import Logs
+from kerasish.data import Block, pack_x_y_sample_weight, unpack_x_y_sample_weight
+from kerasish.layers.calling import Signature
+from kerasish.layers.layer import Layer
+from kerasish.layers.probing import leaving_no_trace
+from kerasish.layers.weighted import all_modules
+from kerasish.metrics import Metric
+from kerasish.optimizers import Optimizer
+from kerasish.optimizers.group import in_layout_of
+from kerasish.registry import is_builtin
+from kerasish.tensors import to_numpy
+from kerasish.training.assumptions import Assumptions, assumptions_of
+from kerasish.training.objective import CompiledMetrics, LossTracker, Measurement, Objective, batch_of
+from kerasish.training.replayed import ReplayedStep, StepCache
+from kerasish.tree import Tree
+
+
+@dataclasses.dataclass
+class Compiled:
+    """What `compile` was given, and what has been made of it."""
+
+    arguments: dict[str, Any]
+    objective: Objective
+    metrics: CompiledMetrics | None
+    # Each module's `trainable` at the time, and whether the model goes on training that way although frozen.
+    trainable: dict[nn.Module, bool]
+    trains_as_compiled: bool = False
+    tracker: LossTracker = dataclasses.field(default_factory=LossTracker)
+    steps: StepCache = dataclasses.field(default_factory=StepCache)
+    # The outputs' shapes for each kind of batch that has passed the checks.
+    checked: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+class Steps(Layer):
+    """The part of a model that turns a batch into a loss, gradients and metrics."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.optimizer: Optimizer | None = None
+        self.loss: Tree = None
+        self.stop_training = False
+        self._compiled: Compiled | None = None
+
+    def compile(  # type: ignore[override]
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Tree = None,
+        loss_weights: Tree = None,
+        metrics: Tree = None,
+        weighted_metrics: Tree = None,
+        run_eagerly: bool = False,
+        steps_per_execution: int = 1,
+        jit_compile: bool | str = "auto",
+    ) -> None:
+        """Choose how to train. This is Keras's `compile`; `torch.compile(model)` works too.
+
+        Args:
+            optimizer: A name, one of `kerasish.optimizers`, or any `torch.optim.Optimizer`.
+            loss: A name, a `Loss` or a function `(y_true, y_pred)`; a list or dict for several outputs.
+            loss_weights: What each output's loss is multiplied by.
+            metrics: What to report. Sample weights do not apply to these.
+            weighted_metrics: What to report with sample weights applied.
+            run_eagerly: Run every step as ordinary Python, without recording it.
+            steps_per_execution: Call the batch hooks of callbacks once in so many steps.
+            jit_compile: If True, record your own layers and losses too. Their Python then runs only once.
+        """
+        given = {
+            "loss": loss,
+            "loss_weights": loss_weights,
+            "metrics": metrics,
+            "weighted_metrics": weighted_metrics,
+            "run_eagerly": bool(run_eagerly),
+            "steps_per_execution": arguments.integer("steps_per_execution", steps_per_execution),
+            "jit_compile": arguments.one_of("jit_compile", jit_compile, ("auto", True, False)),
+        }
+        if run_eagerly and jit_compile is True:
+            raise ValueError("`run_eagerly=True` and `jit_compile=True` contradict each other. Drop one.")
+        objective = Objective(loss, loss_weights)
+        has_metrics = any(metric is not None for metric in tree.flatten((metrics, weighted_metrics)))
+        compiled_metrics = (
+            CompiledMetrics(metrics, weighted_metrics, objective, self.output_names) if has_metrics else None
+        )
+        self.optimizer = None if optimizer is None else optimizers.get(optimizer)
+        vars(self)["loss"] = loss  # Not through `setattr`: a torch loss must not become a child.
+        self._refresh_all()
+        modules = all_modules(self)
+        flags = {module: bool(getattr(module, "trainable", True)) for module in modules}
+        self._compiled = Compiled(given, objective, compiled_metrics, flags)
+        for inner in modules[1:]:
+            if isinstance(inner, Steps) and inner._compiled is not None and not inner.trainable_weights:
+                inner._compiled.trains_as_compiled = True
+
+    @property
+    def compiled(self) -> bool:
+        """Whether `compile` has been called."""
+        return self._compiled is not None
+
+    def _required_compiled(self, method: str = "compute_loss") -> Compiled:
+        if self._compiled is None:
+            raise ValueError(
+                f"Model '{self.name}' must be compiled before `{method}`. Call, for example, "
+                "`model.compile(optimizer='adam', loss='mse')` first."
+            )
+        return self._compiled
+
+    @property
+    def output_names(self) -> list[str] | None:
+        """The names of the layers that make the outputs, if the model knows them."""
+        return None
+
+    def _may_hold_layers(self, attribute: str) -> bool:
+        return attribute != "loss" and super()._may_hold_layers(attribute)
+
+    def overrides(self, *methods: str) -> bool:
+        """Whether a subclass, or an assignment, has replaced any of these methods."""
+        return any(name in vars(self) or not is_builtin(getattr(type(self), name)) for name in methods)
+
+    def computes_with_user_code(self) -> bool:
+        """Whether the model's own forward pass, apart from its layers', is not ours."""
+        return self.overrides("forward", "__call__", "compute_mask", "compute_loss")
+
+    def own_copy(self, data: Tree) -> Tree:
+        """Copy a batch if any code could change it in place, since it may be a view of the user's array."""
+        if all(getattr(module, "leaves_inputs_alone", False) for module in all_modules(self)):
+            return data
+        return tree.map_structure(_cloned, data)
+
+    def assumptions(self) -> Assumptions:
+        """Return what a recording of the model and its losses would take for granted."""
+        losses = [] if self._compiled is None else tree.flatten(self._compiled.objective.losses)
+        return assumptions_of(self, losses)
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """The loss tracker, the compiled metrics as one, and every metric that is an attribute of a layer."""
+        found: list[Any] = []
+        if self._compiled is not None:
+            tracker = self._compiled.tracker
+            found += [tracker, self._compiled.metrics, *(part for _, part in tracker.parts)]
+        for module in all_modules(self):
+            if not is_builtin(module):
+                attributes = [value for name, value in vars(module).items() if name != "_given"]
+                found += [member for member in tree.flatten(attributes) if isinstance(member, Metric)]
+        return list(dict.fromkeys(metric for metric in found if metric is not None))
+
+    @property
+    def metrics_names(self) -> list[str]:
+        """The names of the values that `evaluate` returns. Compiled metrics have theirs after the first batch."""
+        return list(self.get_metrics_result())
+
+    def reset_metrics(self) -> None:
+        """Start every metric afresh."""
+        for metric in self.metrics:
+            metric.reset_state()
+
+    def get_metrics_result(self) -> Logs:
+        """Return each metric's present value."""
+        return as_logs(self._metric_results())
+
+    def _metric_results(self) -> dict[str, Any]:
+        metrics = self.metrics
+        # The outputs' losses come straight after the total, as in `evaluate`'s list.
+        metrics.sort(key=lambda metric: isinstance(metric, CompiledMetrics))
+        results: dict[str, Any] = {}
+        for metric in metrics:
+            result = metric.result()
+            results |= result if isinstance(result, dict) else {metric.name: result}
+        return results
+
+    def compute_loss(
+        self,
+        x: Tree = None,
+        y: Tree = None,
+        y_pred: Tree = None,
+        sample_weight: Tree = None,
+        training: bool = True,
+    ) -> Tensor:
+        """Return the loss of a batch: the compiled losses plus `losses`. Override it to train on another."""
+        y, y_pred, sample_weight = tree.map_structure(self._as_extra, (y, y_pred, sample_weight))
+        measurement = self._compiled_loss(y, y_pred, sample_weight)
+        tracker = self._required_compiled().tracker
+        if tracker.parts:
+            tracker.add_parts(measurement, len(tree.flatten(y_pred)[0]))
+        return measurement.total
+
+    def compute_metrics(self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None) -> dict[str, Any]:
+        """Update the compiled metrics with a batch, and return every metric's value."""
+        metrics = self._required_compiled("compute_metrics").metrics
+        if metrics is not None:
+            metrics.update_state(y, y_pred, sample_weight)
+        return self._metric_results()
+
+    def _matched_objective(self, y_pred: Tree) -> Objective:
+        compiled = self._required_compiled()
+        objective = compiled.objective
+        if objective.outputs is None or (
+            len(objective.outputs.names) > 1 and objective.terms and not compiled.tracker.parts
+        ):
+            objective.match(y_pred, self.output_names)
+            compiled.tracker.track(objective.terms, len(tree.flatten(y_pred)) > 1)
+        return objective
+
+    def _compiled_loss(self, y: Tree, y_pred: Tree, sample_weight: Tree) -> Measurement:
+        return self._matched_objective(y_pred).measure(y, y_pred, sample_weight, self.losses)
+
+    def _measure(self, x: Tree, y: Tree, sample_weight: Tree) -> tuple[Measurement, Tree]:
+        y_pred = self(x)
+        if not self.overrides("compute_loss"):
+            return self._compiled_loss(y, y_pred, sample_weight), y_pred
+        mode = (
+            {"training": self.training} if "training" in Signature.of(type(self).compute_loss).names else {}
+        )
+        total = self.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **mode)
+        return Measurement(total.sum() if total.ndim else total, [], []), y_pred
+
+    def _differentiate(
+        self, weights: list[Tensor], x: Tree, y: Tree, sample_weight: Tree
+    ) -> tuple[list[Tensor | None], Measurement, Tree]:
+        with torch.enable_grad():
+            measurement, y_pred = self._measure(x, y, sample_weight)
+        gradients: Any = ()
+        if measurement.total.requires_grad:
+            gradients = torch.autograd.grad(measurement.total, weights, allow_unused=True)
+        if all(gradient is None for gradient in gradients):
+            raise ValueError(
+                f"The loss of model '{self.name}' does not depend on any trainable weight. Look for a step "
+                "without a gradient, such as rounding, `argmax`, NumPy code or `detach`."
+            )
+        pairs = zip(gradients, weights, strict=True)
+        return [None if g is None else in_layout_of(g.to_dense(), w) for g, w in pairs], measurement, y_pred
+
+    def _count(self, batch: Tree, measurement: Measurement, y_pred: Tree, steps: int = 1) -> None:
+        """Add one batch, or several that have been concatenated, to the loss tracker and the metrics."""
+        compiled, (x, y, sample_weight) = self._required_compiled(), batch
+        with torch.no_grad():
+            compiled.tracker.add(measurement, len(tree.flatten(x)[0]) // steps)
+            if self.overrides("compute_metrics"):
+                self.compute_metrics(x, y, y_pred, sample_weight)
+            elif compiled.metrics is not None:
+                compiled.metrics.update_state(
+                    y, tree.map_structure(tags.detached, y_pred), sample_weight, steps
+                )
+
+    def train_step(self, data: Tree) -> dict[str, Any]:
+        """Train on one batch, and return the metrics. Override it for a training rule of your own."""
+        self._train_eagerly(unpack_x_y_sample_weight(data))
+        return self._metric_results()
+
+    def test_step(self, data: Tree) -> dict[str, Any]:
+        """Evaluate one batch, and return the metrics."""
+        self._test(unpack_x_y_sample_weight(data))
+        return self._metric_results()
+
+    def predict_step(self, data: Tree) -> Tree:
+        """Return the predictions for one batch."""
+        return self(unpack_x_y_sample_weight(data)[0])
+
+    def _test(self, batch: Tree) -> None:
+        self._count(batch, *self._measure(*batch))
+
+    def _required_optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise ValueError(
+                f"Model '{self.name}' was compiled without an optimizer, so it cannot be trained."
+            )
+        return self.optimizer
+
+    def _train_eagerly(self, batch: Tree) -> Tensor:
+        optimizer, weights = self._required_optimizer(), self.trainable_weights
+        first: list[Any] = []
+
+        def closure() -> tuple[Tensor, list[Tensor | None]]:
+            gradients, measurement, y_pred = self._differentiate(weights, *batch)
+            first.extend(() if first else (measurement, y_pred))
+            return measurement.total.detach(), gradients
+
+        loss = optimizer.minimize_closure(closure, weights)
+        self._count(batch, *first)
+        return loss
+
+    def train_block(self, block: Block) -> tuple[Tensor, dict[str, Any] | None, int]:
+        """Train on a block's batches.
+
+        Returns their losses, the logs if a user's `train_step` made them, and how many batches suit the next block.
+        """
+        if self.overrides("train_step"):
+            for step in range(block.batches):
+                with torch.enable_grad():
+                    logs = self.train_step(packed(batch_of(block[:3], step, block.batches)))
+            if not isinstance(logs, dict):
+                raise TypeError(f"`train_step` must return a dict of metrics, but returned {logs!r}.")
+            return torch.as_tensor(logs.get("loss", 0.0)).detach(), logs, 1
+        weights = self.trainable_weights
+        replayed = self._replayed_step(block, weights)
+        if replayed is None or block.batches > replayed.program.group_size:
+            batches = [batch_of(block[:3], step, block.batches) for step in range(block.batches)]
+            if replayed is None:
+                return torch.stack([self._train_eagerly(self.own_copy(batch)) for batch in batches]), None, 1
+            return torch.cat([self.train_block(Block(*batch, 1))[0] for batch in batches]), None, 1
+        update = self._required_optimizer().prepare(
+            w for w, reached in zip(weights, replayed.reached, strict=True) if reached
+        )
+        try:
+            measurement, y_pred = replayed.run(block, update)
+        except (IndexError, RuntimeError):
+            with leaving_no_trace(self):  # The layer at fault explains itself only when it runs eagerly.
+                self._measure(*block[:3])
+            raise
+        self._count(block[:3], measurement, y_pred, block.batches)
+        return measurement.total, None, replayed.program.group_size
+
+    def _replayed_step(self, block: Block, weights: list[Tensor]) -> ReplayedStep | None:
+        compiled = self._required_compiled()
+        if (
+            compiled.arguments["run_eagerly"]
+            or self._required_optimizer().needs_closure
+            or self.device.type != "cpu"
+        ):
+            return None
+        assumptions = self.assumptions()
+        if assumptions.has_hooks or self.overrides("compute_loss", "compute_metrics"):
+            return None
+        if assumptions.has_user_code and (compiled.arguments["jit_compile"] is not True):
+            return None
+
+        def record() -> ReplayedStep:
+            try:
+                first = batch_of(block[:3], 0, block.batches)
+                return ReplayedStep(
+                    lambda *batch: self._differentiate(weights, *batch), first, compiled.metrics is not None
+                )
+            finally:
+                self.clear_losses()
+
+        return compiled.steps.get(assumptions, block, record)
+
+    @contextlib.contextmanager
+    def _trainable_as_compiled(self, method: str) -> Iterator[None]:
+        """Refuse to train nothing, except that a GAN's frozen discriminator trains in its own calls."""
+        compiled = self._required_compiled(method)
+        thaws = compiled.trains_as_compiled and not self.trainable_weights
+        now = (
+            {module: bool(getattr(module, "trainable", True)) for module in all_modules(self)}
+            if thaws
+            else {}
+        )
+        try:
+            _set_trainable(compiled.trainable if thaws else {})
+            if not self.trainable_weights and not self.overrides("train_step"):
+                raise ValueError(
+                    f"Model '{self.name}' has no trainable weights. Set `trainable = True` on a layer that has weights."
+                )
+            yield
+        finally:
+            _set_trainable(now)
+
+
+def _set_trainable(flags: dict[Any, bool]) -> None:
+    for module, flag in flags.items():  # Parents come first, as their setter reaches their children.
+        if getattr(module, "trainable", flag) != flag:
+            module.trainable = flag
+
+
+def packed(batch: Tree) -> Tree:
+    """Return a batch as a user's step expects it. Each gets its own tensors, which it may keep or change."""
+    return pack_x_y_sample_weight(*tree.map_structure(_cloned, batch))
+
+
+def _cloned(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def as_logs(values: dict[str, Any]) -> Logs:
+    """Turn tensors into floats, or into arrays if they hold several numbers. Nested dicts are merged."""
+    logs: Logs = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            logs |= as_logs(value)
+        elif isinstance(value, Tensor):
+            logs[name] = float(value.item()) if value.ndim == 0 else to_numpy(value).copy()
+        else:
+            logs[name] = value
+    return logs
