@@ -25,6 +25,11 @@ def inside_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def operations_are_intercepted() -> bool:
+    """Whether the caller is being recorded or traced by a dispatch mode, or transformed by `torch.func`."""
+    return torch._C._len_torch_dispatch_stack() > 0 or inside_func_transform()
+
+
 def standard_gamma(alpha: Tensor, generator: torch.Generator | None) -> Tensor:
     """Draw from gamma distributions. torch's public class takes no generator."""
     return torch._standard_gamma(alpha, generator)
