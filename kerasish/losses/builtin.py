@@ -1,0 +1,167 @@
+"""What the built-in losses share, so that each of them states little more than its formula."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import Tensor
+
+from kerasish import registry, tags
+from kerasish.losses import checks
+from kerasish.losses.loss import Loss, reduce_values
+from kerasish.losses.weighting import blanked, mask_for, shaped_like
+from kerasish.tensors import Shape, to_tensor
+
+CLASS_OF_FUNCTION: dict[Any, type["BuiltinLoss"]] = {}
+
+
+class BuiltinLoss(Loss):
+    """A loss given by `_formula`, which gets targets and scores that are aligned and free of padding."""
+
+    # Whether each output is compared with its own target, so that it could stand as a sample by itself.
+    _elementwise = False
+    # The activation whose logits the formula can start from. Such a loss needs probabilities otherwise.
+    _activation: Literal["sigmoid", "softmax"] | None = None
+    _shape_mend = ""
+
+    @property
+    def class_axis(self) -> int:
+        """The axis of the outputs that the formula sees as the last."""
+        return -1
+
+    def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _mean(self, y_true: Tensor, scores: Tensor) -> Tensor:
+        """The mean of `_formula`, for which some losses have a single kernel."""
+        return self._formula(y_true, scores).mean()
+
+    def _scores(self, outputs: Tensor, are_logits: bool, mask: Tensor | None) -> Tensor:
+        """Turn the outputs into what the formula takes."""
+        return blanked(outputs, mask)
+
+    def _aligned(self, y_true: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Shape the targets for outputs of `shape`, with the class axis last, or refuse them."""
+        return _last(shaped_like(y_true, shape, self.name, self._shape_mend), self.class_axis)
+
+    def _targets(self, y_true: Tensor, outputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the targets in the formula's type, and the mask of those that count."""
+        return blanked(y_true.to(outputs.dtype), mask), mask
+
+    def _check_values(self, y_true: Tensor, classes: int, first_row: int) -> None:
+        """Refuse aligned targets that make no sense for this loss."""
+
+    def _operands(self, y_true: Tensor, y_pred: Tensor, split: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the formula's arguments and their mask. `split` makes a sample of each single output."""
+        logits = None if self.from_logits else tags.get_logits(y_pred)
+        if logits and (logits.activation != self._activation or not self._logits_hold(y_pred)):
+            logits = None
+        outputs = self._as_float(logits.scores if logits else y_pred)
+        if split:
+            y_true = shaped_like(y_true, outputs.shape, self.name, self._shape_mend).unsqueeze(-1)
+            outputs = outputs.unsqueeze(-1)
+        else:
+            y_true, outputs = self._aligned(y_true, outputs.shape), _last(outputs, self.class_axis)
+        y_true, mask = self._targets(y_true, outputs, tags.get_mask(y_pred))
+        return y_true, self._scores(outputs, self.from_logits or logits is not None, mask), mask
+
+    def _logits_hold(self, y_pred: Tensor) -> bool:
+        return self._activation == "sigmoid" or self.class_axis in (-1, y_pred.ndim - 1)
+
+    def _splits(self, y_pred: Tensor, weight: Tensor | None) -> bool:
+        """Whether the outputs' last axis runs over samples: rows, or steps with their own mask or weight."""
+        if not self._elementwise:
+            return False
+        mask = tags.get_mask(y_pred)
+        weighted = weight is not None and weight.shape == y_pred.shape and y_pred.shape[-1:] != (1,)
+        return y_pred.ndim <= 1 or weighted or (mask is not None and mask.ndim == y_pred.ndim)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        """Return the loss of each sample, with zeros and a mask for padding and ignored labels."""
+        split = self._elementwise and y_pred.ndim == 1 and y_true.ndim == 2
+        y_true, scores, mask = self._operands(y_true, y_pred, split)
+        values = self._formula(y_true, scores)
+        mask = mask_for(values, mask)
+        return tags.with_mask(blanked(values, mask), mask)
+
+    def sample_losses(
+        self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.is_custom:
+            return super().sample_losses(y_true, y_pred, sample_weight)
+        y_true, scores, mask = self._operands(y_true, y_pred, self._splits(y_pred, sample_weight))
+        values = self._formula(y_true, scores)
+        return values, mask_for(values, mask)
+
+    def _reduced(
+        self, y_true: Tensor, y_pred: Tensor, weight: Tensor | None, reduction: str
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.is_custom:
+            return super()._reduced(y_true, y_pred, weight, reduction)
+        y_true, scores, mask = self._operands(y_true, y_pred, self._splits(y_pred, weight))
+        if weight is None and mask is None and reduction not in ("sum", "none") and scores.numel() > 0:
+            return self._mean(y_true, scores), None
+        values = self._formula(y_true, scores)
+        return reduce_values(values, mask_for(values, mask), weight, reduction)
+
+    def check_targets(
+        self, y_true: Tensor, output_shape: Shape, mask: Tensor | None = None, first_row: int = 0
+    ) -> None:
+        if type(self).call is BuiltinLoss.call and type(self).__call__ is Loss.__call__:
+            shape = complete_shape(output_shape, y_true)
+            self._check_targets(y_true, shape, mask, first_row)
+
+    def _check_targets(self, y_true: Tensor, shape: tuple[int, ...], mask: Tensor | None, row: int) -> None:
+        if self._elementwise and len(shape) == 1:
+            shape = (*shape, 1)
+        self._check_values(blanked(self._aligned(y_true, shape), mask), shape[self.class_axis], row)
+
+    def check_outputs(self, y_pred: Tensor) -> None:
+        self._check_outputs(y_pred, self.class_axis)
+
+    def _check_outputs(self, y_pred: Tensor, axis: int | None) -> None:
+        """With an `axis`, the outputs are a model's, and what they look like counts as evidence too."""
+        checks.check_softmax_width(y_pred)
+        if self.from_logits and self._activation is not None:
+            checks.check_raw_scores(y_pred, self.name, "pass `from_logits=False`", axis)
+        elif self._activation and not tags.get_logits(y_pred) and (found := checks.first_improbable(y_pred)):
+            option = ", or pass `from_logits=True` to the loss" if "from_logits" in vars(self) else ""
+            raise ValueError(
+                f"'{self.name}' expects probabilities from 0 to 1, but in the outputs {found}. "
+                f"End the model with a '{self._activation}' activation{option}."
+            )
+
+    def _checked(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+        if self.is_custom:
+            return super()._checked(y_true, y_pred)
+        y_pred = to_tensor(y_pred)
+        y_pred = y_pred if y_pred.is_floating_point() else self._as_float(y_pred)
+        y_true = to_tensor(y_true, device=y_pred.device)
+        if y_pred.ndim > 0 and checks.can_read(y_true, y_pred):
+            self._check_outputs(y_pred, None)
+            self._check_targets(y_true, tuple(y_pred.shape), tags.get_mask(y_pred), 0)
+        return y_true, y_pred
+
+    def each(self, y_true: Any, y_pred: Any) -> Tensor:
+        """Check arrays, lists or tensors, and return the loss of each sample: the function form."""
+        return self.call(*self._checked(y_true, y_pred))
+
+
+def function_of(kind: type[BuiltinLoss], *aliases: str) -> Callable[[registry.Named], registry.Named]:
+    """Enter a function as the short form of a loss class."""
+
+    def enter(function: registry.Named) -> registry.Named:
+        CLASS_OF_FUNCTION[function] = kind
+        return registry.register("losses", *aliases)(function)
+
+    return enter
+
+
+def complete_shape(output_shape: Shape, y_true: Tensor) -> tuple[int, ...]:
+    """Take the number of rows, and any other size that is not known, from the targets."""
+    known = (None, *output_shape[1:])
+    sizes = (*y_true.shape, *[1] * len(known))
+    return tuple(sizes[axis] if size is None else size for axis, size in enumerate(known))
+
+
+def _last(tensor: Tensor, axis: int) -> Tensor:
+    return tensor if axis in (-1, tensor.ndim - 1) else tensor.movedim(axis, -1)

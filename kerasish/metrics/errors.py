@@ -1,0 +1,183 @@
+"""Metrics that are the mean of a loss over all samples."""
+
+from torch import Tensor
+
+from kerasish import losses, registry
+from kerasish.losses.weighting import divide_or_zero
+from kerasish.metrics.reduction import LossMean
+from kerasish.tensors import DType
+
+
+@registry.register("metrics")
+class MeanSquaredError(LossMean):
+    """The mean of `losses.MeanSquaredError`."""
+
+    def __init__(self, name: str | None = "mean_squared_error", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.MeanSquaredError(name=self.name)
+
+
+@registry.register("metrics")
+class MeanAbsoluteError(LossMean):
+    """The mean of `losses.MeanAbsoluteError`."""
+
+    def __init__(self, name: str | None = "mean_absolute_error", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.MeanAbsoluteError(name=self.name)
+
+
+@registry.register("metrics")
+class MeanAbsolutePercentageError(LossMean):
+    """The mean of `losses.MeanAbsolutePercentageError`."""
+
+    def __init__(self, name: str | None = "mean_absolute_percentage_error", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.MeanAbsolutePercentageError(name=self.name)
+
+
+@registry.register("metrics")
+class MeanSquaredLogarithmicError(LossMean):
+    """The mean of `losses.MeanSquaredLogarithmicError`."""
+
+    def __init__(self, name: str | None = "mean_squared_logarithmic_error", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.MeanSquaredLogarithmicError(name=self.name)
+
+
+@registry.register("metrics")
+class LogCoshError(LossMean):
+    """The mean of `losses.LogCosh`."""
+
+    def __init__(self, name: str | None = "logcosh", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.LogCosh(name=self.name)
+
+
+@registry.register("metrics")
+class Poisson(LossMean):
+    """The mean of `losses.Poisson`."""
+
+    def __init__(self, name: str | None = "poisson", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.Poisson(name=self.name)
+
+
+@registry.register("metrics")
+class KLDivergence(LossMean):
+    """The mean of `losses.KLDivergence`."""
+
+    def __init__(self, name: str | None = "kl_divergence", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.KLDivergence(name=self.name)
+
+
+@registry.register("metrics")
+class Hinge(LossMean):
+    """The mean of `losses.Hinge`."""
+
+    def __init__(self, name: str | None = "hinge", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.Hinge(name=self.name)
+
+
+@registry.register("metrics")
+class SquaredHinge(LossMean):
+    """The mean of `losses.SquaredHinge`."""
+
+    def __init__(self, name: str | None = "squared_hinge", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.SquaredHinge(name=self.name)
+
+
+@registry.register("metrics")
+class CategoricalHinge(LossMean):
+    """The mean of `losses.CategoricalHinge`."""
+
+    def __init__(self, name: str | None = "categorical_hinge", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.CategoricalHinge(name=self.name)
+
+
+@registry.register("metrics")
+class RootMeanSquaredError(LossMean):
+    """The square root of the mean squared error over all samples."""
+
+    def __init__(self, name: str | None = "root_mean_squared_error", dtype: DType | None = None):
+        super().__init__(name, dtype)
+        self._loss = losses.MeanSquaredError(name=self.name)
+
+    def result(self) -> Tensor:
+        return self._reported(divide_or_zero(self.total, self.count).sqrt())
+
+
+@registry.register("metrics")
+class CosineSimilarity(LossMean):
+    """The mean cosine of the angle between y_true and y_pred along `axis`. The loss is its negative."""
+
+    higher_is_better = True
+
+    def __init__(self, name: str | None = "cosine_similarity", dtype: DType | None = None, axis: int = -1):
+        super().__init__(name, dtype)
+        self.axis = axis
+        self._loss = losses.CosineSimilarity(axis, name=self.name)
+
+    def _values(self, y_true: Tensor, y_pred: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        values, mask = super()._values(y_true, y_pred, weight)
+        return -values, mask
+
+
+@registry.register("metrics")
+class BinaryCrossentropy(LossMean):
+    """The mean of `losses.BinaryCrossentropy`."""
+
+    def __init__(
+        self,
+        name: str | None = "binary_crossentropy",
+        dtype: DType | None = None,
+        from_logits: bool = False,
+        label_smoothing: float = 0.0,
+    ):
+        super().__init__(name, dtype)
+        self.from_logits = from_logits
+        self.label_smoothing = label_smoothing
+        self._loss = losses.BinaryCrossentropy(from_logits, label_smoothing, name=self.name)
+
+
+@registry.register("metrics")
+class CategoricalCrossentropy(LossMean):
+    """The mean of `losses.CategoricalCrossentropy`."""
+
+    def __init__(
+        self,
+        name: str | None = "categorical_crossentropy",
+        dtype: DType | None = None,
+        from_logits: bool = False,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+    ):
+        super().__init__(name, dtype)
+        self.from_logits = from_logits
+        self.label_smoothing = label_smoothing
+        self.axis = axis
+        self._loss = losses.CategoricalCrossentropy(from_logits, label_smoothing, axis=axis, name=self.name)
+
+
+@registry.register("metrics")
+class SparseCategoricalCrossentropy(LossMean):
+    """The mean of `losses.SparseCategoricalCrossentropy`."""
+
+    def __init__(
+        self,
+        name: str | None = "sparse_categorical_crossentropy",
+        dtype: DType | None = None,
+        from_logits: bool = False,
+        ignore_class: int | None = None,
+        axis: int = -1,
+    ):
+        super().__init__(name, dtype)
+        self.from_logits = from_logits
+        self.ignore_class = ignore_class
+        self.axis = axis
+        self._loss = losses.SparseCategoricalCrossentropy(
+            from_logits, ignore_class, axis=axis, name=self.name
+        )

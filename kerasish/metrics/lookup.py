@@ -1,0 +1,94 @@
+"""From whatever names a metric to an object that is right for a model's output."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import losses, registry
+from kerasish.losses.builtin import CLASS_OF_FUNCTION
+from kerasish.metrics import errors
+from kerasish.metrics.metric import Metric
+from kerasish.metrics.reduction import MeanMetricWrapper
+from kerasish.metrics.task import Task
+from kerasish.naming import snake_case
+
+_ALIASES = {
+    losses.mean_squared_error: ["mse"],
+    losses.mean_absolute_error: ["mae"],
+    losses.mean_absolute_percentage_error: ["mape"],
+    losses.mean_squared_logarithmic_error: ["msle"],
+    losses.binary_crossentropy: ["bce"],
+    losses.kl_divergence: ["kld"],
+}
+for _function in CLASS_OF_FUNCTION:
+    # As a metric's name, "cosine_similarity" means the cosine and not its negative.
+    if _function is not losses.cosine_similarity:
+        registry.register("metrics", *_ALIASES.get(_function, []))(_function)
+
+
+def get(identifier: Any) -> Metric | Callable[..., Any] | None:
+    """Return the metric for a name, a config or a class. A ready object or function comes back as it is."""
+    found = registry.get("metrics", identifier)
+    if found is not None and not callable(found):
+        raise ValueError(
+            f"A metric must be a name, a `Metric` or a function of (y_true, y_pred), but got {identifier!r}."
+        )
+    return _as_metric(found) if isinstance(identifier, str) else found
+
+
+def for_output(identifier: Any, loss: losses.Loss | None, y_true: Tensor, y_pred: Tensor) -> Metric:
+    """Return a metric that reads an output and its targets as `loss` does, given their first batch.
+
+    A `Metric` object is returned itself. A string stays the metric's name, as it was typed.
+    """
+    plain = isinstance(y_true, Tensor) and isinstance(y_pred, Tensor)
+    task = Task.of(loss, y_true, y_pred) if plain else Task()
+    if isinstance(identifier, str) and identifier.lower() in ("crossentropy", "ce"):
+        metric = _crossentropy(task, y_pred)
+    else:
+        metric = _as_metric(get(identifier))
+    if isinstance(identifier, str):
+        metric.name = identifier
+    # A user's subclass may prepare the outputs itself before it passes them on.
+    if plain and registry.is_builtin(metric):
+        with torch.no_grad():
+            metric.follow(task, y_true, y_pred)
+    return metric
+
+
+def _crossentropy(task: Task, y_pred: Tensor) -> Metric:
+    if task.kind == "sparse":
+        return errors.SparseCategoricalCrossentropy(axis=task.axis)
+    if task.kind == "binary" or y_pred.ndim == 1 or y_pred.shape[task.axis] == 1:
+        return errors.BinaryCrossentropy()
+    return errors.CategoricalCrossentropy(axis=task.axis)
+
+
+def _as_metric(found: Any) -> Metric:
+    """A built-in function gives way to the class of the same name, if there is one."""
+    if found is None:
+        raise ValueError("Expected a metric, such as 'accuracy', but got None.")
+    if isinstance(found, Metric):
+        return found
+    builtins = registry.members("metrics")
+    if inspect.isfunction(found) and found in builtins:
+        for kind in filter(inspect.isclass, builtins):
+            if snake_case(kind.__name__) == found.__name__:
+                return kind()
+    return MeanMetricWrapper(found)
+
+
+def serialize(metric: Any) -> Any:
+    """Describe a metric with plain data."""
+    return registry.serialize(metric)
+
+
+def deserialize(
+    config: Any, custom_objects: Mapping[str, Any] | None = None
+) -> Metric | Callable[..., Any] | None:
+    """Rebuild what `serialize` described."""
+    with registry.custom_object_scope(custom_objects):
+        return get(config)

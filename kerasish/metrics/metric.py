@@ -1,0 +1,146 @@
+"""The base class of all metrics: state that follows its inputs' device and holds no autograd graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import config, initializers, registry, tree
+from kerasish.metrics.task import Task
+from kerasish.naming import unique_name
+from kerasish.tensors import DType, dtype_name, to_tensor, torch_dtype
+from kerasish.variable import Variable
+
+
+def _updating(update_state: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update_state)
+    def update(self: "Metric", *args: Any, **kwargs: Any) -> Any:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if tensors:
+            # The second argument is y_pred, unless it is a weight.
+            self._move_to(max(tensors[:2], key=lambda tensor: not tensor.is_cpu).device)
+        with torch.no_grad():
+            return update_state(self, *args, **kwargs)
+
+    return update
+
+
+class Metric(registry.Configurable):
+    """Subclass this: make state with `add_variable`, change it in `update_state`, and read it in `result`.
+
+    `higher_is_better` tells callbacks which way is an improvement, if that is known.
+    """
+
+    higher_is_better: bool | None = None
+    _task = Task()
+
+    def __init__(self, dtype: DType | None = None, name: str | None = None):
+        self.name = name or unique_name(type(self).__name__)
+        self.dtype = dtype_name(dtype)
+        self._variables: list[Variable] = []
+        self._device = config.default_device()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "update_state" in vars(cls):
+            cls.update_state = _updating(cls.update_state)  # type: ignore[method-assign]
+
+    @property
+    def additive(self) -> bool:
+        """Whether one update with several batches joined is known to equal an update with each."""
+        return registry.is_builtin(self)
+
+    def add_variable(
+        self,
+        shape: Sequence[int] = (),
+        initializer: Any = "zeros",
+        dtype: DType | None = None,
+        name: str | None = None,
+    ) -> Variable:
+        """Make a piece of state, which `reset_state` sets to zero."""
+        if "_variables" not in vars(self):
+            raise RuntimeError(f"{type(self).__name__}.__init__ must call `super().__init__()` first.")
+        dtype = dtype_name(dtype or self.dtype)
+        # A tensor made in inference mode could not be updated outside it.
+        with torch.inference_mode(False):
+            value = initializers.get(initializer or "zeros")(tuple(shape), dtype=dtype)
+            variable = Variable(to_tensor(value, dtype, self._device).clone(), trainable=False, name=name)
+        variable.path = f"{self.name}/{variable.name}"
+        self._variables.append(variable)
+        return variable
+
+    def add_weight(
+        self,
+        shape: Sequence[int] = (),
+        initializer: Any = "zeros",
+        dtype: DType | None = None,
+        name: str | None = None,
+    ) -> Variable:
+        """The same as `add_variable`."""
+        return self.add_variable(shape, initializer, dtype, name)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """This metric's state, then that of the metrics in its attributes."""
+        inner = [part for part in tree.flatten(vars(self)) if isinstance(part, Metric)]
+        found = [*self._variables, *(variable for metric in inner for variable in metric.variables)]
+        return list({id(variable): variable for variable in found}.values())
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        """Take in a batch."""
+        raise NotImplementedError(f"{type(self).__name__} must define `update_state`.")
+
+    def result(self) -> Any:
+        """Return the value for everything taken in since the last reset."""
+        raise NotImplementedError(f"{type(self).__name__} must define `result`.")
+
+    def reset_state(self) -> None:
+        """Forget what has been taken in."""
+        for variable in self.variables:
+            variable.zero_()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Take in a batch and return the result so far."""
+        self.update_state(*args, **kwargs)
+        return self.result()
+
+    def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
+        """Read targets and outputs as `task` says from now on, and check the first batch of them."""
+        self._task = task
+
+    def _accumulator(self, name: str, *shape: int) -> Variable:
+        return self.add_variable(shape, "zeros", "float64", name)
+
+    def _for_units(self, name: str, *shape: int) -> Variable:
+        """Return an accumulator whose last size is the number of outputs, and make it on first use."""
+        for variable in self._variables:
+            if variable.name == name:
+                if variable.shape != shape:
+                    raise ValueError(
+                        f"'{self.name}' has been counting {variable.shape[-1]} outputs, but now got "
+                        f"{shape[-1]}. Use a separate metric object for each output."
+                    )
+                return variable
+        return self._accumulator(name, *shape)
+
+    def _reported(self, value: Tensor) -> Tensor:
+        """Return a copy in the metric's float type, which later updates leave alone."""
+        dtype = torch_dtype(self.dtype)
+        return value.detach().to(dtype if dtype.is_floating_point else torch_dtype(None), copy=True)
+
+    def _move_to(self, device: torch.device) -> None:
+        if device != self._device:
+            self._device = device
+            with torch.inference_mode(False):
+                for variable in self._variables:
+                    variable.data = variable.data.to(device)
+
+    def _tensors(self, y_true: Any, y_pred: Any, weight: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the arguments of `update_state` as tensors beside the state."""
+        y_true, y_pred = to_tensor(y_true, device=self._device), to_tensor(y_pred, device=self._device)
+        return y_true, y_pred, None if weight is None else to_tensor(weight, torch.float64, self._device)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} name={self.name}>"
