@@ -18,6 +18,12 @@ from kerasish.tensors import DType
 LABEL_NOISE = 0.25
 
 
+def floored(log_probabilities: Tensor) -> Tensor:
+    """Replace -inf by a finite number, so that a class which is ruled out adds 0 and not 0 * inf."""
+    lowest = torch.finfo(log_probabilities.dtype).min
+    return F.threshold(log_probabilities, lowest, lowest)
+
+
 class Crossentropy(BuiltinLoss):
     """A loss on the probabilities along `axis` or, with `from_logits`, on the scores that they come from."""
 
@@ -164,14 +170,11 @@ class CategoricalCrossentropy(CategoricalLoss):
         super().__init__(from_logits, label_smoothing, axis, reduction, name, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
-        return -self._terms(y_true, scores).sum(-1)
+        return -(self._smoothed(y_true, scores.shape[-1]) * floored(scores)).sum(-1)
 
     def _mean(self, y_true: Tensor, scores: Tensor) -> Tensor:
-        return self._terms(y_true, scores).mean() * -scores.shape[-1]
-
-    def _terms(self, y_true: Tensor, scores: Tensor) -> Tensor:
-        # A class that is ruled out by a logit of -inf must add 0, not 0 * inf.
-        return self._smoothed(y_true, scores.shape[-1]) * scores.clamp(min=torch.finfo(scores.dtype).min)
+        total = self._smoothed(y_true, scores.shape[-1]).flatten().dot(floored(scores).flatten())
+        return total * (-scores.shape[-1] / scores.numel())
 
 
 @function_of(CategoricalCrossentropy)

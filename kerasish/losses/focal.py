@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kerasish import arguments, config, registry
 from kerasish.losses.builtin import function_of
-from kerasish.losses.crossentropy import BinaryLoss, CategoricalLoss, SparseLoss
+from kerasish.losses.crossentropy import BinaryLoss, CategoricalLoss, SparseLoss, floored
 from kerasish.losses.loss import MEAN
 from kerasish.tensors import DType, to_numpy
 
@@ -98,7 +98,7 @@ class CategoricalFocalCrossentropy(CategoricalLoss):
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         weights = self._smoothed(y_true, scores.shape[-1]) * _class_factors(self.alpha, scores)
-        scores = scores.clamp(min=torch.finfo(scores.dtype).min)
+        scores = floored(scores)
         return -(weights * _focus(-scores.expm1(), self.gamma) * scores).sum(-1)
 
 

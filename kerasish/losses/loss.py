@@ -98,7 +98,8 @@ class Loss(registry.Configurable):
         return None if y_true is None else to_tensor(y_true, device=device), y_pred
 
     def _as_float(self, tensor: Tensor) -> Tensor:
-        wanted = torch_dtype(self.dtype) if self.dtype else torch.promote_types(tensor.dtype, torch.float32)
+        natural = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+        wanted = torch_dtype(self.dtype) if self.dtype else natural
         return tensor if tensor.dtype == wanted else tensor.to(wanted)
 
     def _arguments(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:

@@ -103,7 +103,7 @@ class TorchLoss(LossFunctionWrapper):
         if self.target_kind == "sparse":
             axis = self._class_axis(y_true, outputs.shape)
             labels = as_labels(y_true, outputs.shape, axis, self.name).long()
-            mask = both(mask, labels != self.ignore_class)
+            mask = both(mask, labels != self._module.ignore_index)
             return outputs.movedim(axis, 1), blanked(labels, mask), mask
         if matching or self._twin is not None:
             y_true = shaped_like(y_true, outputs.shape, self.name)

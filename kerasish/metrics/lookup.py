@@ -75,8 +75,8 @@ def _as_metric(found: Any) -> Metric:
         return found
     builtins = registry.members("metrics")
     if inspect.isfunction(found) and found in builtins:
-        for kind in filter(inspect.isclass, builtins):
-            if snake_case(kind.__name__) == found.__name__:
+        for kind in builtins:
+            if kind is not found and snake_case(kind.__name__) == found.__name__:
                 return kind()
     return MeanMetricWrapper(found)
 

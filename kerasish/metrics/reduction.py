@@ -11,7 +11,7 @@ from torch import Tensor
 from kerasish import losses, registry, tags
 from kerasish.losses.builtin import CLASS_OF_FUNCTION, BuiltinLoss
 from kerasish.losses.overlap import Overlap
-from kerasish.losses.weighting import blanked, both, divide_or_zero, mask_for, paired
+from kerasish.losses.weighting import blanked, both, divide_or_zero, mask_for, paired, without_trailing_ones
 from kerasish.losses.wrappers import name_of, takes_outputs_first
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import Task, weights_for
@@ -54,7 +54,9 @@ class Mean(Metric):
         """A sample is a row, or a time step where the weights or the mask tell steps apart."""
         if values.numel() == 0:
             return
-        depth = max(1, 0 if weight is None else weight.ndim, 0 if mask is None else mask.ndim)
+        depth = max(
+            [1, *(len(without_trailing_ones(part.shape)) for part in (weight, mask) if part is not None)]
+        )
         share = 1 / values.shape[depth:].numel()
         if weight is None and mask is None:
             self.total.add_(values.sum(dtype=torch.float64), alpha=share)
@@ -78,7 +80,7 @@ class SampleMean(Mean):
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
         y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
         values, mask = self._values(y_true, y_pred, weight)
-        if values.ndim == 0 and weight is None and y_pred.ndim > 1:
+        if values.ndim == 0 and weight is None and y_pred.ndim > 0:
             # One number for the whole batch stands for all its rows, so a short batch counts for less.
             values = values.expand(len(y_pred))
         self._add(values, weight, mask)
