@@ -7,7 +7,14 @@ from torch.nn import functional
 from kerasish import config
 from kerasish.ops.dispatch import Axes, Floats, Operand, as_tensor, axes_of, operation
 from kerasish.ops.nonlinear import *  # noqa: F403
-from kerasish.ops.windows import average_pool, conv, depthwise_conv, max_pool  # noqa: F401
+from kerasish.ops.windows import (  # noqa: F401
+    average_pool,
+    conv,
+    conv_transpose,
+    depthwise_conv,
+    max_pool,
+    separable_conv,
+)
 from kerasish.tensors import DType, to_tensor, torch_dtype
 
 

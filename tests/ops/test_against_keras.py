@@ -132,6 +132,8 @@ for padding in ("valid", "same"):
         case("image.extract_patches", IMAGES, (3, 2), 2, 1, padding, data_format)
     case("conv depthwise_conv", IMAGES, floats(2, 3, 4, 2), 2, padding)
     case("conv", X, floats(2, 2, 6), padding=padding, dilation_rate=2)
+    case("conv_transpose", IMAGES, floats(2, 3, 2, 4), 2, padding)
+    case("separable_conv", IMAGES, floats(2, 3, 4, 2), floats(1, 1, 8, 3), 2, padding)
     case("image.extract_patches", IMAGES[0], 2, 1, 2, padding)
 case("image.extract_patches", IMAGES[..., None], (2, 3, 2))
 for interpolation in ("bilinear", "nearest", "bicubic"):
