@@ -1,6 +1,7 @@
 """Layers: torch modules with Keras's names, arguments and numbers."""
 
-from kerasish.layers.activation import Activation
+from kerasish.layers.activation import ELU, Activation, LeakyReLU, PReLU, ReLU, Softmax
+from kerasish.layers.attention import AdditiveAttention, Attention
 from kerasish.layers.convolution import (
     Conv1D,
     Conv1DTranspose,
@@ -22,9 +23,46 @@ from kerasish.layers.convolution import (
     SeparableConvolution2D,
 )
 from kerasish.layers.dense import Dense
-from kerasish.layers.dropout import Dropout
+from kerasish.layers.dropout import (
+    ActivityRegularization,
+    AlphaDropout,
+    Dropout,
+    GaussianDropout,
+    GaussianNoise,
+    SpatialDropout1D,
+    SpatialDropout2D,
+    SpatialDropout3D,
+)
+from kerasish.layers.embedding import Embedding, Masking
+from kerasish.layers.function import Identity, Lambda, TorchModuleWrapper
 from kerasish.layers.input import Input, InputLayer
 from kerasish.layers.layer import Layer
+from kerasish.layers.merging import (
+    Add,
+    Average,
+    Concatenate,
+    Dot,
+    Maximum,
+    Minimum,
+    Multiply,
+    Subtract,
+    add,
+    average,
+    concatenate,
+    dot,
+    maximum,
+    minimum,
+    multiply,
+    subtract,
+)
+from kerasish.layers.multi_head_attention import MultiHeadAttention
+from kerasish.layers.normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    LayerNormalization,
+    RMSNormalization,
+    UnitNormalization,
+)
 from kerasish.layers.pooling import (
     AveragePooling1D,
     AveragePooling2D,

@@ -1,0 +1,154 @@
+"""The layers that start a sequence model, and that mark its padding."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import arguments, constraints, initializers, regularizers
+from kerasish.layers.layer import Elementwise, Layer
+from kerasish.registry import register
+from kerasish.tensors import Shape, dtype_name, to_tensor
+from kerasish.tree import Tree
+
+
+@register("layers")
+class Embedding(Layer):
+    """Replaces each id in [0, input_dim) by its row of `embeddings`, and refuses any other value.
+
+    With `mask_zero`, id 0 is padding for the layers that follow. `weights` is a matrix to start from.
+
+    >>> Embedding(10, 3)(torch.tensor([[1, 9]])).shape
+    torch.Size([1, 2, 3])
+    """
+
+    not_in_config = (*Layer.not_in_config, "input_length")
+    input_dtype = "int64"
+    makes_mask = True
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        weights: Any = None,
+        *,
+        input_length: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if input_length is not None:
+            shape = (arguments.integer("input_length", input_length),)
+            if tuple(kwargs.setdefault("input_shape", shape)) != shape:
+                raise ValueError(
+                    f"`input_length` {input_length} contradicts `input_shape` {kwargs['input_shape']}."
+                )
+        if weights is not None and not (isinstance(weights, (list, tuple)) and _is_one_matrix(weights)):
+            weights = [weights]
+        # A cast to the layer's own type could round an id.
+        super().__init__(weights=weights, **({"autocast": False} | kwargs))
+        self.input_dim = arguments.integer("input_dim", input_dim)
+        self.output_dim = arguments.integer("output_dim", output_dim)
+        self.embeddings_initializer = initializers.get(embeddings_initializer)
+        self.embeddings_regularizer = regularizers.get(embeddings_regularizer)
+        self.embeddings_constraint = constraints.get(embeddings_constraint)
+        self.mask_zero = mask_zero
+        if weights is not None:
+            self.build()
+
+    def build(self, input_shape: Shape | None = None) -> None:
+        self.embeddings = self.add_configured_weight("embeddings", (self.input_dim, self.output_dim))
+
+    def build_from_config(self, config: dict[str, Tree]) -> None:
+        self.build(config.get("input_shape"))
+
+    def _check_rebuild(self, shapes: dict[str, Tree]) -> None:
+        """The table suits inputs of any shape."""
+
+    def call(self, inputs: Tensor) -> Tensor:
+        ids = inputs if inputs.dtype is torch.int32 else inputs.long()
+        if inputs.is_floating_point():
+            self._require_exact(inputs.dtype)
+            # The lookup refuses -1, so a fraction is caught without reading any value here.
+            ids = torch.where(ids == inputs, ids, -1)
+        try:
+            return torch.embedding(self.embeddings, ids)
+        except IndexError:
+            self.check_values(inputs)
+            raise
+
+    def _require_exact(self, dtype: torch.dtype) -> None:
+        limit = int(2 / torch.finfo(dtype).eps)
+        if self.input_dim > limit:
+            raise ValueError(
+                f"Layer '{self.name}' (Embedding) has input_dim={self.input_dim}, but got its ids as "
+                f"{dtype_name(dtype)}, which rounds those above {limit}. Pass integers, through "
+                '`Input(..., dtype="int64")` in a graph.'
+            )
+
+    def check_values(self, inputs: Tree) -> None:
+        if not isinstance(inputs, Tensor):
+            return
+        ids = inputs if inputs.is_floating_point() else inputs.long()
+        is_bad = (ids < 0) | (ids.long() >= self.input_dim) | (ids.long() != ids)
+        if is_bad.any():
+            bad = ids[is_bad].max().item()
+            way_out = "Encode each token as one of those."
+            if bad > 0 and bad % 1 == 0:
+                way_out = f"Raise `input_dim` to at least {int(bad) + 1}, or map rare tokens to one id."
+            raise ValueError(
+                f"Layer '{self.name}' (Embedding) has input_dim={self.input_dim}, so it takes whole numbers "
+                f"from 0 to {self.input_dim - 1}, but got the id {int(bad) if bad % 1 == 0 else bad}. {way_out}"
+            )
+
+    def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
+        if self.mask_zero:
+            return inputs != 0
+        return previous_mask if previous_mask is not None and previous_mask.ndim == inputs.ndim else None
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        self.require_rank(input_shape)
+        return *input_shape, self.output_dim
+
+    def compute_output_dtype(self, input_dtype: str) -> str:
+        return self.dtype
+
+
+def _is_one_matrix(weights: Any) -> bool:
+    return len(weights) == 1 and to_tensor(weights[0]).ndim == 2
+
+
+@register("layers")
+class Masking(Elementwise):
+    """Marks as padding, and zeroes, each step whose features all equal `mask_value`, which may be NaN.
+
+    >>> Masking(-1)(torch.tensor([[[2.0, -1.0], [-1.0, -1.0]]])).tolist()
+    [[[2.0, -1.0], [0.0, 0.0]]]
+    """
+
+    makes_mask = True
+
+    def __init__(self, mask_value: Any = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        value = to_tensor(mask_value, "float64")
+        if value.ndim > 1:
+            raise ValueError(
+                f"`mask_value` must be a number, or one for each feature, but got {mask_value!r}."
+            )
+        self.mask_value: Any = tuple(value.tolist()) if value.ndim else value.item()
+
+    def build(self, input_shape: Shape) -> None:
+        self.require_rank(input_shape, minimum=2)
+        if isinstance(self.mask_value, tuple) and len(self.mask_value) > 1:
+            self.require_size(input_shape, -1, len(self.mask_value))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return torch.where(self.compute_mask(inputs)[..., None], inputs, 0)
+
+    def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
+        if isinstance(self.mask_value, tuple):
+            return ~torch.isclose(inputs, inputs.new_tensor(self.mask_value), 0, 0, equal_nan=True).all(-1)
+        return (~inputs.isnan() if math.isnan(self.mask_value) else inputs != self.mask_value).any(-1)
