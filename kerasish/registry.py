@@ -249,6 +249,7 @@ class Configurable:
 
     not_in_config: tuple[str, ...] = ()
     always_in_config: tuple[str, ...] = ()
+    stored_as: Mapping[str, str] = {}  # The attribute of each argument whose own name means something else.
     _given: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -263,7 +264,7 @@ class Configurable:
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make an equal object."""
         kind = type(self)
-        config = {name: getattr(self, name) for name in _constructor_names(kind)}
+        config = {name: getattr(self, self.stored_as.get(name, name)) for name in _constructor_names(kind)}
         if is_builtin(kind.__init__) or not is_builtin(kind.get_config):
             return serialize(config)
         spec = inspect.getfullargspec(inspect.unwrap(kind.__init__))

@@ -150,7 +150,7 @@ def as_input(value: Any, placement: Tensor, floats: bool, integers: bool) -> Any
         if not hasattr(value, "__array__") or isinstance(value, np.generic):
             return value
         value = np.asarray(value)
-        if value.dtype.kind in "USO":
+        if value.dtype.kind in "USTO":
             if value.size == 0 or isinstance(value.flat[0], (str, bytes)):
                 return value
             value = value.astype(np.float64)

@@ -144,6 +144,9 @@ class Layer(WeightedModule):
     def check_values(self, inputs: Tree) -> None:
         """Refuse data that the layer cannot take. A model asks its first layers before it trains."""
 
+    def check_ready(self) -> None:
+        """Refuse to work without state that the user must supply. A model asks before it reads any data."""
+
     def add_configured_weight(self, name: str, shape: Shape, **options: Any) -> Variable:
         """Make a weight from the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
         parts = {

@@ -8,6 +8,7 @@ from kerasish import arguments, tree
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Logs
 from kerasish.data import BatchSource, open_source, unpack_x_y_sample_weight
+from kerasish.layers.weighted import all_modules
 from kerasish.training import inference
 from kerasish.training.checks import DataChecks, FiniteGuard, on_device
 from kerasish.training.feed import Feed, Position, RunState
@@ -34,6 +35,9 @@ class Loops(Steps):
         return None, None
 
     def _open(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> BatchSource:
+        for module in all_modules(self):
+            if hasattr(type(module), "check_ready"):
+                type(module).check_ready(module)  # type: ignore[attr-defined]
         input_count, output_count = self._counts()
         return open_source(
             x,
