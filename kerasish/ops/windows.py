@@ -159,14 +159,10 @@ def convolve_transposed(
         )
         return y.squeeze(axis)
     # Along each axis, the full result is this much longer than the output.
+    spans = dilated(kernel.shape[:-2], dilation)
     excess = [
-        span - transposed_size(1, span, stride, padding, extra)
-        for span, stride, extra in zip(
-            dilated(kernel.shape[:-2], dilation),
-            strides,
-            output_padding or [None] * len(strides),
-            strict=True,
-        )
+        span - transposed_size(1, span, stride, padding, output_padding[axis] if output_padding else None)
+        for axis, (span, stride) in enumerate(zip(spans, strides, strict=True))
     ]
     cropped, added = [max(cells, 0) // 2 for cells in excess], [max(-cells, 0) for cells in excess]
     function = torch.conv_transpose2d if inputs.ndim == 4 else torch.conv_transpose3d
@@ -187,8 +183,8 @@ def checked_output_padding(output_padding: Sizes | None, strides: Sequence[int])
 
 def pool(
     inputs: Tensor,
-    sizes: Sequence[int],
-    strides: Sequence[int],
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
     padding: str,
     data_format: str | None,
     average: bool,
@@ -206,7 +202,7 @@ def pool(
     return channels_back(function(x, sizes, strides, even), data_format)
 
 
-def _window_means(x: Tensor, sizes: Sequence[int], strides: Sequence[int], margins: Margins) -> Tensor:
+def _window_means(x: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], margins: Margins) -> Tensor:
     # The kernel for volumes refuses one that is smaller than the window, whatever margins it is to add.
     if x.ndim == 4 and all(before == after for before, after in margins):
         even = [before for before, _ in margins]
