@@ -1,0 +1,171 @@
+"""Layers around a function or a torch module."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from kerasish import tree
+from kerasish.layers import calling, probing
+from kerasish.layers.layer import Layer
+from kerasish.registry import register
+from kerasish.tree import Tree
+
+
+@register("layers")
+class Identity(Layer):
+    """Returns its input, which may be a list or a dict of tensors, with its masks."""
+
+    supports_masking = True
+
+    def call(self, inputs: Tree) -> Tree:
+        return inputs
+
+
+class _Wrapper(Layer):
+    """Takes its output's shape from `output_shape` if that is given, and otherwise runs on zeros."""
+
+    output_shape: Any
+
+    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        if self.output_shape is None or not all(getattr(m, "built", True) for m in self.children()):
+            return probing.probe(self, args, kwargs)
+        return super().infer(args, kwargs)
+
+    def compute_output_shape(self, input_shape: Tree) -> Tree:
+        return super().compute_output_shape(input_shape) if self.output_shape is None else self.output_shape
+
+    def compute_output_dtype(self, input_dtype: str) -> str:
+        return self.dtype
+
+
+@register("layers")
+class Lambda(_Wrapper):
+    """Applies `function(inputs, **arguments)`, and passes `mask` and `training` if it takes them.
+
+    `output_shape` leaves out the batch axis, or is a function from the whole input shape to the whole output
+    shape. `mask` is the output's mask, or a function from the inputs and their mask to it. A file holds only
+    the function's name, so loading needs `custom_objects` or `register_keras_serializable`.
+
+    >>> Lambda(lambda x, power: x**power, arguments={"power": 2})(torch.tensor([[3.0]])).tolist()
+    [[9.0]]
+    """
+
+    leaves_inputs_alone = False
+    rows_are_independent = False
+
+    def __init__(
+        self,
+        function: Callable[..., Tree],
+        output_shape: Any = None,
+        mask: Any = None,
+        arguments: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not callable(function):
+            raise TypeError(f"`function` must be callable, but got {function!r}.")
+        self.function, self.output_shape, self.mask = function, output_shape, mask
+        self.arguments = dict(arguments or {})
+        vars(self).update(supports_masking=mask is not None, makes_mask=mask is not None)
+        self._extras = _extras_taken_by(function)
+        self._vetted_modes: set[bool] = set()
+
+    def call(self, inputs: Tree, mask: Tree = None, training: bool = False) -> Tree:
+        extras = {"mask": mask, "training": training}
+        keywords = {name: extras[name] for name in self._extras} | self.arguments
+        if mask is not None and not (self.supports_masking or self._modules or "mask" in self._extras):
+            self._warn_of_lost_mask()
+        is_trial = torch.compiler.is_compiling() or calling.context.probed_buffers is not None
+        if is_trial or training in self._vetted_modes:
+            return self.function(inputs, **keywords)
+        with _WeightWatch() as watch:
+            outputs = self.function(inputs, **keywords)
+        strays = watch.weights.keys() - map(id, tree.flatten(inputs))
+        strays -= _weights_of_callers() if strays else set()
+        self._refuse_trainable([watch.weights[key] for key in strays])
+        if not strays:  # Frozen ones may be thawed later.
+            self._vetted_modes.add(training)
+        return outputs
+
+    def _refuse_trainable(self, weights: list[Tensor]) -> None:
+        names = sorted(getattr(w, "path", str(tuple(w.shape))) for w in weights if w.requires_grad)
+        if names:
+            raise ValueError(
+                f"The function of Lambda '{self.name}' uses trainable weights from outside the model, so "
+                f"they would be neither trained nor saved: {', '.join(names)}. Call their layer outside the "
+                "Lambda, write a Layer that holds them as attributes, or set their `trainable` to False."
+            )
+
+    def computes_with_user_code(self) -> bool:
+        """A recording cannot see into `arguments`."""
+        return bool(self.arguments) or type(self) is not Lambda
+
+    def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
+        if callable(self.mask):
+            return self.mask(inputs, previous_mask)
+        return previous_mask if self.mask is None else tree.map_structure(self._as_extra, self.mask)
+
+    def compute_output_shape(self, input_shape: Tree) -> Tree:
+        if self.output_shape is None:
+            return super().compute_output_shape(input_shape)
+        if callable(self.output_shape):
+            return self.output_shape(input_shape)
+        batch = tree.flatten(input_shape)[0]
+        return calling.map_shapes(lambda shape: (batch, *shape), self.output_shape)
+
+
+def _extras_taken_by(function: Callable[..., Tree]) -> tuple[str, ...]:
+    try:
+        later_parameters = list(inspect.signature(function).parameters)[1:]
+    except ValueError:  # torch's compiled functions have no signature.
+        return ()
+    return tuple(name for name in ("mask", "training") if name in later_parameters)
+
+
+class _WeightWatch(TorchFunctionMode):
+    """Notes the parameters that tensors are computed from."""
+
+    def __init__(self) -> None:
+        self.weights: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(isinstance(leaf, Tensor) for leaf in tree.flatten(result)):
+            self.weights |= {id(w): w for w in tree.flatten((args, kwargs)) if isinstance(w, nn.Parameter)}
+        return result
+
+
+def _weights_of_callers() -> set[int]:
+    """The weights of every module that has a method running. A layer has no other link to its models."""
+    found: set[int] = set()
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            owner := frame.f_locals.get("self"), nn.Module
+        ):
+            found.update(map(id, (*owner.parameters(), *owner.buffers())))
+        frame = frame.f_back
+    return found
+
+
+@register("layers")
+class TorchModuleWrapper(_Wrapper):
+    """A torch module with a layer's methods. Models also take the module as it is.
+
+    Unlike Lambda's, `output_shape` includes the batch axis.
+    """
+
+    def __init__(
+        self, module: nn.Module, name: str | None = None, output_shape: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(name=name, **kwargs)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"`module` must be a torch.nn.Module, but got {module!r}.")
+        self.module, self.output_shape = module, output_shape
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)

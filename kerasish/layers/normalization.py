@@ -1,0 +1,287 @@
+"""Layers that standardize their input, over the batch or within each sample."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerasish import arguments, constraints, initializers, ops, regularizers
+from kerasish.layers.activation import stored_axes
+from kerasish.layers.broadcasting import padding_mask
+from kerasish.layers.layer import Elementwise
+from kerasish.ops.dispatch import Axes, axes_of
+from kerasish.registry import register
+from kerasish.tensors import Shape
+
+
+class _Normalization(Elementwise):
+    """Has an `axis` setting, and maybe weights with one value for each position along those axes."""
+
+    axis: Any
+    _sizes: Shape = ()
+
+    def _axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(sorted(axes_of(self.axis, rank)))
+
+    def _fix_axes(self, input_shape: Shape, has_weights: bool) -> Shape:
+        """Check `axis` against the first input, and return the sizes along it."""
+        self.require_rank(input_shape, minimum=1)
+        axes = self._axes(len(input_shape))
+        if not axes or len(set(axes)) < len(axes):
+            raise ValueError(f"`axis` must name at least one axis and none twice, but got {self.axis}.")
+        self.rows_are_independent = 0 not in axes
+        sizes = tuple(input_shape[axis] for axis in axes)
+        self._sizes = sizes if has_weights else ()
+        return sizes
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        for axis, size in zip(self._axes(len(input_shape)), self._sizes, strict=False):
+            self.require_size(input_shape, axis, size or 0)
+        return input_shape
+
+    def _with_axes_last(self, kernel: Callable[[Tensor, Any], Tensor], inputs: Tensor) -> Tensor:
+        """Run a kernel that normalizes the last axes and takes their sizes."""
+        if self.axis == -1:
+            return kernel(inputs, inputs.shape[-1:])
+        axes = self._axes(inputs.ndim)
+        last = tuple(range(-len(axes), 0))
+        moved = inputs.movedim(axes, last)
+        return kernel(moved, moved.shape[-len(axes) :]).movedim(last, axes)
+
+
+class _Affine(_Normalization):
+    """Multiplies its result by `gamma` if `scale` is set, and adds `beta` if `center` is."""
+
+    def __init__(
+        self,
+        axis: Axes = -1,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.axis = stored_axes(axis)
+        self.epsilon = arguments.number("epsilon", epsilon, 0)
+        self.center, self.scale = bool(center), bool(scale)
+        self.beta_initializer = initializers.get(beta_initializer)
+        self.gamma_initializer = initializers.get(gamma_initializer)
+        self.beta_regularizer = regularizers.get(beta_regularizer)
+        self.gamma_regularizer = regularizers.get(gamma_regularizer)
+        self.beta_constraint = constraints.get(beta_constraint)
+        self.gamma_constraint = constraints.get(gamma_constraint)
+
+    def _add_gamma_and_beta(self, shape: Shape) -> None:
+        self.gamma = self.add_configured_weight("gamma", shape) if self.scale else None
+        self.beta = self.add_configured_weight("beta", shape) if self.center else None
+
+
+def _one_axis(axis: Any) -> int:
+    """Files hold a single axis in a list."""
+    is_wrapped = isinstance(axis, (list, tuple)) and len(axis) == 1
+    return arguments.integer("axis", axis[0] if is_wrapped else axis, minimum=-64)
+
+
+@register("layers")
+class BatchNormalization(_Affine):
+    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, for each channel along `axis`.
+
+    In training, the mean and the biased variance are those of the batch without its padding, and each moving
+    statistic becomes momentum * old + (1 - momentum) * new. Otherwise, and while the layer is frozen, the
+    moving statistics are used.
+    """
+
+    def __init__(
+        self,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        moving_mean_initializer: Any = "zeros",
+        moving_variance_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            _one_axis(axis),
+            epsilon,
+            center,
+            scale,
+            beta_initializer,
+            gamma_initializer,
+            beta_regularizer,
+            gamma_regularizer,
+            beta_constraint,
+            gamma_constraint,
+            **kwargs,
+        )
+        self.momentum = arguments.number("momentum", momentum, 0, 1)
+        self.moving_mean_initializer = initializers.get(moving_mean_initializer)
+        self.moving_variance_initializer = initializers.get(moving_variance_initializer)
+
+    def build(self, input_shape: Shape) -> None:
+        self.require_rank(input_shape, minimum=2)
+        shape = self._fix_axes(input_shape, has_weights=True)
+        self._add_gamma_and_beta(shape)
+        self.moving_mean = self.add_configured_weight("moving_mean", shape, trainable=False)
+        self.moving_variance = self.add_configured_weight("moving_variance", shape, trainable=False)
+
+    def call(self, inputs: Tensor, training: bool = False, mask: Tensor | None = None) -> Tensor:
+        mean: Tensor = self.moving_mean
+        variance: Tensor = self.moving_variance
+        if not (training and self.trainable):
+            if self.trainable and torch.is_grad_enabled():
+                # A call in training mode may move the statistics before this call's backward pass.
+                mean, variance = mean.clone(), variance.clone()
+            return self._fused(inputs, mean, variance, False)
+        count = inputs.numel() // mean.shape[0]
+        if mask is not None or count < 2:
+            return self._train_without_padding(inputs, mask)
+        # The kernel would keep a moving average of the unbiased variance, so it gets one of its own.
+        share = torch.zeros_like(variance)
+        outputs = self._fused(inputs, mean, share, True)
+        variance.mul_(self.momentum).add_(share, alpha=(count - 1) / count)
+        return outputs
+
+    def _fused(self, inputs: Tensor, mean: Tensor, variance: Tensor, training: bool) -> Tensor:
+        # The kernel wants channels on axis 1. It takes a channels-last view of images and volumes as it is.
+        as_rows = inputs.ndim not in (2, 4, 5) and self.axis in (-1, inputs.ndim - 1)
+        view = inputs.flatten(0, -2) if as_rows else inputs.movedim(self.axis, 1)
+        settings = training, 1 - self.momentum, self.epsilon, torch.backends.cudnn.enabled
+        outputs = torch.batch_norm(view, self.gamma, self.beta, mean, variance, *settings)
+        return outputs.view(inputs.shape) if as_rows else outputs.movedim(1, self.axis)
+
+    def _train_without_padding(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        self.compute_output_shape(inputs.shape)
+        x = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+        real = padding_mask(x.new_ones(1) if mask is None else mask, x.shape)
+        axes = [axis for axis in range(x.ndim) if axis != self.axis % x.ndim]
+        repeats = math.prod([x.shape[axis] for axis in axes if real.shape[axis] == 1])
+        count = real.sum(axes, keepdim=True, dtype=x.dtype) * repeats
+        divisor = count.clamp(min=1)
+        mean = torch.where(real, x, 0).sum(axes, keepdim=True) / divisor
+        variance = torch.where(real, x - mean, 0).square().sum(axes, keepdim=True) / divisor
+        # A batch that is all padding says nothing about the data.
+        step = (count.clamp(max=1) * (1 - self.momentum)).flatten().to(inputs.dtype)
+        for moving, new in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            # Through `data`, since the fused kernel keeps the mean for a backward pass that never reads it.
+            moving.data.lerp_(new.detach().flatten().to(inputs.dtype), step)
+        outputs = ops.batch_normalization(x, mean, variance, self.axis, self.beta, self.gamma, self.epsilon)
+        return outputs.to(inputs.dtype)
+
+
+@register("layers")
+class LayerNormalization(_Affine):
+    """gamma * (x - mean) / sqrt(variance + epsilon) + beta, with each sample's moments over `axis`."""
+
+    def build(self, input_shape: Shape) -> None:
+        self._add_gamma_and_beta(self._fix_axes(input_shape, has_weights=self.scale or self.center))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self._with_axes_last(
+            lambda x, sizes: torch.layer_norm(x, sizes, self.gamma, self.beta, self.epsilon), inputs
+        )
+
+
+@register("layers")
+class GroupNormalization(_Affine):
+    """Standardizes each group of channels within each sample. `groups=-1` makes each channel a group."""
+
+    def __init__(
+        self,
+        groups: int = 32,
+        axis: int = -1,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            _one_axis(axis),
+            epsilon,
+            center,
+            scale,
+            beta_initializer,
+            gamma_initializer,
+            beta_regularizer,
+            gamma_regularizer,
+            beta_constraint,
+            gamma_constraint,
+            **kwargs,
+        )
+        self.groups = -1 if groups == -1 else arguments.integer("groups", groups)
+
+    def build(self, input_shape: Shape) -> None:
+        self.require_rank(input_shape, minimum=2)
+        (channels,) = self._fix_axes(input_shape, has_weights=True)
+        if channels is None or channels % self.groups or not self.rows_are_independent:
+            raise ValueError(
+                f"Layer '{self.name}' needs a channel axis whose size is a multiple of groups={self.groups}, "
+                f"but got axis={self.axis} of shape {input_shape}."
+            )
+        self._add_gamma_and_beta((channels,))
+
+    def call(self, inputs: Tensor) -> Tensor:
+        # The CPU's channels-last kernel takes E[x²] - E[x]², which fails when the mean is large.
+        x = inputs.movedim(self.axis, 1).contiguous()
+        # The kernel's backward pass cannot do a bias without a weight.
+        gamma = torch.ones_like(self.beta) if self.gamma is None and self.beta is not None else self.gamma
+        groups = x.shape[1] if self.groups == -1 else self.groups
+        return torch.group_norm(x, groups, gamma, self.beta, self.epsilon).movedim(1, self.axis)
+
+
+@register("layers")
+class RMSNormalization(_Normalization):
+    """scale * x / sqrt(mean(x²) + epsilon), with each sample's mean over `axis`."""
+
+    def __init__(self, axis: Axes = -1, epsilon: float = 1e-6, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = stored_axes(axis)
+        self.epsilon = arguments.number("epsilon", epsilon, 0)
+
+    def build(self, input_shape: Shape) -> None:
+        self.scale = self.add_weight(self._fix_axes(input_shape, has_weights=True), "ones", name="scale")
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self._with_axes_last(
+            lambda x, sizes: torch.rms_norm(x, sizes, self.scale, self.epsilon), inputs
+        )
+
+
+@register("layers")
+class UnitNormalization(_Normalization):
+    """Scales each sample to Euclidean length 1 along `axis`. Zeros stay zeros.
+
+    >>> UnitNormalization()(torch.tensor([[0.0, -4.0]])).tolist()
+    [[0.0, -1.0]]
+    """
+
+    def __init__(self, axis: Axes = -1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.axis = stored_axes(axis)
+
+    def build(self, input_shape: Shape) -> None:
+        self._fix_axes(input_shape, has_weights=False)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return ops.normalize(inputs, self.axis, epsilon=max(1e-12, torch.finfo(inputs.dtype).tiny))
