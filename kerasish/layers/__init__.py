@@ -89,6 +89,21 @@ from kerasish.layers.pooling import (
     MaxPooling2D,
     MaxPooling3D,
 )
+from kerasish.layers.preprocessing import *
+from kerasish.layers.recurrent import (
+    GRU,
+    LSTM,
+    RNN,
+    Bidirectional,
+    ConvLSTM1D,
+    ConvLSTM2D,
+    ConvLSTM3D,
+    GRUCell,
+    LSTMCell,
+    SimpleRNN,
+    SimpleRNNCell,
+    StackedRNNCells,
+)
 from kerasish.layers.reshaping import Flatten, Permute, RepeatVector, Reshape
 from kerasish.layers.spatial import (
     Cropping1D,
@@ -101,4 +116,5 @@ from kerasish.layers.spatial import (
     ZeroPadding2D,
     ZeroPadding3D,
 )
+from kerasish.layers.time_distributed import TimeDistributed
 from kerasish.registry import deserialize, serialize

@@ -96,12 +96,13 @@ class Embedding(Layer):
         is_bad = (ids < 0) | (ids.long() >= self.input_dim) | (ids.long() != ids)
         if is_bad.any():
             bad = ids[is_bad].max().item()
+            bad = int(bad) if bad % 1 == 0 else bad
             way_out = "Encode each token as one of those."
-            if bad > 0 and bad % 1 == 0:
-                way_out = f"Raise `input_dim` to at least {int(bad) + 1}, or map rare tokens to one id."
+            if isinstance(bad, int) and bad > 0:
+                way_out = f"Raise `input_dim` to at least {bad + 1}, or map rare tokens to one id."
             raise ValueError(
                 f"Layer '{self.name}' (Embedding) has input_dim={self.input_dim}, so it takes whole numbers "
-                f"from 0 to {self.input_dim - 1}, but got the id {int(bad) if bad % 1 == 0 else bad}. {way_out}"
+                f"from 0 to {self.input_dim - 1}, but got the id {bad}. {way_out}"
             )
 
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
