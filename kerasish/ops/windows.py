@@ -80,10 +80,15 @@ def _margins(x: Tensor, spans: Sequence[int], strides: Sequence[int], padding: s
     return [(total // 2, total - total // 2) for total in totals]
 
 
+def _surely_equal(first: int, second: int) -> bool:
+    """Comparing a symbolic size would tie an exported model to some lengths."""
+    return isinstance(first, int) and isinstance(second, int) and first == second
+
+
 def with_margins(x: Tensor, margins: Margins, fill: float = 0) -> Tensor:
     """Pad the last axes. A negative margin crops."""
     widths = [width for pair in reversed(margins) for width in pair]
-    return functional.pad(x, widths, value=fill) if any(width != 0 for width in widths) else x
+    return x if all(_surely_equal(width, 0) for width in widths) else functional.pad(x, widths, value=fill)
 
 
 def padded(x: Tensor, spans: Sequence[int], strides: Sequence[int], padding: str) -> Tensor:
@@ -93,7 +98,7 @@ def padded(x: Tensor, spans: Sequence[int], strides: Sequence[int], padding: str
 
 def _padded_unevenly(x: Tensor, margins: Margins, fill: float = 0) -> tuple[Tensor, list[int]]:
     """Return the margins that torch's kernels can add by themselves, or else pad and return zeros."""
-    if all(before == after for before, after in margins):
+    if all(_surely_equal(*pair) for pair in margins):
         return x, [before for before, _ in margins]
     return with_margins(x, margins, fill), [0] * len(margins)
 
@@ -204,7 +209,7 @@ def pool(
 
 def _window_means(x: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], margins: Margins) -> Tensor:
     # The kernel for volumes refuses one that is smaller than the window, whatever margins it is to add.
-    if x.ndim == 4 and all(before == after for before, after in margins):
+    if x.ndim == 4 and all(_surely_equal(*pair) for pair in margins):
         even = [before for before, _ in margins]
         return functional.avg_pool2d(x, sizes, strides, even, count_include_pad=False)
     function = functional.avg_pool2d if x.ndim == 4 else functional.avg_pool3d
