@@ -48,8 +48,8 @@ class Embedding(Layer):
                 )
         if weights is not None and not (isinstance(weights, (list, tuple)) and _is_one_matrix(weights)):
             weights = [weights]
-        # A cast to the layer's own type could round an id.
-        super().__init__(weights=weights, **({"autocast": False} | kwargs))
+        kwargs.setdefault("autocast", False)  # A cast to the layer's own type could round an id.
+        super().__init__(weights=weights, **kwargs)
         self.input_dim = arguments.integer("input_dim", input_dim)
         self.output_dim = arguments.integer("output_dim", output_dim)
         self.embeddings_initializer = initializers.get(embeddings_initializer)

@@ -27,8 +27,10 @@ class TimeDistributed(Layer):
     def __init__(self, layer: nn.Module, **kwargs: Any) -> None:
         if not isinstance(layer, nn.Module):
             raise TypeError(f"TimeDistributed takes a layer or a torch module, but got {layer!r}.")
-        is_ours = isinstance(layer, Layer)  # Then it casts its inputs itself.
-        super().__init__(**({"dtype": layer.dtype if is_ours else None, "autocast": not is_ours} | kwargs))
+        if isinstance(layer, Layer):  # It casts its inputs itself.
+            kwargs.setdefault("dtype", layer.dtype)
+            kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
         self.layer: Any = layer
 
     def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -53,7 +53,8 @@ class RNN(Layer):
     ) -> None:
         own_cell: Any = StackedRNNCells(cell) if isinstance(cell, (list, tuple)) else cell
         require_cell(own_cell)
-        super().__init__(**({"dtype": getattr(own_cell, "dtype", None)} | kwargs))
+        kwargs.setdefault("dtype", getattr(own_cell, "dtype", None))
+        super().__init__(**kwargs)
         self.cell: Any = own_cell
         if getattr(own_cell, "dtype", None) != self.dtype:
             own_cell.to(self.torch_dtype)

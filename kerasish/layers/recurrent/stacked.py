@@ -1,5 +1,6 @@
 """What makes a module a cell, and several cells as one."""
 
+import collections
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import tree
+from kerasish.layers import foreign
 from kerasish.layers.layer import Layer
+from kerasish.naming import snake_case
 from kerasish.registry import register
 from kerasish.tensors import Shape, to_tensor
 from kerasish.tree import Tree
@@ -73,7 +76,8 @@ class StackedRNNCells(Layer):
             raise ValueError("StackedRNNCells needs at least one cell.")
         for cell in cells:
             require_cell(cell)
-        super().__init__(**({"dtype": getattr(cells[0], "dtype", None)} | kwargs))
+        kwargs.setdefault("dtype", getattr(cells[0], "dtype", None))
+        super().__init__(**kwargs)
         self._length = len(cells)
         for position, cell in enumerate(cells):
             setattr(self, str(position), cell)
@@ -90,6 +94,18 @@ class StackedRNNCells(Layer):
     @property
     def output_size(self) -> Any:
         return getattr(self.cells[-1], "output_size", None) or as_list(self.state_size[-1])[0]
+
+    def file_groups(self) -> dict[str, list[Tensor]]:
+        """Return the weights by their paths in Keras's files, where a list's items are named by class."""
+        groups: dict[str, list[Tensor]] = {}
+        uses: collections.Counter[str] = collections.Counter()
+        for cell in self.cells:
+            stem = snake_case(type(cell).__name__)
+            name = f"cells/{stem}_{uses[stem]}" if uses[stem] else f"cells/{stem}"
+            uses[stem] += 1
+            for path, module in cell.named_modules(prefix=name):
+                groups[path.replace(".", "/")] = list(foreign.own_weights(module))
+        return groups
 
     def get_initial_state(self, batch_size: int) -> list[Any]:
         """Return each cell's initial state: a tensor, or a list where its `state_size` is one."""

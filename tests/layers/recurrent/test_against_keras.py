@@ -1,5 +1,6 @@
 """Odd settings of the recurrent layers, held to real Keras."""
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -132,3 +133,15 @@ def test_keras_configs_load(keras, make):
     ours = make(kerasish.layers)
     loaded = type(ours).from_config(without_policies(make(keras.layers).get_config()))
     assert without_policies(loaded.get_config()) == without_policies(ours.get_config())
+
+
+def test_stacked_cells_know_their_paths_in_a_file(keras, tmp_path):
+    case = Case(lambda L: L.RNN([L.GRUCell(2), minimal_cell(L), L.GRUCell(1)]), [STEPS])
+    case.model(keras).save_weights(tmp_path / "model.weights.h5")
+    groups = case.model().layers[1].cell.file_groups()
+    assert len(groups) == 4
+    with h5py.File(tmp_path / "model.weights.h5") as file:
+        for path, weights in groups.items():
+            assert [v.shape for v in file[f"layers/rnn/cell/{path}/vars"].values()] == [
+                w.shape for w in weights
+            ]
