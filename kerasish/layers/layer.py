@@ -338,7 +338,8 @@ class Layer(WeightedModule):
         output_shapes = method(**shapes) if len(signature.names) > 1 else method(*shapes.values())
         input_dtype = next(t.dtype for t in tree.flatten((args, kwargs)) if symbolic.is_symbolic(t))
         outputs = symbolic.specs_for(output_shapes, self.compute_output_dtype(input_dtype))
-        return probing.with_inferred_masks(self, args[0], outputs) if self.supports_masking else outputs
+        mask = self._call_signature.by_name(args, kwargs).get("mask")
+        return probing.with_inferred_masks(self, args[0], outputs, mask) if self.supports_masking else outputs
 
     def get_build_config(self) -> dict[str, Tree] | None:
         """Return the shapes that the layer was built for, as Keras's files hold them."""

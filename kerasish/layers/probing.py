@@ -53,15 +53,15 @@ def run_on_zeros(
     return operation(*args, **kwargs)
 
 
-def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree) -> Tree:
-    """Note on the output Specs the masks that the layer will give them."""
+def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree, mask: Tree = None) -> Tree:
+    """Note on the output Specs the masks that the layer will give them. `mask` is one given in the call."""
     specs = [leaf for leaf in tree.flatten(inputs) if isinstance(leaf, Spec)]
-    if layer.makes_mask or any(spec.mask_rank is not None for spec in specs):
-        zeros = tree.map_structure(
+    if layer.makes_mask or mask is not None or any(spec.mask_rank is not None for spec in specs):
+        zeros, mask = tree.map_structure(
             lambda leaf: leaf.zeros(2, 4, layer.device, placeholder=True) if isinstance(leaf, Spec) else leaf,
-            inputs,
+            (inputs, mask),
         )
-        masks = layer.compute_mask(zeros, masks_of(zeros))
+        masks = layer.compute_mask(zeros, masks_of(zeros) if mask is None else mask)
         for output, mask in zip(tree.flatten(outputs), tree.flatten(masks), strict=False):
             output.mask_rank = None if mask is None else mask.ndim
     return outputs
