@@ -104,7 +104,7 @@ def outputs_and_gradients(model, data, training):
     inputs = as_tensors(data, requires_grad=True)
     outputs = tree.flatten(model(inputs if len(inputs) > 1 else inputs[0], training=training))
     sources = [x for x in inputs if getattr(x, "requires_grad", False)] + [
-        w.value for w in model.trainable_weights
+        getattr(w, "value", w) for w in model.trainable_weights
     ]
     rng = np.random.default_rng(2)
     total = sum(
