@@ -98,7 +98,7 @@ class AlphaDropout(Dropout):
         if not training or self.rate == 0:
             return inputs
         keep = 1 - self.rate
-        gain = math.sqrt(keep / (1 + self.rate * _SELU_FLOOR**2))
+        gain = math.sqrt(keep / (1 + self.rate * _SELU_FLOOR * _SELU_FLOOR))
         above_floor = random.dropout(inputs - _SELU_FLOOR, self.rate, self.noise_shape, self.seed_generator)
         return (above_floor + _SELU_FLOOR) * gain
 

@@ -178,8 +178,9 @@ class BatchNormalization(_Affine):
         # A batch that is all padding says nothing about the data.
         step = (count.clamp(max=1) * (1 - self.momentum)).flatten().to(inputs.dtype)
         for moving, new in ((self.moving_mean, mean), (self.moving_variance, variance)):
-            # Through `data`, since the fused kernel keeps the mean for a backward pass that never reads it.
-            moving.data.lerp_(new.detach().flatten().to(inputs.dtype), step)
+            # Unseen by autograd, which holds the mean for a fused call's backward pass but never reads it.
+            target = moving if torch.compiler.is_compiling() else moving.data
+            target.lerp_(new.detach().flatten().to(inputs.dtype), step)
         outputs = ops.batch_normalization(x, mean, variance, self.axis, self.beta, self.gamma, self.epsilon)
         return outputs.to(inputs.dtype)
 
