@@ -6,6 +6,7 @@ from kerasish import (
     config,
     constraints,
     datasets,
+    gradients,
     initializers,
     layers,
     losses,
@@ -15,6 +16,7 @@ from kerasish import (
     optimizers,
     random,
     regularizers,
+    saving,
     utils,
 )
 from kerasish.layers import Input, Layer
