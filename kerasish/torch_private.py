@@ -1,5 +1,6 @@
 """Every use of torch's underscored API, so that a new torch release is checked in one place."""
 
+import ctypes
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -101,3 +102,8 @@ def has_global_hooks() -> bool:
 def has_gradient_hooks(weight: Tensor) -> bool:
     """Whether anything is hooked onto this weight's gradient."""
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def native_library() -> ctypes.CDLL:
+    """Return torch's compiled core, through which the symbols of its OpenMP library are found."""
+    return ctypes.CDLL(torch._C.__file__)
