@@ -49,6 +49,8 @@ class ArraySource(BatchSource):
         self._position = skip * self.batch_size
         if self._shuffle:
             self._order = shuffled_order(self.rows, seed)
+            for table in self._samples.tables:
+                table.prepare_to_gather(self._samples.float_dtype)
 
     def read(self, max_batches: int = 1) -> Block | None:
         start, size = self._position, self.batch_size

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kerasish.data.convert import TEXT_KINDS, plain_array
-from kerasish.data.table import Rows, Table
+from kerasish.data.table import Rows, Table, lies_by_columns
 
 Columns: TypeAlias = dict[str, list[str]]
 """The column names of each frame, under the expression that reaches it: {"x": ["age", "height"]}."""
@@ -37,6 +37,10 @@ class FrameTable(Table):
     @property
     def row_bytes(self) -> int:
         return self.shape[1] * max(4, self.dtype.itemsize)
+
+    def _is_slow_to_gather(self) -> bool:
+        # A frame that wraps one array gives a view of it. Any other gives its cells column by column.
+        return lies_by_columns(self.data.iloc[:2].to_numpy())
 
     def select(self, rows: Rows) -> np.ndarray:
         piece = self.data.iloc[rows]

@@ -1,6 +1,7 @@
 """Random access to the rows of one array, whichever library holds it, without converting all of it."""
 
 import math
+import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,25 @@ from torch import Tensor
 from kerasish.data.convert import TEXT_KINDS, block_leaf, plain_array
 
 Rows: TypeAlias = slice | np.ndarray
+MOST_COPIED_BYTES = 1 << 30
+_PIECE_BYTES = 1 << 20
+
+
+def lies_by_columns(array: np.ndarray | Tensor) -> bool:
+    """Tell whether each row's cells are scattered over memory that is known not to be a mapped file."""
+    if isinstance(array, Tensor):
+        if array.is_sparse or not array.untyped_storage().resizable():  # torch does not own the memory.
+            return False
+        strides = array.stride()
+    else:
+        owner: Any = array
+        while getattr(owner, "base", None) is not None:
+            owner = owner.base
+        if isinstance(getattr(owner, "obj", owner), mmap.mmap):
+            return False
+        strides = array.strides
+    across = [abs(stride) for stride, size in zip(strides[1:], array.shape[1:], strict=True) if size > 1]
+    return 0 < abs(strides[0]) < max(across, default=0)
 
 
 class Table:
@@ -17,6 +37,7 @@ class Table:
 
     index: Any = None  # pandas' row labels
     columns: list[str] | None = None
+    _by_rows: Tensor | None = None
 
     def __init__(self, data: Any, name: str) -> None:
         self.data = data
@@ -46,7 +67,24 @@ class Table:
 
     def take(self, rows: Rows, float_dtype: torch.dtype) -> Any:
         """Return some rows as they stand in a block."""
+        if self._by_rows is not None and not isinstance(rows, slice):
+            return self._by_rows.index_select(0, torch.from_numpy(rows).to(self._by_rows.device))
         return block_leaf(self.select(rows), float_dtype, self.name)
+
+    def _is_slow_to_gather(self) -> bool:
+        return isinstance(self.data, (np.ndarray, Tensor)) and lies_by_columns(self.data)
+
+    def prepare_to_gather(self, float_dtype: torch.dtype) -> None:
+        """Copy column-major data row by row, if that is affordable. It costs less than one shuffled pass."""
+        if self._by_rows is not None or self.is_text or not self._is_slow_to_gather():
+            return
+        first, count = self.take(slice(0, 1), float_dtype), self.shape[0]
+        if 0 < first.nbytes * count <= MOST_COPIED_BYTES:
+            by_rows, size = first.new_empty(self.shape), max(1, _PIECE_BYTES // first.nbytes)
+            for start in range(0, count, size):
+                rows = slice(start, min(start + size, count))
+                by_rows[rows] = self.take(rows, float_dtype)
+            self._by_rows = by_rows
 
 
 class TensorTable(Table):
