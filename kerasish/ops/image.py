@@ -8,10 +8,20 @@ from torch.nn import functional
 
 from kerasish import arguments
 from kerasish.ops import windows
-from kerasish.ops.dispatch import as_floats, operation
+from kerasish.ops.dispatch import Operand, as_floats, operation
 from kerasish.ops.windows import Sizes
+from kerasish.tensors import to_tensor
 
-_MODES = {"bilinear": "bilinear", "nearest": "nearest-exact", "bicubic": "bicubic"}
+# Keras's names, with torch's for the same thing.
+RESIZE_INTERPOLATIONS = {"bilinear": "bilinear", "nearest": "nearest-exact", "bicubic": "bicubic"}
+FILL_MODES = {
+    "constant": "zeros",
+    "nearest": "border",
+    "wrap": "border",
+    "reflect": "reflection",
+    "mirror": "reflection",
+}
+WARP_INTERPOLATIONS = ("bilinear", "nearest")
 
 
 def _batch(images: Tensor, data_format: str | None, rank: int = 2) -> Tensor:
@@ -69,7 +79,7 @@ def resize(
 
     Integer images keep their type.
     """
-    mode = _MODES[arguments.one_of("interpolation", interpolation, _MODES)]
+    mode = RESIZE_INTERPOLATIONS[arguments.one_of("interpolation", interpolation, RESIZE_INTERPOLATIONS)]
     arguments.one_of("fill_mode", fill_mode, ("constant",))
     if crop_to_aspect_ratio and pad_to_aspect_ratio:
         raise ValueError("Choose `crop_to_aspect_ratio` or `pad_to_aspect_ratio`, not both.")
@@ -87,11 +97,76 @@ def resize(
         x = functional.pad(x, (left, left, top, top), value=fill_value)
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     x = functional.interpolate(x, tuple(size), mode=mode, antialias=antialias and interpolation != "nearest")
-    if not images.is_floating_point():
-        limits = (
-            (0, 1)
-            if images.dtype is torch.bool
-            else (torch.iinfo(images.dtype).min, torch.iinfo(images.dtype).max)
-        )
+    return _like(images, _rounded_to(x, images.dtype), data_format)
+
+
+def _rounded_to(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if not dtype.is_floating_point:
+        limits = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         x = x.round().clamp(*map(float, limits))
-    return _like(images, x.to(images.dtype), data_format)
+    return x.to(dtype)
+
+
+@operation
+def affine_transform(
+    images: Tensor,
+    transform: Operand,
+    interpolation: str = "bilinear",
+    fill_mode: str = "constant",
+    fill_value: float = 0,
+    data_format: str | None = None,
+) -> Tensor:
+    """Warp images: the output at column x and row y is the input at (a0 x + a1 y + a2, b0 x + b1 y + b2) / k.
+
+    `transform` is [a0, a1, a2, b0, b1, b2, c0, c1], for all images or as one row for each, and
+    k = c0 x + c1 y + 1. Without the last two, k is 1. Integer images keep their type. Beyond the edge of
+    `a b c` lie `fill_value` ("constant"), `c c c` ("nearest"), `c b a` ("reflect"), `b a b` ("mirror") or
+    `a b c` ("wrap").
+
+    >>> affine_transform(torch.tensor([[[1], [2], [3]]]), [1, 0, 1, 0, 1, 0], fill_mode="wrap").tolist()
+    [[[2], [3], [1]]]
+    """
+    arguments.one_of("interpolation", interpolation, WARP_INTERPOLATIONS)
+    padding = FILL_MODES[arguments.one_of("fill_mode", fill_mode, FILL_MODES)]
+    batch = _batch(images, data_format)
+    batch = batch.to(torch.promote_types(batch.dtype, torch.float32))
+    x, y = _source_pixels(batch, to_tensor(transform, batch.dtype, batch.device))
+    if interpolation == "nearest":  # Ties are settled here, while they are still exact.
+        x, y = x.round(), y.round()
+    if fill_mode == "wrap":
+        x, y = x % batch.shape[3], y % batch.shape[2]
+        batch = functional.pad(batch, (0, 1, 0, 1), mode="circular")
+    # The kernel's coordinates run from -1 to 1, and it reflects there: at the outer pixels' centres or edges.
+    at_centres = fill_mode == "mirror"
+    grid = [
+        place * (2 / max(size - 1, 1)) - 1 if at_centres else place * (2 / size) + (1 / size - 1)
+        for place, size in ((x, batch.shape[3]), (y, batch.shape[2]))
+    ]
+    fill = fill_value if fill_mode == "constant" else 0  # The kernel fills with zeros only.
+    warped = functional.grid_sample(
+        batch - fill if fill else batch,
+        torch.stack(grid, 1).movedim(1, -1),
+        interpolation,
+        padding,
+        at_centres,
+    )
+    return _like(images, _rounded_to(warped + fill if fill else warped, images.dtype), data_format)
+
+
+def _source_pixels(batch: Tensor, transform: Tensor) -> tuple[Tensor, Tensor]:
+    """The column and the row that each output pixel reads, both of shape (images, height, width)."""
+    count, _, height, width = batch.shape
+    fits_batch = transform.ndim == 1 or (transform.ndim == 2 and transform.shape[0] in (count, 1))
+    if not fits_batch or transform.shape[-1] not in (6, 8):
+        raise ValueError(
+            f"`transform` must hold 8 numbers (or the first 6), once or for each of the {count} images, "
+            f"but has shape {tuple(transform.shape)}."
+        )
+    a0, a1, a2, b0, b1, b2, *c = transform.expand(count, -1)[..., None, None].unbind(1)
+    columns = torch.arange(width, dtype=batch.dtype, device=batch.device)
+    rows = torch.arange(height, dtype=batch.dtype, device=batch.device)[:, None]
+    x, y = a0 * columns + a2.addcmul(a1, rows), b0 * columns + b2.addcmul(b1, rows)
+    if not c:
+        return x, y
+    k = c[0] * columns + (c[1] * rows + 1)
+    return x / k, y / k

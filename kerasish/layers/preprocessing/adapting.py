@@ -1,0 +1,65 @@
+"""What the layers share that learn their state from data with `adapt`."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerasish import arguments
+from kerasish.data import PyDataset, open_source
+from kerasish.layers.calling import context
+from kerasish.layers.layer import Layer
+
+
+class Adaptable(Layer):
+    """A layer that is useless until it has state. A model refuses to run it so; a direct call warns."""
+
+    _lacks: ClassVar[str]
+
+    def _has_state(self) -> bool:
+        raise NotImplementedError
+
+    def _complaint(self) -> str:
+        return f"Layer '{self.name}' ({type(self).__name__}) has no {self._lacks}"
+
+    def check_ready(self) -> None:
+        if not self._has_state():
+            raise ValueError(self._complaint())
+
+    def _warn_unless_ready(self) -> None:
+        """No error, since a direct call may only be meant to build a model whose weights are loaded next."""
+        if not torch.compiler.is_compiling() and context.probed_buffers is None and not self._has_state():
+            warnings.warn(self._complaint(), stacklevel=1)
+
+
+def inputs_in(data: Any, batch_size: int | None, steps: int | None) -> Iterator[Tensor | np.ndarray]:
+    """Yield the inputs of anything that `fit` takes, piece by piece, with floats as float64."""
+    steps = None if steps is None else arguments.integer("steps", steps)
+    if isinstance(data, PyDataset) and data.num_batches is None and steps is None:
+        raise ValueError(f"This {type(data).__name__} has no end, so `adapt` needs `steps`.")
+    if isinstance(data, Iterator):  # Such as the lines of a file.
+        data = ([item] if isinstance(item, (str, bytes)) else item for item in data)
+    source = open_source(data, batch_size=batch_size, float_dtype=torch.float64, input_count=1)
+    with contextlib.closing(source):
+        source.peek()  # Refuses an empty stream.
+        source.start_pass(0)
+        if source.at_hand and steps is None:
+            blocks = (block for _, block in source.scan())
+        else:
+            blocks = (block for block in itertools.islice(iter(source.read, None), steps))
+        first_row = 0
+        for block in blocks:
+            if not isinstance(block.x, (Tensor, np.ndarray)):
+                raise TypeError(
+                    f"`adapt` takes the data of one input, but got a {type(block.x).__name__} of them. "
+                    "Pass the one that goes to this layer."
+                )
+            if (fault := source.find_non_finite(block, "x", first_row)) is not None:
+                raise ValueError(f"The data for `adapt` has {fault}. Drop or fill in such values.")
+            first_row += block.rows
+            yield block.x

@@ -1,0 +1,168 @@
+"""From sentences to token indices or counts."""
+
+import itertools
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerasish import arguments
+from kerasish.layers.preprocessing.categories import TextLookup
+from kerasish.layers.preprocessing.vocabulary import NO_TOKEN
+from kerasish.registry import register
+from kerasish.tensors import Shape
+
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_PUNCTUATION = string.punctuation.encode()
+# The arguments of `bytes.translate`.
+_STANDARDIZATIONS = {
+    "lower_and_strip_punctuation": (_LOWER, _PUNCTUATION),
+    "lower": (_LOWER, b""),
+    "strip_punctuation": (None, _PUNCTUATION),
+}
+
+
+@register("layers")
+class TextVectorization(TextLookup):
+    """Cleans texts, splits them into tokens, and looks those up. Index 0 is padding, and 1 is unknown.
+
+    The inputs are strings of shape (batch,) or (batch, 1). As in Keras, the built-in rules know only ASCII's
+    capitals, punctuation and whitespace.
+
+    Args:
+        max_tokens: The most indices, the special ones included.
+        standardize: "lower_and_strip_punctuation", "lower", "strip_punctuation", None, or a function from a
+            NumPy array of strings to as many strings.
+        split: "whitespace", "character", a function from such an array to a list of tokens for each string,
+            or None if the inputs are tokens already.
+        ngrams: Use runs of up to so many tokens, or of the lengths in a tuple.
+        output_mode: "int" or "one_hot" for each token; "multi_hot", "count" or "tf_idf" for each text.
+        output_sequence_length: For "int", the length to cut or pad to. By default the batch's longest.
+        pad_to_max_tokens: Whether counts have `max_tokens` columns however short the vocabulary is.
+        vocabulary: The tokens, or the path of a file with one a line. Otherwise call `adapt`.
+        idf_weights: For "tf_idf", a weight for each token of `vocabulary`.
+        encoding: That of bytes among the inputs, and of a vocabulary file.
+
+    >>> layer = TextVectorization()
+    >>> layer.adapt(["The cat sat.", "The end"])
+    >>> layer(["the cat ran", "The"]).tolist()
+    [[2, 5, 1], [2, 0, 0]]
+    """
+
+    mask_token = ""
+    oov_token = "[UNK]"
+
+    def __init__(
+        self,
+        max_tokens: int | None = None,
+        standardize: str | Callable[[np.ndarray], Any] | None = "lower_and_strip_punctuation",
+        split: str | Callable[[np.ndarray], Any] | None = "whitespace",
+        ngrams: int | Sequence[int] | None = None,
+        output_mode: str = "int",
+        output_sequence_length: int | None = None,
+        pad_to_max_tokens: bool = False,
+        vocabulary: Any = None,
+        idf_weights: Any = None,
+        *,
+        encoding: str = "utf-8",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not callable(standardize):
+            arguments.one_of("standardize", standardize, (*_STANDARDIZATIONS, None))
+        if not callable(split):
+            arguments.one_of("split", split, ("whitespace", "character", None))
+        if isinstance(ngrams, Sequence):
+            ngrams = arguments.integers("ngrams", ngrams, max(len(ngrams), 1))
+        elif ngrams is not None:
+            ngrams = arguments.integer("ngrams", ngrams)
+        if output_sequence_length is not None:
+            output_sequence_length = arguments.integer("output_sequence_length", output_sequence_length)
+            if output_mode != "int":
+                raise ValueError(
+                    f"`output_sequence_length` needs output_mode='int', but got {output_mode!r}."
+                )
+        self.standardize, self.split, self.ngrams, self.encoding = standardize, split, ngrams, encoding
+        self.output_sequence_length = output_sequence_length
+        self._configure(max_tokens, output_mode, pad_to_max_tokens, vocabulary, idf_weights)
+
+    def _rows(self, shape: Shape) -> Shape:
+        """The axes of the inputs that remain, with a list of tokens at each place."""
+        if self.split is not None and len(shape) > 1 and shape[-1] not in (1, None):
+            raise ValueError(
+                f"Layer '{self.name}' (TextVectorization) expects one text a row, in shape (batch,) or "
+                f"(batch, 1), but got shape {shape}. For inputs that are tokens already, pass `split=None`."
+            )
+        return shape[:-1] if len(shape) > 1 else shape
+
+    def _by_user(self, function: Callable[[np.ndarray], Any], keys: list[bytes], name: str) -> Any:
+        results = function(np.array([key.decode() for key in keys], str))
+        if len(results) != len(keys) or (
+            name == "split" and any(isinstance(r, (str, bytes)) for r in results)
+        ):
+            each = "a list of tokens" if name == "split" else "a string"
+            raise ValueError(
+                f"`{name}` gets an array of {len(keys)} strings, and must return {each} for each."
+            )
+        return results
+
+    def _documents(self, piece: Tensor | np.ndarray) -> list[list[bytes]]:
+        self._rows(np.shape(piece))
+        texts = self._keys(piece)
+        if callable(self.standardize):
+            texts = self._keys(np.array(self._by_user(self.standardize, texts, "standardize"), object))
+        elif self.standardize is not None:
+            table, dropped = _STANDARDIZATIONS[self.standardize]
+            texts = [text.translate(table, dropped) for text in texts]
+        if self.split == "whitespace":
+            documents = [text.split() for text in texts]
+        elif self.split == "character":
+            documents = [list(map(str.encode, text.decode())) for text in texts]
+        elif callable(self.split):
+            documents = [
+                self._keys(np.array(row, object)) for row in self._by_user(self.split, texts, "split")
+            ]
+        else:
+            size = piece.shape[-1] if piece.ndim > 1 else 1
+            documents = [texts[start : start + size] for start in range(0, len(texts), size)]
+        return documents if self.ngrams is None else list(map(self._runs, documents))
+
+    def _runs(self, tokens: list[bytes]) -> list[bytes]:
+        runs: list[bytes] = []
+        for length in self.ngrams if isinstance(self.ngrams, Sequence) else range(1, (self.ngrams or 1) + 1):
+            shifted = (tokens[start:] for start in range(length))
+            runs += tokens if length == 1 else map(b" ".join, zip(*shifted, strict=False))
+        return runs
+
+    def _token_shape(self, shape: Shape, length: int | None) -> Shape:
+        """The shape of the indices, given the length of the longest row."""
+        is_one_token = self.split is None and self.ngrams is None and len(shape) <= 1
+        if is_one_token and self.output_mode == "int" and self.output_sequence_length is None:
+            return shape
+        return (*self._rows(shape), self.output_sequence_length or length)
+
+    def call(self, inputs: np.ndarray) -> Tensor:
+        documents, limit = self._documents(inputs), self.output_sequence_length
+        if limit is not None:
+            documents = [tokens[:limit] for tokens in documents]
+        lengths = np.fromiter(map(len, documents), np.int64, len(documents))
+        # A batch of empty texts still has a step, since most layers cannot take none.
+        length = limit or int(lengths.max(initial=1))
+        indices = np.full((len(documents), length), 0 if self.output_mode == "int" else NO_TOKEN, np.int64)
+        indices[np.arange(length) < lengths[:, None]] = self._indices(
+            itertools.chain.from_iterable(documents)
+        )
+        shape: Any = self._token_shape(inputs.shape, length)
+        if self.output_mode == "one_hot" and self.split is not None:
+            shape = (*shape, 1)  # Keeps the axis of the tokens even where the longest text has one.
+        return self._output(torch.from_numpy(indices.reshape(shape)).to(self.device))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        self.require_rank(input_shape)
+        length = None
+        if self.split is None and self.ngrams is None:
+            length = input_shape[-1] if len(input_shape) > 1 else 1
+        return super().compute_output_shape(self._token_shape(tuple(input_shape), length))
