@@ -12,6 +12,7 @@ from torch import Tensor
 from kerasish import arguments
 from kerasish.layers.preprocessing.categories import TextLookup
 from kerasish.layers.preprocessing.vocabulary import NO_TOKEN
+from kerasish.layers.weighted import WeightedModule
 from kerasish.registry import register
 from kerasish.tensors import Shape
 
@@ -23,6 +24,15 @@ _STANDARDIZATIONS = {
     "lower": (_LOWER, b""),
     "strip_punctuation": (None, _PUNCTUATION),
 }
+
+
+class _SecondCopy(WeightedModule):
+    """Keras's layer holds a StringLookup, and so wants to find the idf weights in a file twice."""
+
+    stored: dict[str, Any]
+
+    def save_own_variables(self, store: dict[str, Any]) -> None:
+        store.update(self.stored)
 
 
 @register("layers")
@@ -87,7 +97,14 @@ class TextVectorization(TextLookup):
                 )
         self.standardize, self.split, self.ngrams, self.encoding = standardize, split, ngrams, encoding
         self.output_sequence_length = output_sequence_length
+        self._lookup_layer = _SecondCopy(name=f"{self.name}_lookup") if output_mode == "tf_idf" else None
         self._configure(max_tokens, output_mode, pad_to_max_tokens, vocabulary, idf_weights)
+
+    def _keep_idf(self, weights: list[float] | None) -> None:
+        super()._keep_idf(weights)
+        if self._lookup_layer is not None:
+            self._lookup_layer.stored = {}
+            self.save_own_variables(self._lookup_layer.stored)
 
     def _rows(self, shape: Shape) -> Shape:
         """The axes of the inputs that remain, with a list of tokens at each place."""

@@ -81,6 +81,14 @@ def test_adapt_takes_every_kind_of_text(wrap):
     assert adapted(wrap(CORPUS)).get_vocabulary() == FROM_KERAS[0][1]
 
 
+def test_idf_weights_are_stored_in_both_places_where_keras_looks():
+    layer, outer, inner = adapted(output_mode="tf_idf", max_tokens=20, pad_to_max_tokens=True), {}, {}
+    layer.save_own_variables(outer)
+    layer._lookup_layer.save_own_variables(inner)
+    assert outer["idf_weights"].shape == (20,)
+    assert_close(inner, outer, 0)
+
+
 def test_a_text_model_learns():
     stack = [
         layers.Embedding(13, 4, mask_zero=True),
