@@ -1,9 +1,10 @@
 """Default names for objects, and suggestions for misspelt ones."""
 
 import collections
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _uses: collections.Counter[str] = collections.Counter()
 
@@ -23,6 +24,17 @@ def unique_name(class_name: str) -> str:
 def reset_names() -> None:
     """Start the numbering of default names again."""
     _uses.clear()
+
+
+@contextlib.contextmanager
+def keeping_numbers() -> Iterator[None]:
+    """Give back the default names that are taken inside a `with` block."""
+    before = _uses.copy()
+    try:
+        yield
+    finally:
+        _uses.clear()
+        _uses.update(before)
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -4,16 +4,18 @@ import collections
 import contextlib
 import contextvars
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 
+from kerasish import keras_only, torch_names
 from kerasish.naming import suggestion
-from kerasish.tensors import dtype_name, to_numpy, to_tensor
+from kerasish.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
 
 Named = TypeVar("Named", bound=Callable[..., Any])
 
@@ -88,6 +90,10 @@ def lookup(family: str, name: str) -> Any:
     """Return the class or function with this name. Case and underscores matter only to break a tie."""
     if (custom := _custom(name)) is not None:
         return custom
+    return _builtin(family, name)
+
+
+def _builtin(family: str, name: str) -> Any:
     known = _families.get(family, {})
     if name in known:
         return known[name]
@@ -121,10 +127,35 @@ class Record(dict[str, Any]):
 
 def _record(source: Any, class_name: str, config: Any, registered_name: str | None) -> Record:
     family = _family_of.get(source)
-    module = f"keras.{family}" if family else source.__module__
+    module = (
+        getattr(source, "keras_module", f"keras.{family}") if family else getattr(source, "__module__", "")
+    )
     record = Record(module=module, class_name=class_name, config=config, registered_name=registered_name)
     record.source = source
     return record
+
+
+@dataclasses.dataclass
+class Session:
+    """One config being written or read. A layer that occurs twice in it is one object."""
+
+    shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # Each object with its record, the innermost first.
+    objects: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
+
+
+_sessions: contextvars.ContextVar[Mapping[str, Session] | None] = contextvars.ContextVar("open", default=None)
+
+
+@contextlib.contextmanager
+def session(direction: Literal["write", "read"]) -> Iterator[Session]:
+    """Join the session that is open, or open one."""
+    current = {direction: Session(), **(_sessions.get() or {})}
+    token = _sessions.set(current)
+    try:
+        yield current[direction]
+    finally:
+        _sessions.reset(token)
 
 
 def serialize(value: Any) -> Any:
@@ -146,6 +177,8 @@ def serialize(value: Any) -> Any:
     if isinstance(value, slice):
         bounds = {"start": value.start, "stop": value.stop, "step": value.step}
         return {"class_name": "__slice__", "config": serialize(bounds)}
+    if isinstance(value, bytes):
+        return {"class_name": "__bytes__", "config": {"value": value.decode()}}
     if value is Ellipsis:
         return {"class_name": "__ellipsis__", "config": {}}
     return _serialize_object(value)
@@ -153,11 +186,14 @@ def serialize(value: Any) -> Any:
 
 def _serialize_object(value: Any) -> Any:
     kind = type(value)
-    if hasattr(kind, "get_config"):
-        name = None if kind in _family_of else get_registered_name(kind)
-        return _record(kind, kind.__name__, serialize(value.get_config()), name)
-    if isinstance(value, torch.nn.Module):
-        return _record(value, "__torch_module__", kind.__name__, get_registered_name(kind))
+    if hasattr(kind, "get_config") or isinstance(value, torch.nn.Module):
+        with session("write") as written:
+            record = _instance_record(value) if hasattr(kind, "get_config") else _torch_record(value)
+            written.objects.append((value, record))
+            first = written.shared.setdefault(id(value), record)
+        if first is not record and isinstance(value, torch.nn.Module):
+            first["shared_object_id"] = record["shared_object_id"] = id(value)
+        return record
     if not callable(value):
         raise TypeError(
             f"Cannot describe {value!r} in a config. Give the class that takes it a `get_config` "
@@ -165,15 +201,61 @@ def _serialize_object(value: Any) -> Any:
         )
     if _family_of.get(value) in ("activations", "losses", "metrics"):
         return value.__name__
-    return _record(value, "function", get_registered_name(value), "function")
+    return function_record(value)
+
+
+def function_record(function: Callable[..., Any]) -> Record:
+    """Describe a function by its name."""
+    if (name := torch_names.NAME_OF.get(id(function))) is not None:
+        return Record(module="torch", class_name="function", config=name, registered_name=name)
+    name = get_registered_name(function)
+    record = _record(function, "function", name, name)
+    with session("write") as written:
+        written.objects.append((function, record))
+    return record
+
+
+def _instance_record(value: Any) -> Record:
+    kind = type(value)
+    name = None if kind in _family_of else get_registered_name(kind)
+    record = _record(kind, kind.__name__, serialize(value.get_config()), name)
+    for key, default in (("activity_regularizer", None), ("trainable", True)):
+        if name is None and key in record["config"] and record["config"][key] is default:
+            del record["config"][key]  # Some of Keras's layers do not take these two.
+    if shapes := getattr(value, "get_build_config", dict)():
+        record["build_config"] = serialize(shapes)
+    return record
+
+
+def _torch_record(module: torch.nn.Module) -> Record:
+    record = _record(module, "__torch_module__", type(module).__name__, get_registered_name(type(module)))
+    record.update({key: vars(module)[key] for key in ("name", "trainable") if key in vars(module)})
+    types = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
+    record.update(
+        settings=_torch_settings(module), dtype=dtype_name(types.pop()) if len(types) == 1 else None
+    )
+    return record
+
+
+def _torch_settings(module: torch.nn.Module) -> str | None:
+    """What sets one of torch's own modules apart from others of its class, such as a Dropout's rate."""
+    is_lazy = any(map(torch.nn.parameter.is_lazy, module.parameters()))
+    return module.extra_repr() if type(module).__module__.startswith("torch.") and not is_lazy else None
+
+
+def _array(values: Any, dtype: str) -> np.ndarray:
+    """A type's name can declare any size for an element, so only those of numbers are taken at their word."""
+    kind = "U" if dtype == "string" else np.dtype(dtype).kind
+    return np.array(values, dtype if kind in "biufc" else "U" if kind == "U" else object)
 
 
 _TAGGED: dict[str, Callable[[Any], Any]] = {
-    "__numpy__": lambda config: np.array(config["value"], config["dtype"]),
+    "__numpy__": lambda config: _array(config["value"], config["dtype"]),
     "__tensor__": lambda config: to_tensor(config["value"], config["dtype"]),
     "__slice__": lambda config: slice(config["start"], config["stop"], config["step"]),
     "__ellipsis__": lambda config: Ellipsis,
-    "__tuple__": lambda config: tuple(deserialize(config)),
+    "__tuple__": lambda config: tuple(deserialize(config["value"] if isinstance(config, dict) else config)),
+    "__bytes__": lambda config: config["value"].encode(),
 }
 
 
@@ -186,8 +268,14 @@ def deserialize(data: Any, custom_objects: Mapping[str, Any] | None = None, fami
         return data
     if "class_name" not in data or "config" not in data:
         return {key: deserialize(item, custom_objects, family) for key, item in data.items()}
-    with custom_object_scope(custom_objects):
-        return _deserialize_record(data, family)
+    with custom_object_scope(custom_objects), session("read") as read:
+        made = read.shared.get(data.get("shared_object_id"))
+        if made is None:
+            made = _deserialize_record(data, family)
+            read.objects.append((made, data))
+        if data.get("shared_object_id") is not None and isinstance(made, torch.nn.Module):
+            read.shared[data["shared_object_id"]] = made
+        return made
 
 
 def _deserialize_record(record: dict[str, Any], family: str) -> Any:
@@ -202,29 +290,54 @@ def _deserialize_record(record: dict[str, Any], family: str) -> Any:
             "This config holds a lambda as bytecode, which is never run. Rebuild the model in code "
             "and call `load_weights`, or save it again with a named function."
         )
-    if class_name == "function":
-        return source or _custom(config, config.rpartition(">")[2]) or lookup(family, config)
     if class_name == "__torch_module__":
-        return _torch_module(
-            source if source is not None else _custom(record["registered_name"], config), config
-        )
-    found = source or _custom(record.get("registered_name"), class_name)
-    if found is None and record.get("registered_name") and not module.startswith("keras"):
-        # A user's class must not be taken for the built-in that happens to share its name.
-        raise ValueError(
-            f"Unknown class {class_name!r}. Pass it in `custom_objects` or decorate it with "
-            "`register_keras_serializable()`."
-        )
-    return (found or lookup(family, class_name)).from_config(config)
+        return _torch_module(record, source)
+    # A user's class or function must not be taken for the built-in that happens to share its name.
+    is_builtin_record = module.partition(".")[0] in ("keras", "kerasish")
+    if class_name == "function":
+        return source or _function(config, family, is_builtin_record or module in ("", "builtins"))
+    if is_builtin_record and class_name in _families["models"]:
+        family = "models"
+    found = source or (_families[family].get(class_name) if is_builtin_record else None)
+    found = found or _custom(record.get("registered_name"), class_name)
+    if found is None and record.get("registered_name") and not is_builtin_record:
+        raise _unknown("class", class_name)
+    return (found or _builtin(family, class_name)).from_config(keras_only.with_plain_dtype(config))
 
 
-def _torch_module(template: Any, name: str) -> torch.nn.Module:
+def _unknown(kind: str, name: str) -> ValueError:
+    return ValueError(
+        f"Unknown {kind} {name!r}. Pass it in `custom_objects` or decorate it with "
+        "`register_keras_serializable()`."
+    )
+
+
+def _function(name: str, family: str, may_be_builtin: bool) -> Any:
+    found = torch_names.FUNCTIONS.get(name) or _custom(name, name.rpartition(">")[2])
+    if found is None and may_be_builtin:
+        found = _builtin(family, name)
+    # A Lambda could call a layer's constructor with arguments of the file's choosing.
+    if found is None or (inspect.isclass(found) and issubclass(found, torch.nn.Module) and is_builtin(found)):
+        raise _unknown("function", name)
+    return found
+
+
+def _torch_module(record: dict[str, Any], source: Any) -> torch.nn.Module:
+    kind, name = record["config"], record.get("name")
+    template = source if source is not None else _custom(name, record["registered_name"], kind)
+    mend = (
+        f"Pass `custom_objects={{{name or kind!r}: ...}}` with an instance of it, or a function without "
+        "arguments that makes one."
+    )
+    wanted = f"{kind}({record.get('settings') or ''})"
     if template is None:
-        raise ValueError(
-            f"This model holds the torch module {name!r}. Pass `custom_objects={{{name!r}: ...}}` with an "
-            "instance of it, or a function without arguments that makes one."
-        )
-    return copy.deepcopy(template) if isinstance(template, torch.nn.Module) else template()
+        raise ValueError(f"This model holds the torch module {wanted}. {mend}")
+    module = copy.deepcopy(template) if isinstance(template, torch.nn.Module) else template()
+    settings = _torch_settings(module)
+    if None not in (settings, record.get("settings")) and wanted != f"{type(module).__name__}({settings})":
+        raise ValueError(f"This model holds the torch module {wanted}, but was given {module}. {mend}")
+    vars(module).update({key: record[key] for key in ("name", "trainable") if key in record})
+    return module.to(torch_dtype(record["dtype"])) if record.get("dtype") else module
 
 
 @functools.cache
@@ -277,4 +390,5 @@ class Configurable:
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         """Make an object from what `get_config` returned."""
-        return cls(**deserialize(config))
+        with session("read"):
+            return cls(**deserialize(keras_only.without_inert(cls, config)))

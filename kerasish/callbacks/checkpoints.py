@@ -1,5 +1,6 @@
 """Callbacks that save the model while it trains."""
 
+import contextlib
 import os
 import re
 import string
@@ -21,7 +22,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
     `initial_value_threshold` and every model that this callback has saved, in an earlier `fit` too.
     """
 
-    state_attributes = (*PeriodicCallback.state_attributes, "best", "_epoch")
+    state_attributes = (*PeriodicCallback.state_attributes, "best", "_epoch", "_identity")
 
     def __init__(
         self,
@@ -42,6 +43,9 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         self.save_freq = frequency("save_freq", save_freq)
         self.best = None if initial_value_threshold is None else float(initial_value_threshold)
         self._epoch, self._has_saved = 0, False
+        # Files note the best value under this name, which a backup hands on to the callback that resumes.
+        self._identity = os.urandom(8).hex()
+        self.file_notes: dict[str, float | None] = {}
         ending = ".weights.h5" if save_weights_only else ".keras"
         if not self.filepath.endswith(ending):
             raise ValueError(
@@ -78,6 +82,9 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         # The file on disk may be younger, and better, than the backup.
         own = self.best if self._has_saved else None
         super().set_state(state)
+        if own is None and self.save_best_only and os.path.isfile(self.filepath):
+            with contextlib.suppress(ValueError):  # A damaged file is not worth keeping.
+                own = self.model.notes_in(self.filepath).get(self._identity)
         if own is not None and self.save_best_only and self._improves(own, self.best):
             self.best = own
 
@@ -113,7 +120,11 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
                 raise missing_log(self, name, logs)
         path = self.filepath.format_map({**logs, "epoch": epoch + 1})
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        (self.model.save_weights if self.save_weights_only else self.model.save)(path)
+        self.file_notes = {self._identity: best}
+        try:
+            (self.model.save_weights if self.save_weights_only else self.model.save)(path)
+        finally:
+            self.file_notes = {}
         self.best, self._has_saved = best, True
         self._say(epoch, f"{reason}saved {path}.")
 

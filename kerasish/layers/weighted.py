@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import config, constraints, initializers, regularizers, tree
-from kerasish.layers import foreign
+from kerasish.layers import allocation, foreign
 from kerasish.naming import unique_name
 from kerasish.registry import Configurable, is_builtin
 from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
@@ -73,6 +73,7 @@ class WeightedModule(Configurable, nn.Module):
         axes from the outermost in memory to the innermost, for kernels that prefer a layout.
         """
         sizes = self._weight_shape(shape, name)
+        allocation.claim(self.name, sizes)
         kind = self.torch_dtype if dtype is None else torch_dtype(dtype)
         if initializer is None:
             initializer = "glorot_uniform" if kind.is_floating_point else "zeros"
@@ -84,9 +85,10 @@ class WeightedModule(Configurable, nn.Module):
                 value, trainable, name or f"variable_{len(self._parameters) + len(self._buffers)}"
             )
             weight.path = f"{self.name}/{weight.name}"
-            if not isinstance(initializer, (np.ndarray, Tensor)):
-                initializer = initializers.get(initializer)(sizes, dtype=dtype_name(kind))
-            weight.assign(initializer)
+            if isinstance(initializer, (np.ndarray, Tensor)):
+                weight.assign(initializer)
+            elif not allocation.defer(weight, initializer := initializers.get(initializer)):
+                weight.assign(initializer(sizes, dtype=dtype_name(kind)))
         weight.regularizer = regularizers.get(regularizer)
         weight.constraint = constraints.get(constraint)
         weight.trainable = weight.trainable and self._trainable

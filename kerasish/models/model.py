@@ -15,13 +15,13 @@ from kerasish.layers.symbolic import KerasTensor, Node
 from kerasish.models import inputs as declared
 from kerasish.models import summary
 from kerasish.models.graph import Graph, is_input
+from kerasish.models.persistence import Persistence
 from kerasish.naming import suggestion
 from kerasish.registry import is_builtin, register
-from kerasish.training.loops import Loops
 from kerasish.tree import Tree
 
 
-class Model(Loops):
+class Model(Persistence):
     """Layers with `compile`, `fit`, `evaluate` and `predict`.
 
     Either pass the symbolic `inputs` and `outputs` of a graph, or subclass it and write `call`.
@@ -271,6 +271,8 @@ class Model(Loops):
 @register("models")
 class Functional(Model):
     """What `Model(inputs, outputs)` returns."""
+
+    keras_module = "keras.src.models.functional"
 
 
 def _unwrapped(tensors: Tree) -> Tree:

@@ -1,14 +1,15 @@
 """A model that is a plain stack of layers."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
-from kerasish import tree
+from kerasish import registry, tree
 from kerasish.layers import calling, symbolic
 from kerasish.layers.input import Input, InputLayer
 from kerasish.layers.symbolic import KerasTensor
+from kerasish.models import graph_config
 from kerasish.models.graph import is_input
 from kerasish.models.model import Model
 from kerasish.registry import register
@@ -27,6 +28,8 @@ class Sequential(Model):
     >>> model.count_params()
     25450
     """
+
+    keras_module = "keras"
 
     def __init__(
         self,
@@ -120,6 +123,26 @@ class Sequential(Model):
         for layer in self.layers:
             inputs = layer(inputs)
         return inputs
+
+    def _structure_config(self, given: dict[str, Any]) -> dict[str, Any] | None:
+        if given.pop("layers", None) is None and not self._passes_arguments_on():
+            return None
+        config = {"dtype": self.dtype, "layers": registry.serialize(self.layers)}
+        if self._stages and self._checks_shapes:
+            config["layers"].insert(0, graph_config.input_record(self._stages[0].node.operation, self))
+        elif self._stages:
+            config["build_input_shape"] = self.input_shape
+        return config
+
+    @classmethod
+    def _from_structure(cls, config: dict[str, Any]) -> Self | None:
+        if "layers" not in config:
+            return None
+        shape = config.pop("build_input_shape", None)
+        model = cls._holding({"layers": registry.deserialize(config.pop("layers"))}, config)
+        if shape is not None and not model.built:
+            model.build(calling.map_shapes(tuple, shape))
+        return model
 
 
 def _declared_input(layer: nn.Module) -> list[KerasTensor]:

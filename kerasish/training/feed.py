@@ -35,6 +35,8 @@ class RunState:
     metric_values: list[Tensor] | None = None
     # The callbacks of the running `fit`.
     callbacks: Any = None
+    # How the running `fit` cuts its data into steps. A backup's position means nothing under another.
+    data_setup: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def current_random_state(self, device: torch.device) -> dict[str, Tensor] | None:
         """Return the state to save: the live one during `fit`, otherwise the one that training left."""

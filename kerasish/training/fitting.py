@@ -1,8 +1,8 @@
 """One call of `fit`."""
 
 import contextlib
+import sys
 from collections.abc import Container, Iterator
-from typing import Any
 
 from kerasish.callbacks import CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
@@ -10,6 +10,7 @@ from kerasish.training.checks import DataChecks, Divergence, FiniteGuard, on_dev
 from kerasish.training.feed import Feed, RunState
 from kerasish.training.inference import Evaluation, epoch_logs
 from kerasish.training.steps import Steps
+from kerasish.training.trainer import Trainer
 
 
 class Fitting:
@@ -26,8 +27,7 @@ class Fitting:
     ) -> None:
         self.model, self.run, self.feed, self.checks = model, run, feed, checks
         self.callbacks, self.verbose = callbacks, verbose
-        self._group_size = 1
-        self._step_logs: dict[str, Any] | None = None
+        self.trainer = Trainer(model, feed.source.peek())
 
     def all_epochs(self, epochs: int, validation: Evaluation | None, validated: Container[int]) -> None:
         model, run = self.model, self.run
@@ -36,6 +36,13 @@ class Fitting:
             run.position = self.feed.position = loaded
         logs: Logs = {}
         run.callbacks = self.callbacks
+        source = self.feed.source
+        run.data_setup = {
+            "rows": source.rows if source.at_hand else None,
+            "batch_size": source.batch_size,
+            "steps_per_epoch": self.feed.steps,
+            "shuffle": getattr(source, "_shuffle", None),
+        }
         try:
             self.callbacks.on_train_begin()
             self.feed.position = run.position  # A backup may have moved it.
@@ -84,20 +91,20 @@ class Fitting:
             for variable, value in zip(variables, self.run.metric_values or (), strict=False):
                 variable.data = value.to(variable.device)
             bar.advance(position.step)
-        is_watched = self.callbacks.watches_batches("train")
-        steps_per_hook = model._required_compiled().arguments["steps_per_execution"]
-        since_hook = 0
+        is_watched, trainer, compiled = self.callbacks.watches_batches("train"), self.trainer, model._required_compiled()
+        steps_per_hook, since_hook = compiled.arguments["steps_per_execution"], 0
+        compiled.steps.renew()
+        trainer.look_again()
         while not model.stop_training:
-            block = self.feed.read(
-                min(self._group_size, steps_per_hook - since_hook) if is_watched else self._group_size
-            )
+            block = self.feed.read(min(trainer.group_size, steps_per_hook - since_hook if is_watched else sys.maxsize))
             if block is None:
                 break
             self.checks.check_streamed(block, position.step - block.batches)
             if is_watched and since_hook == 0:
                 self.callbacks.on_train_batch_begin(position.step - block.batches)
-            with model.in_mode(True):
-                losses, self._step_logs, self._group_size = model.train_block(on_device(model, block))
+            if is_watched or not self.feed.source.at_hand:
+                trainer.look_again()
+            losses = trainer.train(on_device(model, block))
             guard.after(losses, block.batches, self.checks.suspect)
             since_hook += block.batches
             if is_watched and since_hook >= steps_per_hook:
@@ -110,4 +117,4 @@ class Fitting:
         return self._logs()
 
     def _logs(self) -> Logs:
-        return epoch_logs(self.model, self._step_logs)
+        return epoch_logs(self.model, self.trainer.step_logs)

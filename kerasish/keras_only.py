@@ -1,0 +1,56 @@
+"""Settings that Keras writes into configs and that do not exist here."""
+
+import functools
+import inspect
+import warnings
+from typing import Any
+
+# Each with the values at which it does nothing.
+_INERT: dict[str, tuple[Any, ...]] = {
+    "attn_logits_soft_cap": (None,),
+    "flash_attention": (None, False, True),
+    "input_axes": (None,),
+    "lora_alpha": (None,),
+    "lora_rank": (None,),
+    "optional": (False,),
+    "output_axes": (None,),
+    "quantization_config": (None,),
+    "ragged": (False, None),
+    "renorm": (False,),
+    "renorm_clipping": (None,),
+    "renorm_momentum": (0.99,),
+    "rms_scaling": (False,),
+    "sparse": (False, None),
+    "synchronized": (False,),
+}
+
+
+@functools.cache
+def _parameters(owner: Any) -> frozenset[str]:
+    functions = [base.__init__ for base in owner.__mro__] if inspect.isclass(owner) else [owner]
+    return frozenset(name for function in functions for name in inspect.signature(function).parameters)
+
+
+def without_inert(owner: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the settings that a class or function lacks if they do nothing, and refuse them otherwise."""
+    lacking = [key for key in config if key in _INERT and key not in _parameters(owner)]
+    for key in lacking:
+        if config[key] not in _INERT[key]:
+            raise ValueError(
+                f"{owner.__name__} does not support Keras's `{key}={config[key]!r}`. "
+                f"Save the model from Keras with `{key}={_INERT[key][0]!r}`."
+            )
+    return with_plain_dtype({key: value for key, value in config.items() if key not in lacking})
+
+
+def with_plain_dtype(config: dict[str, Any]) -> dict[str, Any]:
+    """Replace a DTypePolicy by the name of the type in which it keeps weights."""
+    if not isinstance(policy := config.get("dtype"), dict):
+        return config
+    name = policy["config"].get("name", policy["class_name"])
+    if name in ("mixed_float16", "mixed_bfloat16"):
+        warnings.warn(
+            f"Layers that Keras ran under the policy {name!r} will compute in float32.", stacklevel=1
+        )
+        name = "float32"
+    return config | {"dtype": name}

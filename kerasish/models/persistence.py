@@ -1,0 +1,145 @@
+"""The part of a model that goes to configs and files."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+from kerasish import registry
+from kerasish.files import PathLike
+from kerasish.layers import symbolic
+from kerasish.models import graph_config
+from kerasish.models.graph import Graph
+from kerasish.registry import is_builtin
+from kerasish.saving import backups, model_files, objects
+from kerasish.training.loops import Loops
+
+_FAMILIES = {"optimizer": "optimizers", "loss": "losses", "metrics": "metrics", "weighted_metrics": "metrics"}
+
+
+class Persistence(Loops):
+    """A model's config, and its files in Keras's formats."""
+
+    graph: Graph | None
+
+    def save(self, filepath: PathLike, overwrite: bool = True, include_optimizer: bool = True) -> None:
+        """Write the architecture, the weights and the state of training to a `.keras` file.
+
+        The earlier file stays whole if this fails. Without `include_optimizer` the model loads uncompiled.
+        """
+        model_files.save_model(self, filepath, overwrite, include_optimizer)
+
+    def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
+        """Write the weights and the state of training to a `.weights.h5` file. This works for any model."""
+        model_files.save_weights(self, filepath, overwrite)
+
+    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
+        """Take the weights of a `.weights.h5` or `.keras` file, and the optimizer's state if it fits.
+
+        Nothing changes unless every layer fits. With `skip_mismatch`, those that do not are left as they are.
+        """
+        model_files.load_weights(self, filepath, skip_mismatch)
+
+    def save_backup(self, filepath: PathLike) -> None:
+        """During `fit`, write all that it needs to go on from here. BackupAndRestore calls this."""
+        backups.save(self, filepath)
+
+    def restore_backup(self, filepath: PathLike) -> None:
+        """At the start of `fit`, go to where `save_backup` left off."""
+        backups.restore(self, filepath)
+
+    def notes_in(self, filepath: PathLike) -> dict[str, Any]:
+        """Return the `file_notes` that callbacks held when a file was saved."""
+        return model_files.read_notes(filepath)
+
+    def to_json(self, **kwargs: Any) -> str:
+        """Return the architecture as JSON, for `model_from_json`. Keywords go to `json.dumps`."""
+        return objects.to_json(objects.serialize_keras_object(self), **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the layers and their connections, or the arguments of a subclass that makes its own."""
+        with registry.session("write"):
+            given = self._given_by_name()
+            config = self._structure_config(given)
+            if config is None:
+                config = super().get_config()
+                if "layers" not in given:  # A Sequential's own, which its constructor will make again.
+                    config.pop("layers", None)
+                return config
+            own = {"name": self.name, "trainable": self.trainable}
+            if self.activity_regularizer is not None:
+                own["activity_regularizer"] = self.activity_regularizer
+            if is_builtin(type(self).get_config):
+                own = {key: value for key, value in given.items() if key not in config} | own
+            return registry.serialize(own) | config
+
+    def _given_by_name(self) -> dict[str, Any]:
+        """The arguments that a subclass's own constructor got, with *args under our names for them."""
+        if is_builtin(type(self).__init__):
+            return {}
+        args, kwargs = self._given
+        spec = inspect.getfullargspec(inspect.unwrap(type(self).__init__))
+        ours = next(base for base in type(self).__mro__ if is_builtin(base))
+        names = [*spec.args[1:], *inspect.getfullargspec(ours.__init__).args[1:]]
+        return dict(zip(names, args, strict=False)) | kwargs
+
+    def _passes_arguments_on(self) -> bool:
+        """Whether the constructor is ours, or takes *args as if it were."""
+        constructor = inspect.unwrap(type(self).__init__)
+        return is_builtin(constructor) or inspect.getfullargspec(constructor).varargs is not None
+
+    def _structure_config(self, given: dict[str, Any]) -> dict[str, Any] | None:
+        """Describe the layers, unless the constructor makes them. What is described leaves `given`."""
+        names = [key for key, value in given.items() if symbolic.holds_symbolic(value)]
+        if self.graph is None or not (names or self._passes_arguments_on()):
+            return None
+        config = graph_config.describe(self.graph, self)
+        for name in names:
+            del given[name]
+        return config | ({} if set(names) <= {"inputs", "outputs"} else {"graph_arguments": names})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
+        """Make a model with new weights from what `get_config` returned, here or in Keras."""
+        with registry.custom_object_scope(custom_objects), registry.session("read"):
+            config = dict(config)
+            model = cls._from_structure(config)
+            return super().from_config(config) if model is None else model
+
+    @classmethod
+    def _from_structure(cls, config: dict[str, Any]) -> Self | None:
+        if not config.keys() >= set(graph_config.GRAPH_KEYS):
+            return None
+        endpoints = graph_config.rebuild({key: config.pop(key) for key in graph_config.GRAPH_KEYS})
+        names = config.pop("graph_arguments", ("inputs", "outputs"))
+        return cls._holding(dict(zip(names, endpoints, strict=True)), config)
+
+    @classmethod
+    def _holding(cls, parts: dict[str, Any], config: dict[str, Any]) -> Self:
+        # Set directly: through the constructor, the model's flag would overwrite those of its layers.
+        trainable, name = config.pop("trainable", True), config.pop("name", None)
+        model = cls(**parts, **registry.deserialize(config))
+        vars(model).update(_trainable=bool(trainable), name=name or model.name)
+        return model
+
+    def get_compile_config(self) -> dict[str, Any] | None:
+        """Return what `compile` was given, or None before that."""
+        if self._compiled is None:
+            return None
+        return registry.serialize({"optimizer": self.optimizer} | self._compiled.arguments)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Compile with what `get_compile_config` returned."""
+        if self.overrides("compile"):
+            warnings.warn(
+                f"{type(self).__name__} has its own `compile`, so it was loaded uncompiled. Call `compile` and "
+                "then `load_weights` on the same file, or define `get_compile_config` and `compile_from_config`.",
+                stacklevel=2,
+            )
+            return
+        self.compile(
+            **{
+                key: registry.deserialize(value, family=_FAMILIES.get(key, "layers"))
+                for key, value in config.items()
+            }
+        )

@@ -1,0 +1,85 @@
+"""A running `fit` as a file of weights, with what only that call knows."""
+
+import contextlib
+import random
+from typing import Any
+
+import numpy as np
+
+from kerasish import tree
+from kerasish.files import PathLike
+from kerasish.saving import containers, limits, model_files, progress, values, weights
+from kerasish.saving.layout import Layout
+
+
+def _setup(model: Any, layout: Layout) -> dict[str, Any]:
+    """What must be the same for a run to go on. The number of epochs may change."""
+    losses = tree.flatten(model._compiled.objective.losses)
+    return {
+        **model._run.data_setup,
+        "losses": [type(loss).__name__ for loss in losses],
+        "optimizers": sorted(layout.optimizers),
+        "layers": [type(module).__name__ for module in layout.modules.values()],
+    }
+
+
+def _required_run(model: Any) -> Any:
+    if model._run.callbacks is None:
+        raise RuntimeError("A backup belongs to a running `fit`. Pass it a BackupAndRestore callback.")
+    return model._run
+
+
+def save(model: Any, filepath: PathLike) -> None:
+    """Write a backup. It holds no config, so any model can have one."""
+    run, layout = _required_run(model), Layout(model)
+    contents = model_files.capture(layout)
+    assert contents.extra is not None
+    version, words, gaussian = random.getstate()
+    state = {
+        "setup": _setup(model, layout),
+        "callbacks": run.callbacks.get_state(),
+        "stop_training": bool(model.stop_training),
+        "metrics": [variable for metric in model.metrics for variable in metric.variables],
+        "python_random": (version, np.array(words), gaussian),
+        "numpy_random": np.random.get_state(legacy=False),
+    }
+    contents.extra["backup"] = values.pack(state, contents.arrays)
+    containers.write(filepath, contents)
+
+
+def restore(model: Any, filepath: PathLike) -> None:
+    """Move the `fit` that is starting to where a backup was made."""
+    run = _required_run(model)
+    try:
+        with containers.blaming(filepath):
+            _restore(model, run, containers.read(filepath))
+    except ValueError as error:
+        raise type(error)(f"{error} To start afresh, delete it or choose another `backup_dir`.") from error
+
+
+def _restore(model: Any, run: Any, contents: containers.Contents) -> None:
+    if "backup" not in (contents.extra or {}):
+        raise ValueError("It is not a backup.")
+    assert contents.extra is not None
+    state = values.unpack(contents.extra["backup"], contents.arrays)
+    with limits.allowing(model_files.stored_numbers(contents), defers=False):
+        layout = weights.built_like(model, contents)
+    for name, now in _setup(model, layout).items():
+        if state["setup"].get(name) != now:
+            raise ValueError(
+                f"It is the backup of another run, which had {name}={state['setup'].get(name)}, not {now}."
+            )
+    assignment, saved_run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)
+    if assignment.mismatches:
+        raise ValueError(f"It is the backup of another model. {assignment.mismatches[0]}")
+    with contextlib.ExitStack() as undo:
+        assignment.prepare(undo)
+        progress.restore_optimizers(layout, contents, strict=True)
+        run.callbacks.set_state(state["callbacks"])
+        version, words, gaussian = state["python_random"]
+        random.setstate((version, tuple(words.tolist()), gaussian))
+        np.random.set_state(state["numpy_random"])
+        run.metric_values, model.stop_training = list(state["metrics"]), bool(state["stop_training"])
+        undo.pop_all()
+    assignment.commit()
+    saved_run.take_up(resizes=True)

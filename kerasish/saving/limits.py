@@ -1,0 +1,132 @@
+"""What a file may ask of the program that loads it."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kerasish import tree
+from kerasish.layers import allocation
+
+MAX_JSON_BYTES = 256 * 2**20
+MAX_JSON_CONTAINERS = 2**21
+MAX_NESTING = 100
+# How many times larger than itself a compressed archive may unpack, beyond the first 16 MiB.
+MAX_EXPANSION = 32
+# The numbers in one tensor that is made while a model is rebuilt, unless the file itself holds more.
+MAX_ELEMENTS = 2**27
+
+
+class DamagedFileError(ValueError):
+    """A file is cut short, has changed since it was written, or is not in the format that it claims."""
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """Yield the lists and dicts at each depth of plain data, and refuse data that is nested too deeply."""
+    level = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        members = (member for one in level for member in (one.values() if isinstance(one, dict) else one))
+        if not (level := [member for member in members if isinstance(member, (dict, list, tuple))]):
+            return
+        yield level
+    raise ValueError(f"The config is nested more than {MAX_NESTING} levels deep, which is the limit.")
+
+
+def parse_json(data: bytes | memoryview) -> Any:
+    """Parse JSON that is within the limits."""
+    if len(data) > MAX_JSON_BYTES:
+        raise ValueError(f"The config has {len(data):,} bytes, and the limit is {MAX_JSON_BYTES:,}.")
+    text = bytes(data)
+    if text.count(b"[") + text.count(b"{") > MAX_JSON_CONTAINERS:
+        raise ValueError(f"The config has more than {MAX_JSON_CONTAINERS:,} lists and dicts, the limit.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"The config is nested more than {MAX_NESTING} levels deep, the limit.") from None
+    except ValueError as error:
+        raise DamagedFileError(f"Its JSON does not parse: {error}.") from None
+    for _ in levels(value):
+        pass
+    return value
+
+
+def _product(sizes: Any) -> int:
+    return math.prod(max(abs(size), 1) for size in tree.flatten(sizes) if isinstance(size, int))
+
+
+def _padded(tensor: Tensor, pad: Any, *_: Any, **__: Any) -> int:
+    extra = [abs(pad[index]) + abs(pad[index + 1]) for index in range(0, len(pad) - 1, 2)]
+    return _product([size + more for size, more in zip(tensor.shape[::-1], extra + [0] * 64, strict=False)])
+
+
+def _interpolated(tensor: Tensor, size: Any = None, scale_factor: Any = None, **_: Any) -> float:
+    factors = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor] * (tensor.ndim - 2)
+    return _product((tensor.shape[:2], size)) if size else tensor.numel() * math.prod(factors)
+
+
+def _broadcast(*args: Any, **_: Any) -> int:
+    shapes = [arg.shape[::-1] for arg in args if isinstance(arg, Tensor)]
+    return _product([max(s[axis] for s in shapes if axis < len(s)) for axis in range(_longest(shapes))])
+
+
+def _longest(shapes: list[Any]) -> int:
+    return max(map(len, shapes), default=0)
+
+
+def _sized(*args: Any, size: Any = None, **_: Any) -> int:
+    sizes = [arg for arg in args if not isinstance(arg, Tensor)]
+    return _product(size or (sizes[0] if sizes and isinstance(sizes[0], (list, tuple)) else sizes))
+
+
+# For torch's functions whose result can be far larger than their arguments: how large, at most.
+_RESULT_SIZES: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(["empty", "empty_permuted", "zeros", "ones", "full", "rand", "randn"], _sized),
+    **dict.fromkeys(["new_empty", "new_zeros", "new_ones", "new_full", "expand", "broadcast_to"], _sized),
+    **dict.fromkeys(
+        ["add", "sub", "mul", "div", "pow", "where", "eq", "lt", "maximum", "minimum"], _broadcast
+    ),
+    **dict.fromkeys(["repeat", "tile"], lambda tensor, *rest, **_: tensor.numel() * _product(rest)),
+    **dict.fromkeys(
+        ["repeat_interleave", "one_hot"], lambda tensor, *r, **_: tensor.numel() * _product(r[:1])
+    ),
+    "arange": lambda *bounds, **_: max((abs(bound) for bound in bounds[:2]), default=0),
+    "eye": lambda *sizes, **_: _product((sizes * 2)[:2]),
+    "linspace": lambda *args, steps=1, **_: _product((args[2:], steps)),
+    "interpolate": _interpolated,
+    "pad": _padded,
+}
+
+
+class _SizeGuard(TorchFunctionMode):
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.most = most
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        measure = _RESULT_SIZES.get(getattr(function, "__name__", ""))
+        if measure is not None and all(issubclass(kind, Tensor) for kind in types):
+            size = 0.0
+            with contextlib.suppress(TypeError):  # Wrong arguments are for torch to explain.
+                size = measure(*args, **(kwargs or {}))
+            if size > self.most:
+                raise ValueError(
+                    f"The sizes that it declares need a tensor of {size:,} numbers, and the limit is "
+                    f"{self.most:,}. If they are right, build the model in code and call `load_weights`."
+                )
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def allowing(stored_numbers: int, defers: bool) -> Iterator[allocation.Allowance]:
+    """Refuse, before they are made, weights that a file of this size cannot hold and huge tensors."""
+    with (
+        allocation.limited_to(stored_numbers, defers) as allowance,
+        _SizeGuard(max(MAX_ELEMENTS, stored_numbers)),
+        torch.inference_mode(False),
+    ):
+        yield allowance

@@ -1,0 +1,147 @@
+"""Saving and loading whole models and their weights. Any `WeightedModule` can be a model here."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from kerasish import registry
+from kerasish.files import PathLike
+from kerasish.layers.weighted import WeightedModule
+from kerasish.saving import containers, limits, objects, progress, rehearsal, weights
+from kerasish.saving.containers import Contents
+from kerasish.saving.layout import Layout
+from kerasish.tensors import dtype_name
+
+
+def capture(layout: Layout, include_optimizer: bool = True) -> Contents:
+    """Return everything that a file holds of a model, apart from its config."""
+    contents = weights.capture(layout)
+    if include_optimizer:
+        progress.capture_optimizers(layout, contents)
+    progress.capture_run(layout, contents)
+    return contents
+
+
+def stored_numbers(contents: Contents) -> int:
+    """Return how many numbers a file's arrays hold."""
+    return sum(math.prod(array.shape) for array in contents.arrays.values())
+
+
+def _require_target(filepath: PathLike, ending: str, overwrite: bool) -> None:
+    if not os.fspath(filepath).endswith(ending):
+        raise ValueError(
+            f"`filepath` must end in '{ending}', but got '{filepath}'. A whole model goes in '.keras' with "
+            "`save`, and weights alone in '.weights.h5' with `save_weights`."
+        )
+    if not overwrite and os.path.exists(filepath):
+        raise FileExistsError(f"'{filepath}' exists, and `overwrite` is False.")
+
+
+def _require_built(layout: Layout) -> None:
+    model = layout.layers[""]
+    if not getattr(model, "built", True) and not layout.weights:
+        raise ValueError(
+            f"Model '{model.name}' has no weights yet. Give it an Input, or call it on data or `build` it first."
+        )
+
+
+def save_model(
+    model: WeightedModule, filepath: PathLike, overwrite: bool = True, include_optimizer: bool = True
+) -> None:
+    """Write a `.keras` file, which Keras can open too. The earlier file stays whole if this fails."""
+    _require_target(filepath, ".keras", overwrite)
+    try:
+        record, members = objects.describe(model, include_optimizer)
+    except TypeError as error:
+        raise ValueError(
+            f"Model '{model.name}' was not saved. {error} `save_weights` works for every model."
+        ) from error
+    layout = Layout(model)
+    contents = capture(layout, include_optimizer)
+    contents.config = objects.to_json(record).encode()
+    rehearsal.require_loadable(layout, contents, members)
+    containers.write(filepath, contents)
+
+
+def save_weights(model: WeightedModule, filepath: PathLike, overwrite: bool = True) -> None:
+    """Write a `.weights.h5` file, which Keras can open too. The earlier file stays whole if this fails."""
+    _require_target(filepath, ".weights.h5", overwrite)
+    layout = Layout(model)
+    _require_built(layout)
+    containers.write(filepath, capture(layout))
+
+
+def load_model(
+    filepath: PathLike,
+    custom_objects: Mapping[str, Any] | None = None,
+    compile: bool = True,
+    safe_mode: bool = True,
+) -> Any:
+    """Return the model in a `.keras` file, ready to go on training. No code in the file is run.
+
+    Args:
+        filepath: A file that kerasish or Keras 3 wrote.
+        custom_objects: Your own classes and functions by name, unless they are registered. A torch module
+            is given under its name or its class's, as an instance or a function that makes one.
+        compile: Whether to restore the optimizer, the losses and the metrics.
+        safe_mode: Must stay True.
+
+    Raises:
+        DamagedFileError: If the file is cut short or has changed. Other faults raise a plain ValueError.
+    """
+    objects.require_safe_mode(safe_mode)
+    with containers.blaming(filepath), registry.custom_object_scope(custom_objects):
+        contents = containers.read(filepath)
+        if contents.config is None:
+            raise ValueError("It holds only weights. Build the model in code, and call its `load_weights`.")
+        with limits.allowing(stored_numbers(contents), defers=True) as allowance:
+            model, members = objects.construct(limits.parse_json(contents.config))
+            if not isinstance(model, WeightedModule):
+                raise ValueError("Its config does not describe a model.")
+            if contents.extra is None:
+                objects.build(members)
+            else:
+                weights.take_flags(weights.built_like(model, contents), contents.extra)
+            if compile:
+                # Keras writes what "auto" meant on its machine, for a compiler that is not ours.
+                objects.compile_all(members, {"jit_compile": "auto"} if contents.extra is None else None)
+        layout = Layout(model)
+        assignment, run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)
+        assignment.require_fit()
+        assignment.prepare(contextlib.ExitStack())
+        assignment.commit()
+        loaded = set(layout.weights)
+        for weight, initializer in allowance.deferred:
+            if weight not in loaded:
+                weight.assign(initializer(tuple(weight.shape), dtype=dtype_name(weight.dtype)))
+        progress.restore_optimizers(layout, contents, strict=True)
+        run.take_up(resizes=True)
+        run.take_compiled_flags()
+    return model
+
+
+def load_weights(model: WeightedModule, filepath: PathLike, skip_mismatch: bool = False) -> None:
+    """Give a model the weights in a `.weights.h5` or `.keras` file, and the state of training if it fits."""
+    with containers.blaming(filepath), contextlib.ExitStack() as undo:
+        contents = containers.read(filepath)
+        with limits.allowing(stored_numbers(contents), defers=False):
+            layout = weights.built_like(model, contents)
+        _require_built(layout)
+        assignment, run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)
+        assignment.require_fit(skip_mismatch)
+        assignment.prepare(undo)
+        resumes = not assignment.mismatches and progress.restore_optimizers(layout, contents, strict=False)
+        undo.pop_all()
+    assignment.commit()
+    if resumes and getattr(getattr(model, "_run", None), "callbacks", None) is None:
+        run.take_up(resizes=False)
+    elif not assignment.mismatches:
+        run.take_columns()
+
+
+def read_notes(filepath: PathLike) -> dict[str, Any]:
+    """Return what callbacks noted in a file."""
+    with containers.blaming(filepath):
+        return dict((containers.read(filepath).extra or {}).get("notes", {}))

@@ -1,0 +1,95 @@
+"""Objects to JSON and back, built and compiled as they were."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from kerasish import registry
+from kerasish.saving import limits
+
+
+def serialize_keras_object(obj: Any) -> Any:
+    """Describe a model, a layer or any of their settings with plain data."""
+    return describe(obj)[0]
+
+
+def describe(obj: Any, compiled: bool = True) -> tuple[Any, list[tuple[Any, dict[str, Any]]]]:
+    """Return the description, and each object or function in it with its record."""
+    with registry.session("write") as written:
+        start = len(written.objects)
+        description = registry.serialize(obj)
+        for member, record in written.objects[start:] if compiled else ():
+            try:
+                arguments = (
+                    member.get_compile_config() if hasattr(type(member), "compile_from_config") else None
+                )
+            except TypeError as error:
+                raise ValueError(
+                    f"Cannot save how model '{member.name}' is compiled: {error} "
+                    "`save(..., include_optimizer=False)` leaves that out."
+                ) from error
+            if arguments:
+                record["compile_config"] = registry.serialize(arguments)
+        return description, written.objects[start:]
+
+
+def deserialize_keras_object(
+    config: Any, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True
+) -> Any:
+    """Rebuild what `serialize_keras_object` described, here or in Keras. Layers get new weights."""
+    require_safe_mode(safe_mode)
+    with registry.custom_object_scope(custom_objects):
+        made, members = construct(config)
+        build(members)
+        compile_all(members)
+    return made
+
+
+def require_safe_mode(safe_mode: bool) -> None:
+    """Refuse Keras's switch for running a file's bytecode."""
+    if not safe_mode:
+        raise ValueError(
+            "`safe_mode=False` is not supported: code in a file is never run. Pass your functions in "
+            "`custom_objects`, or rebuild the model in code and call `load_weights`."
+        )
+
+
+def construct(config: Any) -> tuple[Any, list[tuple[Any, dict[str, Any]]]]:
+    """Return the object of a config, and each object in it with its record, the innermost first."""
+    with registry.session("read") as read:
+        start = len(read.objects)
+        return registry.deserialize(config), read.objects[start:]
+
+
+def build(members: list[tuple[Any, dict[str, Any]]]) -> None:
+    """Build the layers that no graph has called."""
+    for member, record in reversed(members):
+        if record.get("build_config") and not getattr(member, "built", True):
+            member.build_from_config(registry.deserialize(record["build_config"]))
+
+
+def compile_all(
+    members: list[tuple[Any, dict[str, Any]]], overrides: Mapping[str, Any] | None = None
+) -> None:
+    """Compile the models that were, the innermost first."""
+    for member, record in members:
+        if arguments := record.get("compile_config"):
+            known = {key: value for key, value in (overrides or {}).items() if key in arguments}
+            member.compile_from_config(arguments | known)
+
+
+def to_json(description: Any, **options: Any) -> str:
+    """Return a description as JSON, unless that would change it."""
+    for level in limits.levels(description):
+        for key in (key for member in level if isinstance(member, dict) for key in member):
+            if not isinstance(key, str):
+                raise ValueError(
+                    f"A config holds a dict with the key {key!r}, which JSON would turn into a string. "
+                    "Use strings as keys, or a list of pairs."
+                )
+    return json.dumps(description, **options)
+
+
+def model_from_json(json_string: str, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """Make a model with new weights from what `model.to_json()` returned."""
+    return deserialize_keras_object(limits.parse_json(json_string.encode()), custom_objects)

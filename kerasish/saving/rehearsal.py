@@ -1,0 +1,125 @@
+"""Refuse to save what could not be loaded, by loading its description."""
+
+import contextlib
+import inspect
+import random
+import warnings
+import weakref
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from kerasish import naming, registry
+from kerasish.layers import allocation
+from kerasish.saving import limits, objects, weights
+from kerasish.saving.containers import Contents
+from kerasish.saving.layout import Layout
+
+_WAY_OUT = "`save_weights` works for every model."
+# For each model, the last description that passed, so that a checkpoint every epoch pays once.
+_passed: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+def require_loadable(layout: Layout, contents: Contents, members: list[tuple[Any, dict[str, Any]]]) -> None:
+    """Rebuild a model from its config, given its own classes and functions, and compare the two."""
+    assert contents.config is not None
+    model, outline = layout.layers[""], _outline(layout)
+    custom_objects = _custom_objects(members)
+    signature = zlib.crc32(contents.config), outline
+    if _passed.get(model) == signature:
+        return
+    try:
+        with _leaving_no_trace(), registry.custom_object_scope(custom_objects):
+            with allocation.limited_to(2**62, defers=True):
+                twin, made = objects.construct(limits.parse_json(contents.config))
+                twin_outline = _outline(weights.built_like(twin, contents))
+            objects.compile_all(made)
+    except torch.OutOfMemoryError:  # No room on the card for a second copy is no fault of the model.
+        return
+    except Exception as error:
+        raise ValueError(
+            f"Model '{model.name}' was not saved, because it could not be loaded again. "
+            f"{type(error).__name__}: {error}\nEach class needs a `get_config` that returns the arguments of "
+            f"its constructor. {_WAY_OUT}"
+        ) from error
+    for path in outline | twin_outline:
+        if outline.get(path) != twin_outline.get(path):
+            raise ValueError(
+                f"Model '{model.name}' was not saved, because its config does not rebuild it: '{path}' is "
+                f"{outline.get(path, 'absent')}, but would be loaded as {twin_outline.get(path, 'absent')}. "
+                f"Make, change and tie layers in a constructor whose arguments `get_config` returns. {_WAY_OUT}"
+            )
+    _passed[model] = signature
+
+
+def _outline(layout: Layout) -> dict[str, str]:
+    """What is at each path."""
+    outline = {path: type(module).__name__ for path, module in layout.modules.items()}
+    homes: dict[int, str] = {}
+    for path, (_, members) in layout.groups.items():
+        for index, weight in enumerate(members):
+            home = homes.setdefault(id(weight), place := f"{path}/vars/{index}")
+            outline[place] = (
+                f"a weight of shape {tuple(weight.shape)}" if home == place else f"tied to '{home}'"
+            )
+    return outline
+
+
+def _custom_objects(members: list[tuple[Any, dict[str, Any]]]) -> dict[str, Any]:
+    """What a user will have to pass to `load_model`, or to have registered."""
+    found: dict[str, Any] = {}
+    for member, record in members:
+        if record["class_name"] == "__torch_module__":
+            found[record.get("name") or record["registered_name"]] = member
+            continue
+        source = member if record["class_name"] == "function" else type(member)
+        if (record["module"] or "").partition(".")[0] == "keras":
+            continue
+        name = record["registered_name"]
+        is_nameless = not (inspect.isclass(source) or hasattr(source, "__name__")) or "<lambda>" in name
+        if is_nameless and registry.get_custom_objects().get(name) is not source:
+            raise ValueError(
+                f"The model uses {source!r}, and a function is saved by its name, never as code. Define it "
+                f"with `def`, or name it with `register_keras_serializable(name=...)(function)`. {_WAY_OUT}"
+            )
+        if found.setdefault(name, source) != source and not _alike(found[name], source):
+            raise ValueError(
+                f"The model uses two different classes or functions named {name!r}, which a file could not "
+                f"tell apart. Name each with `register_keras_serializable(name=...)`. {_WAY_OUT}"
+            )
+    return found
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """Whether two functions come from one `def` that ran twice with the same values around it."""
+    if not (inspect.isfunction(first) and inspect.isfunction(second) and first.__code__ is second.__code__):
+        return False
+    held = [
+        [
+            *(f.__defaults__ or ()),
+            *(f.__kwdefaults__ or {}).values(),
+            *(c.cell_contents for c in f.__closure__ or ()),
+        ]
+        for f in (first, second)
+    ]
+    return all(
+        one is other or (isinstance(one, (int, float, str)) and type(one) is type(other) and one == other)
+        for one, other in zip(*held, strict=True)
+    )
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Constructors draw random numbers and use up default names, and saving must change nothing."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(cards), naming.keeping_numbers(), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

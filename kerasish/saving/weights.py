@@ -1,0 +1,222 @@
+"""A model's weights, vocabularies and torch modules, to a file's contents and back."""
+
+import collections
+import contextlib
+import copy
+import posixpath
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kerasish import registry
+from kerasish.layers import calling
+from kerasish.saving import values
+from kerasish.saving.containers import Contents
+from kerasish.saving.layout import Layout, join
+from kerasish.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
+
+
+def capture(layout: Layout) -> Contents:
+    """Return the weights themselves, not copies, and what it takes to make room for them again."""
+    arrays: dict[str, Any] = {}
+    for path, (_, weights) in layout.groups.items():
+        put_group(arrays, path, weights)
+    for path, layer in layout.layers.items():
+        if hasattr(layer, "save_own_variables"):
+            layer.save_own_variables(store := dict[str, Any]())
+            # Keras's TextVectorization reads them twice: itself, and in the lookup layer inside it.
+            for home in [
+                path,
+                *[join(path, "_lookup_layer")] * (type(layer).__name__ == "TextVectorization"),
+            ]:
+                arrays |= {join(home, "vars", str(key)): to_numpy(value) for key, value in store.items()}
+    assets = {
+        join(path, name): data
+        for path, layer in layout.layers.items()
+        for name, data in getattr(layer, "save_assets", dict)().items()
+    }
+    extra = {
+        "layers": {path: _facts(layer) for path, layer in layout.layers.items()},
+        "weights": [[dtype_name(weight.dtype), weight.requires_grad] for weight in layout.weights],
+        "torch_modules": {path: module.state_dict() for path, module in layout.torch_modules.items()},
+        "module_state": {
+            path: layer.get_extra_state() for path, layer in layout.layers.items() if _has_extra_state(layer)
+        },
+    }
+    for key in ("torch_modules", "module_state"):
+        extra[key] = values.pack(extra[key], arrays)
+    return Contents(arrays, assets, extra)
+
+
+def _facts(layer: Any) -> dict[str, Any]:
+    return {
+        "class": type(layer).__name__,
+        "trainable": layer.trainable,
+        "dtype": dtype_name(layer.torch_dtype),
+        "build_config": registry.serialize(getattr(layer, "get_build_config", dict)()),
+    }
+
+
+def _has_extra_state(layer: nn.Module) -> bool:
+    return type(layer).get_extra_state is not nn.Module.get_extra_state
+
+
+def put_group(arrays: dict[str, Any], path: str, members: list[Tensor]) -> None:
+    """Add the numbered arrays of one layer or optimizer."""
+    arrays.update({join(path, "vars", str(index)): member for index, member in enumerate(members)})
+
+
+def _stores(contents: Contents) -> dict[str, dict[str, np.ndarray]]:
+    found: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    for name, array in contents.arrays.items():
+        folder, key = posixpath.split(name.replace("_layer_checkpoint_dependencies", "layers"))
+        if posixpath.basename(folder) == "vars":
+            found[posixpath.dirname(folder)][key] = array
+    return found
+
+
+def stored_groups(contents: Contents) -> dict[str, list[np.ndarray]]:
+    """Return the numbered arrays of each layer and optimizer."""
+    return {
+        path: [store[key] for key in keys]
+        for path, store in _stores(contents).items()
+        if (keys := sorted(filter(str.isdecimal, store), key=int))
+    }
+
+
+def built_like(root: nn.Module, contents: Contents) -> Layout:
+    """Build each unbuilt layer for the shapes that one of our files has for it. No forward pass is needed."""
+    facts = (contents.extra or {}).get("layers", {})
+
+    def arrive(path: str, layer: Any) -> None:
+        config = registry.deserialize(facts.get(path, {}).get("build_config"))
+        if not config or getattr(layer, "built", True):
+            return
+        if not registry.is_builtin(type(layer).build_from_config):
+            layer.build_from_config(config)
+            return
+        shapes = calling.map_shapes(tuple, config.get("shapes_dict", config))
+        if layer._build_signature is None:
+            layer._finish_build(shapes)
+        elif "input_shape" in shapes and len(shapes) == 1:
+            layer.build(shapes["input_shape"])
+        else:
+            layer.build(**shapes)
+
+    layout = Layout(root, arrive)
+    if facts.keys() - layout.layers.keys() and not registry.is_builtin(root):
+        # Some layers may be made only by a call. If none can be made up, the weights will not fit.
+        with contextlib.suppress(Exception):
+            root.infer_from_config(root._build_shapes)  # type: ignore[operator, arg-type]
+        layout = Layout(root, arrive)
+    return layout
+
+
+def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
+    """Give the layers and weights the types and the frozen state that they were saved with."""
+    for path, layer in layout.layers.items():
+        facts = extra["layers"].get(path)
+        if facts is not None:
+            vars(layer)["_trainable"] = bool(facts["trainable"])
+            if torch_dtype(facts["dtype"]) is not layer.torch_dtype:
+                layer.to(torch_dtype(facts["dtype"]))
+    weights = layout.weights
+    if len(weights) == len(extra["weights"]):  # Otherwise the check of the weights says what is wrong.
+        for weight, (dtype, is_trainable) in zip(weights, extra["weights"], strict=True):
+            weight.data = weight.data.to(torch_dtype(dtype))
+            weight.requires_grad_(is_trainable)
+
+
+class Assignment:
+    """A file's weights matched to a model's. Making one changes nothing; `mismatches` says what is wrong."""
+
+    def __init__(self, layout: Layout, contents: Contents) -> None:
+        self.layout, self.contents = layout, contents
+        self.mismatches: list[str] = []
+        self.pairs: list[tuple[Tensor, Any]] = []
+        self._states: list[tuple[nn.Module, dict[str, Any]]] = []
+        self._misfits: set[nn.Module] = set()
+        stored = stored_groups(contents)
+        for path, (layer, weights) in layout.groups.items():
+            arrays = stored.pop(path, [])
+            if self._fits(layer, path, [tuple(w.shape) for w in weights], [tuple(a.shape) for a in arrays]):
+                self.pairs += zip(weights, arrays, strict=True)
+        self._extra = contents.extra or {"torch_modules": {"dict": []}, "module_state": {"dict": []}}
+        states = values.unpack(self._extra["torch_modules"], contents.arrays)
+        for path, module in layout.torch_modules.items():
+            state = states.pop(path, {})
+            if self._fits(module, path, _shapes(module.state_dict(), state), _shapes(state, state)):
+                self._states.append((module, state))
+        unused = [path for path, arrays in stored.items() if not self._is_optimizer(path, arrays)]
+        self.mismatches += [
+            f"The file has weights at '{path}', where the model has none."
+            for path in [*unused, *(path for path, state in states.items() if state)]
+        ]
+
+    def _is_optimizer(self, path: str, arrays: list[np.ndarray]) -> bool:
+        if self.contents.extra is not None:
+            return path in self.contents.extra.get("optimizers", ())
+        begins_with_count = arrays[0].ndim == 0 and arrays[0].dtype.kind == "i"
+        return begins_with_count and path not in self.layout.layers
+
+    def _fits(self, layer: nn.Module, path: str, wanted: Any, found: Any) -> bool:
+        if wanted != found:
+            self._misfits.add(layer)
+            self.mismatches.append(
+                f"Layer '{getattr(layer, 'name', path)}' ({type(layer).__name__}) has weights of shapes "
+                f"{wanted}, but the file has {found or 'none'} at '{path}'."
+            )
+        return wanted == found
+
+    def require_fit(self, skip_mismatch: bool = False) -> None:
+        """Refuse a file that does not fit, or warn of what will be skipped."""
+        if not self.mismatches:
+            return
+        more = [f"{len(self.mismatches) - 5} more do not fit."] * (len(self.mismatches) > 5)
+        report = " ".join(self.mismatches[:5] + more)
+        if not skip_mismatch:
+            raise ValueError(f"The weights do not fit the model, so none was changed. {report}")
+        warnings.warn(f"Some weights were skipped. {report}", stacklevel=5)
+
+    def prepare(self, undo: contextlib.ExitStack) -> None:
+        """Load what runs a layer's own code and so may fail, and leave on `undo` the way back."""
+        files: dict[str, dict[str, bytes]] = collections.defaultdict(dict)
+        for name, data in self.contents.assets.items():
+            files[posixpath.dirname(name)][posixpath.basename(name)] = data
+        stores, states = (
+            _stores(self.contents),
+            values.unpack(self._extra["module_state"], self.contents.arrays),
+        )
+        layer: Any
+        for path, layer in self.layout.layers.items():
+            if layer in self._misfits:
+                continue
+            if _has_extra_state(layer):
+                undo.callback(layer.set_extra_state, copy.deepcopy(layer.get_extra_state()))
+                if path in states:
+                    layer.set_extra_state(states[path])
+                    if registry.is_builtin(layer):  # That is all that the other two would bring.
+                        continue
+            if path in stores and hasattr(layer, "load_own_variables"):
+                layer.load_own_variables({key: array.copy() for key, array in stores[path].items()})
+            if path in files and hasattr(layer, "load_assets"):
+                layer.load_assets(files[path])
+        for module, state in self._states:
+            old = {key: item for key, item in module.state_dict().items() if not nn.parameter.is_lazy(item)}
+            undo.callback(module.load_state_dict, copy.deepcopy(old), strict=False)
+            module.load_state_dict(state)
+
+    def commit(self) -> None:
+        """Copy the weights, which cannot fail any more."""
+        with torch.no_grad():
+            for weight, array in self.pairs:
+                weight.copy_(to_tensor(array, weight.dtype, torch.device("cpu")))
+
+
+def _shapes(state: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """The shape under each key. A lazy parameter takes whatever is stored."""
+    known = {key: stored.get(key) if nn.parameter.is_lazy(item) else item for key, item in state.items()}
+    return {key: tuple(item.shape) if isinstance(item, Tensor) else None for key, item in known.items()}
