@@ -107,3 +107,21 @@ def has_gradient_hooks(weight: Tensor) -> bool:
 def native_library() -> ctypes.CDLL:
     """Return torch's compiled core, through which the symbols of its OpenMP library are found."""
     return ctypes.CDLL(torch._C.__file__)
+
+
+@functools.cache
+def composite_of(op: Any) -> Any:
+    """Return the function that spells out an operation which has no kernel of its own, or None."""
+    composite, has_kernel = torch._C.DispatchKey.CompositeImplicitAutograd, op.has_kernel_for_dispatch_key
+    is_composite = has_kernel(composite) and not has_kernel(torch._C.DispatchKey.CPU)
+    return functools.partial(op._op_dk, composite) if is_composite else None
+
+
+def backward_for_rows(output: Tensor, inputs: tuple[Tensor, ...], rows: Tensor) -> tuple[Tensor | None, ...]:
+    """`autograd.grad` with `is_grads_batched`, whose shape check takes a third of a second to import."""
+
+    def backward(row: Tensor) -> Any:
+        run = torch.autograd.graph._engine_run_backward
+        return run((output,), (row,), True, False, inputs, True, accumulate_grad=False)
+
+    return torch._vmap_internals._vmap(backward, 0, 0, allow_none_pass_through=True)(rows)

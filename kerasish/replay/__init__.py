@@ -4,5 +4,5 @@
 way to call each kernel, and `program` puts the calls in a loop over buffers that are allocated once.
 """
 
-from kerasish.replay.program import Program
-from kerasish.replay.recorder import Recording, Unrecordable, record
+from kerasish.replay.program import HAS_COMPILER, Program
+from kerasish.replay.recorder import Recording, TooLarge, Unrecordable, record

@@ -1,6 +1,7 @@
 """A recording turned into one Python loop of kernel calls."""
 
-import functools
+import dataclasses
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,201 +10,130 @@ from torch import Tensor
 
 from kerasish import tree
 from kerasish.replay import passes
-from kerasish.replay.binding import bind
+from kerasish.replay.native import schedule
+from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
+from kerasish.replay.writer import Writer
 
 MOST_STEPS = 256
 # Steps are run in groups that are quick, so that Ctrl-C and the progress bar respond, and small.
-_WORK_OF_A_GROUP = 4e9
+_WORK_OF_A_GROUP = 8e9
 _BYTES_KEPT_BY_A_GROUP = 2**22
-# Kernels that keep what their backward pass needs only while gradients are enabled.
-_NEED_GRAD_MODE = ("mkldnn_rnn_layer",)
+HAS_COMPILER = importlib.util.find_spec("llvmlite") is not None
 
 
 class Program:
-    """Replays a recording whose outputs are a pair: tensors to hand on at each step, and a tree to keep."""
+    """Replays a recording whose outputs are a pair: tensors to hand on at each step, and a tree to keep.
 
-    def __init__(self, recording: Recording) -> None:
+    A plain program calls the kernels that were recorded, and gives the function's results to the bit. A
+    `native` one runs generated code where it can, and gives them up to rounding.
+    """
+
+    def __init__(self, recording: Recording, native: bool = False) -> None:
         handed_on, self._kept = recording.outputs
         kept = operands_in(self._kept)
         inputs = {operand.memory for operand in recording.inputs}
-        once, always = passes.split_constants(passes.needed_calls(recording), inputs)
-        self.largest_work = max((call.work for call in always), default=0)
+        once, calls = passes.split_constants(passes.needed_calls(recording), inputs)
+        self.largest_work = max((call.work for call in calls), default=0)
         kept_bytes = sum(operand.numel * operand.dtype.itemsize for operand in kept)
-        affordable = _WORK_OF_A_GROUP / (1 + sum(call.work for call in always))
+        affordable = _WORK_OF_A_GROUP / (1 + sum(call.work for call in calls))
         self.group_size = max(1, int(min(MOST_STEPS, affordable, _BYTES_KEPT_BY_A_GROUP / (1 + kept_bytes))))
+        survivors = {out.memory for call in once for out in call.writes}
+        survivors |= {operand.memory for operand in operands_in(recording.outputs)}
 
+        # Generated code reads and writes a step's slices where they lie. torch needs them as tensors.
+        slices = [Operand.fresh(op.shape, op.dtype, op.memory.device) for op in (*recording.inputs, *kept)]
+        copies_in = [Call.copy(*pair) for pair in zip(recording.inputs, slices, strict=False)]
+        copies_out = [Call.copy(*pair) for pair in zip(slices[len(copies_in) :], kept, strict=True)]
+        self._takes_addresses = native and all(map(schedule.is_native, [*copies_in, *copies_out]))
+        passed = [operand.memory for operand in slices]
+        names = [f"slice_{index}" for index in range(len(slices))]
         with torch.inference_mode():
-            writer = _Writer()
+            writer = Writer(passed, sum(len(call.writes) for call in calls))
             writer.evaluate(once)
-            for index, operand in enumerate(recording.inputs):
-                writer.lines.append(f"{writer.expression(operand)}.copy_(input_{index})")
-            survivors = writer.constants | {operand.memory for operand in operands_in(recording.outputs)}
-            writer.write(always, survivors)
+            if self._takes_addresses:
+                names = [f"bases[{1 + index}]" for index in range(len(slices))]
+                calls = _reading_in_place(copies_in, calls, survivors) + copies_out
+                _write(writer, calls, survivors | set(passed), native)
+            else:
+                writer.lines += [
+                    f"{writer.expression(op)}.copy_({name})"
+                    for op, name in zip(recording.inputs, names, strict=False)
+                ]
+                _write(writer, calls, survivors | inputs, native)
+                writer.lines += [
+                    f"{name}.copy_({writer.expression(op)})"
+                    for op, name in zip(kept, names[len(copies_in) :], strict=True)
+                ]
             writer.lines.append(f"hand_on({writer.expression(list(handed_on))})")
-            writer.lines += [
-                f"slot_{i}.copy_({writer.expression(operand)})" for i, operand in enumerate(kept)
-            ]
             self._stacks = [
-                torch.empty((self.group_size, *out.shape), dtype=out.dtype, device=out.memory.device)
-                for out in kept
+                torch.empty((self.group_size, *op.shape), dtype=op.dtype, device=op.memory.device)
+                for op in kept
             ]
-            self._slots = [stack.unbind() for stack in self._stacks]
-        names = [f"input_{i}" for i in range(len(recording.inputs))] + [f"slot_{i}" for i in range(len(kept))]
+            self._slots = [
+                self._slices(stack.flatten(), self.group_size, stack.shape[1:]) for stack in self._stacks
+            ]
+        self._inputs = recording.inputs
         head = f"def run(steps, hand_on):\n    for {', '.join(names)}, in steps:"
-        # The source holds only names that are made here; every value is reached through the namespace.
         self.source = "\n        ".join([head, *writer.lines])
         exec(compile(self.source, "<kerasish replay>", "exec"), writer.namespace)
         self._run = writer.namespace.pop("run")
         self.size = writer.allocated + kept_bytes * self.group_size
+
+    def _slices(self, tensor: Tensor, steps: int, shape: Sequence[int]) -> Sequence[Any]:
+        if self._takes_addresses:
+            return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, tensor.nbytes // steps)
+        return tensor.view(steps, *shape).unbind()
 
     def run(self, inputs: Sequence[Tensor], steps: int, hand_on: Callable[[list[Tensor]], Any]) -> tree.Tree:
         """Run `steps` steps, at most `group_size`, on consecutive equal slices of `inputs`.
 
         Returns the kept tree, each tensor with a new first axis for the step. The next run overwrites it.
         """
+        inputs = [tensor.contiguous() for tensor in inputs]
+        pairs = list(zip(inputs, self._inputs, strict=True))
+        # Generated code trusts its addresses, so nothing else may get this far.
+        fit = (
+            x.numel() == steps * op.numel and x.dtype is op.dtype and x.device == op.memory.device
+            for x, op in pairs
+        )
+        if steps > self.group_size or not all(fit):
+            raise ValueError("These inputs are not of the kind that was recorded.")
         with torch.inference_mode():
-            slices = [(tensor,) if steps == 1 else tensor.tensor_split(steps) for tensor in inputs]
-            self._run(zip(*slices, *self._slots, strict=False), hand_on)
+            self._run(
+                zip(*(self._slices(x, steps, op.shape) for x, op in pairs), *self._slots, strict=False),
+                hand_on,
+            )
             stacks = iter([stack[:steps] for stack in self._stacks])
         return tree.map_structure(
             lambda leaf: next(stacks) if isinstance(leaf, Operand) else leaf, self._kept
         )
 
 
-class _Writer:
-    """Writes calls as source lines. A block is either a buffer, whose views are made once and for all, or the
-    result of a kernel that allocates, which a local variable holds until its last use."""
+def _reading_in_place(copies: list[Call], calls: list[Call], survivors: set[Memory]) -> list[Call]:
+    """Copy an input only if it is changed, or if a kernel of torch's reads it."""
+    needed = survivors | {out.memory for call in calls for out in call.writes}
+    inputs = {copy.uses[0].memory: copy.uses[1].memory for copy in copies}
+    readers = [call for call in calls if any(operand.memory in inputs for operand in call.uses)]
+    needed |= {operand.memory for call in readers if not schedule.is_native(call) for operand in call.uses}
 
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {"relaid": _relaid}
-        self.constants: set[Memory] = set()
-        self.allocated = 0
-        self._buffers: dict[Memory, torch.UntypedStorage] = {}
-        self._spare: list[torch.UntypedStorage] = []
-        self._locals: dict[Memory, tuple[str, Operand]] = {}
+    def in_place(operand: Operand) -> Operand:
+        is_moved = operand.memory in inputs and operand.memory not in needed
+        return dataclasses.replace(operand, memory=inputs[operand.memory]) if is_moved else operand
 
-    def _name(self, value: Any, stem: str = "value") -> str:
-        name = f"{stem}_{len(self.namespace)}"
-        self.namespace[name] = value
-        return name
-
-    def _view(self, operand: Operand) -> Tensor:
-        memory = operand.memory
-        if memory.storage is not None:
-            return operand.on(memory.storage)
-        if memory not in self._buffers:
-            fitting = [
-                s
-                for s in self._spare
-                if s.device == memory.device and memory.size <= s.nbytes() <= 2 * memory.size
-            ]
-            if fitting:
-                self._buffers[memory] = fitting[
-                    -1
-                ]  # The most recently used is the likeliest to be in the cache.
-                self._spare = [storage for storage in self._spare if storage is not fitting[-1]]
-            else:
-                self._buffers[memory] = torch.empty(
-                    memory.size, dtype=torch.uint8, device=memory.device
-                ).untyped_storage()
-                self.allocated += memory.size
-        return operand.on(self._buffers[memory])
-
-    def expression(self, value: Any) -> str:
-        if not any(operand.memory in self._locals for operand in operands_in(value)):
-            return self._name(self._real(value))
-        if not isinstance(value, Operand):
-            return f"[{', '.join(map(self.expression, value))}]"
-        local, whole = self._locals[value.memory]
-        if value == whole:
-            return local
-        if value.dtype is whole.dtype:
-            return f"{local}.as_strided({value.shape}, {value.stride}, {value.offset})"
-        return f"{self._name(value)}.on({local}.untyped_storage())"
-
-    def _real(self, value: tree.Tree) -> tree.Tree:
-        return tree.map_structure(lambda leaf: self._view(leaf) if isinstance(leaf, Operand) else leaf, value)
-
-    def evaluate(self, calls: list[Call]) -> None:
-        """Run the calls whose results never change."""
-        for call in calls:
-            results = call.op(*self._real(call.args), **self._real(call.kwargs))
-            for operand, result in zip(tree.flatten(call.results), tree.flatten(results), strict=False):
-                if operand is not None:
-                    self._buffers[operand.memory] = _relaid(result, operand).untyped_storage()
-            self.constants.update(operand.memory for operand in call.writes)
-
-    def write(self, calls: list[Call], survivors: set[Memory]) -> None:
-        expiring = passes.last_uses(calls, survivors)
-        for call in calls:
-            self._write_call(_with_tensor_scalar(call))
-            for memory in expiring[call]:
-                if memory in self._locals:
-                    self.lines.append(f"del {self._locals[memory][0]}")
-                elif memory in self._buffers:
-                    self._spare.append(self._buffers.pop(memory))
-
-    def _write_call(self, call: Call) -> None:
-        function, out_keyword = bind(call)
-        name = call.op.__name__.partition(".")[0]
-        keywords = call.kwargs | ({out_keyword: call.results} if out_keyword else {})
-        arguments = [
-            *map(self.expression, call.args),
-            *(f"{k}={self.expression(v)}" for k, v in keywords.items()),
-        ]
-        if name in _NEED_GRAD_MODE:
-            function = functools.partial(_with_grad_mode, function)
-        line = f"{self._name(function, name)}({', '.join(arguments)})"
-        if out_keyword or not operands_in(call.results):
-            self.lines.append(line)
-            return
-        self.lines.append(f"{self._targets(call.results)} = {line}")
-        for result in operands_in(call.results):
-            local, whole = self._locals[result.memory]
-            if result is whole and len(result.shape) > 1:
-                # A library may choose another layout when the number of threads changes.
-                self.lines.append(
-                    f"if {local}.stride() != {whole.stride}: {local} = relaid({local}, {self._name(whole)})"
-                )
-
-    def _targets(self, results: tree.Tree) -> str:
-        if isinstance(results, (list, tuple)):
-            return f"({', '.join(map(self._targets, results))},)"
-        if results is None or results.memory in self._locals:
-            return "_"
-        self._locals[results.memory] = f"local_{len(self._locals)}", results
-        return self._locals[results.memory][0]
+    changed = {call: call.with_operands(in_place) for call in readers}
+    return [copy for copy in copies if copy.uses[0].memory in needed] + [
+        changed.get(call, call) for call in calls
+    ]
 
 
-def _relaid(tensor: Tensor, operand: Operand) -> Tensor:
-    if tensor.stride() == operand.stride:
-        return tensor
-    memory = torch.empty(operand.memory.size, dtype=torch.uint8, device=tensor.device)
-    return operand.on(memory.untyped_storage()).copy_(tensor)
+def _write(writer: Writer, calls: list[Call], survivors: set[Memory], native: bool) -> None:
+    if not native:
+        return writer.write(list(calls), survivors, {})
+    from kerasish.replay.native import machine  # Loading LLVM takes a moment, and CUDA never needs it.
 
-
-def _with_grad_mode(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch.enable_grad():
-        return function(*args, **kwargs)
-
-
-def _with_tensor_scalar(call: Call) -> Call:
-    """Arithmetic wraps and converts a Python number at each call, which costs as much as a small kernel."""
-    name = call.op.__name__.partition(".")[0].removesuffix("_")
-    if (
-        name not in ("add", "sub", "mul", "div")
-        or len(call.args) != 2
-        or type(call.args[1]) not in (int, float)
-    ):
-        return call
-    tensor, number = call.args
-    if not isinstance(tensor, Operand) or tensor.dtype not in (torch.float32, torch.float64):
-        return call
-    scalar = torch.tensor(number, dtype=tensor.dtype)
-    operand = Operand(
-        Memory(scalar.nbytes, scalar.device, scalar.untyped_storage(), True), 0, (), (), scalar.dtype
+    calls = passes.without_copies(passes.with_addends(calls, survivors), survivors, schedule.is_native)
+    items = schedule.schedule(calls, survivors)
+    return writer.write(
+        items, survivors, machine.compile_all(item.recipe for item in items if isinstance(item, Kernel))
     )
-    op = getattr(call.op.overloadpacket, "Tensor_mode" if "rounding_mode" in call.kwargs else "Tensor")
-    return Call(op, (tensor, operand), call.kwargs, call.results, call.changes)

@@ -1,16 +1,20 @@
 """Watch a function run, forward and backward, and write down each kernel call."""
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kerasish import torch_private, tree
-from kerasish.replay.recording import Call, Memory, Operand, Recording
+from kerasish.replay.decompositions import DECOMPOSITIONS
+from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
 
 aten = torch.ops.aten
 
+MOST_CALLS = 40_000
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _FILLS_WITH_LAST_ARGUMENT = {"full", "full_like", "new_full", "scalar_tensor"}
@@ -23,10 +27,22 @@ class Unrecordable(Exception):
     """The function's course or shapes depend on the values in its tensors."""
 
 
-def record(function: Callable[..., tree.Tree], inputs: Sequence[Tensor]) -> Recording:
-    """Run `function(*inputs)` and return what it did. Buffers and random generators are put back."""
+class TooLarge(Unrecordable):
+    """The function makes too many calls, or too large a tensor, to be worth recording."""
+
+
+def record(
+    function: Callable[..., tree.Tree],
+    inputs: Sequence[Tensor],
+    decompose: bool = False,
+    largest_tensor: float = math.inf,
+) -> Recording:
+    """Run `function(*inputs)` and return what it did. Buffers and random generators are put back.
+
+    With `decompose`, composite float32 kernels are written down as the simple ones that they are made of.
+    """
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
-    recorder = _Recorder()
+    recorder = _Recorder(DECOMPOSITIONS if decompose else {}, largest_tensor)
     operands = [recorder.fresh(tensor) for tensor in inputs]
     devices = {tensor.device.index for tensor in inputs if tensor.is_cuda}
     try:
@@ -35,17 +51,16 @@ def record(function: Callable[..., tree.Tree], inputs: Sequence[Tensor]) -> Reco
     finally:
         for undo in reversed(recorder.undo):
             undo()
-    if recorder.obstacle is not None:
-        raise Unrecordable(recorder.obstacle)
     return Recording(operands, recorder.calls, recorder.operands(outputs))
 
 
 class _Recorder(torch_private.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, decompositions: Mapping[str, Callable[..., Any]], largest_tensor: float) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.undo: list[Callable[[], Any]] = []
-        self.obstacle: str | None = None
+        self._decompositions, self._largest_tensor = decompositions, largest_tensor
+        self._being_decomposed: list[str] = []
         # Weak keys: intermediate tensors are freed as usual, but their keys are never used again.
         self._memories: dict[Any, Memory] = {}
 
@@ -76,27 +91,50 @@ class _Recorder(torch_private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = op.__name__.partition(".")[0]
-        changed = _changed_tensors(op, name, args, kwargs)
-        self.obstacle = self.obstacle or _obstacle(op, name, args)
-        for generator in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)):
-            self.undo.append(lambda g=generator, state=generator.get_state(): g.set_state(state))  # type: ignore[misc]
-        for tensor in changed:
-            if tensor.layout is torch.strided and self._operand(tensor).memory.is_external:
-                self.undo.append(lambda t=tensor.data, old=tensor.clone(): t.copy_(old))  # type: ignore[misc]
-        if self.obstacle is not None:
-            return op(*args, **kwargs)
-        call = Call(op, self.operands(args), self.operands(kwargs), None, tuple(self.operands(changed)))
         if name == "lift_fresh":  # A literal, which the function may go on to change.
-            call.op, name, op = aten.clone.default, "clone", aten.clone.default
-        result = op(*args, **kwargs)
-        if any(isinstance(leaf, Tensor) and not _is_plain(leaf) for leaf in tree.flatten(result)):
-            self.obstacle = f"{op} makes a sparse or complex tensor"
+            op, name = aten.clone.default, "clone"
+        if composite := torch_private.composite_of(op):  # Autograd spells these out, but is off in here.
+            with self:
+                return composite(*args, **kwargs)
+        if obstacle := _obstacle(op, name, args):
+            raise Unrecordable(obstacle)
+        if op.is_view:
+            self.operands(args[0])  # A view of something unknown is external too.
+            return op(*args, **kwargs)
+        if (result := self._decomposed(name, args, kwargs)) is not NotImplemented:
             return result
+        changed = _changed_tensors(op, name, args, kwargs)
+        call = Call(op, self.operands(args), self.operands(kwargs), None, tuple(self.operands(changed)))
+        for generator in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)):
+            self.undo.append(functools.partial(generator.set_state, generator.get_state()))
+        for tensor, operand in zip(changed, call.changes, strict=True):
+            if operand.memory.is_external:
+                self.undo.append(functools.partial(tensor.data.copy_, tensor.data.clone()))
+        result = op(*args, **kwargs)
+        if not all(_is_plain(leaf) for leaf in tree.flatten(result) if isinstance(leaf, Tensor)):
+            raise Unrecordable(f"{op} makes a sparse or complex tensor")
         is_new = tree.map_structure(self._is_new, result)
         call.results = tree.map_structure(lambda leaf, new: self.fresh(leaf) if new else None, result, is_new)
         if (call.writes or result is None) and name not in _ALLOCATIONS:
             self.calls.append(_lowered(call, name))
+        if len(self.calls) > MOST_CALLS or any(
+            out.memory.size > self._largest_tensor for out in operands_in(call.results)
+        ):
+            raise TooLarge
         return result
+
+    def _decomposed(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name not in self._decompositions or name in self._being_decomposed or "out" in kwargs:
+            return NotImplemented
+        first = tree.flatten(args)[0]
+        if not (first.dtype is torch.float32 and first.is_cpu and first.numel()):
+            return NotImplemented
+        self._being_decomposed.append(name)
+        try:
+            with self:
+                return self._decompositions[name](*args, **kwargs)
+        finally:
+            self._being_decomposed.pop()
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -138,7 +176,7 @@ def _lowered(call: Call, name: str) -> Call:
     if name in _FILLS or name in _FILLS_WITH_LAST_ARGUMENT:
         return Call(aten.fill_.Scalar, (result, _FILLS.get(name, call.args[-1])), changes=(result,))
     if name in _COPIES and result is not None:
-        return Call(aten.copy_.default, (result, call.args[0]), changes=(result,))
+        return Call.copy(result, call.args[0])
     if name == "relu":
         return Call(aten.clamp_min.default, (call.args[0], 0), results=result)
     return call

@@ -82,8 +82,9 @@ def _is_users(module: nn.Module) -> bool:
 
 @functools.cache
 def _matters(attribute: str) -> bool:
-    """Whether a forward pass could read an attribute. The rest serve building, the update or the loop."""
+    """Whether a forward pass could read an attribute. The loop sets the mode, and the rest serve it or the update."""
     loop_state = (
+        "training",
         "optimizer",
         "loss",
         "history",

@@ -15,6 +15,7 @@ from kerasish.training.feed import Feed, Position, RunState
 from kerasish.training.fitting import Fitting
 from kerasish.training.inference import Evaluation
 from kerasish.training.steps import Steps
+from kerasish.training.trainer import Trainer
 from kerasish.tree import Tree
 
 
@@ -234,12 +235,11 @@ class Loops(Steps):
             self._run.take_up_random_state(self.device)
             guard = FiniteGuard(self)
             self.reset_metrics()
-            with self.in_mode(True):
-                losses, step_logs, _ = self.train_block(on_device(self, source.peek()))
-            guard.after(losses, 1, checks.suspect)
+            trainer = Trainer(self, block := source.peek())
+            guard.after(trainer.train(on_device(self, block)), 1, checks.suspect)
             guard.check(checks.suspect)
             self._run.keep_random_state(self.device)
-            return _as_result(inference.epoch_logs(self, step_logs), return_dict)
+            return _as_result(inference.epoch_logs(self, trainer.step_logs), return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False

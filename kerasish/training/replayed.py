@@ -1,13 +1,14 @@
 """Run the standard training step from a recording."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from kerasish import activations, replay, tags, tree
+from kerasish import activations, fusion, replay, tags, tree
 from kerasish.data import Block
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.objective import Measurement
@@ -16,9 +17,11 @@ from kerasish.tree import Tree
 MOST_PROGRAMS = 8
 # Above this, a step's time goes to arithmetic, and buffers of its own would only hold on to memory.
 MOST_BYTES = 2**28
-# A recording costs about as much as ten eager steps. The first few are free, and later ones are earned.
+LARGEST_UNFUSED = 2**25
+# A recording costs as much as many eager steps. The first few are free, and later ones are earned.
 FREE_RECORDINGS = 4
-STEPS_TO_EARN_ONE = 200
+MISSES_TO_EARN_ONE = 500
+_MOST_COUNTED = 4096
 # A second thread costs more than it gives where no kernel has this many multiplications.
 WORK_FOR_TWO_THREADS = 2**21
 
@@ -48,7 +51,9 @@ class Prediction(NamedTuple):
 class ReplayedStep:
     """The gradients of one batch shape as a program. `reached` says which weights get one."""
 
-    def __init__(self, differentiate: Differentiate, batch: Tree, keeps_predictions: bool) -> None:
+    def __init__(
+        self, differentiate: Differentiate, batch: Tree, keeps_predictions: bool, native: bool
+    ) -> None:
         self.reached: list[bool] = []
         self._structure: Tree = None
 
@@ -63,7 +68,7 @@ class ReplayedStep:
                 raise replay.Unrecordable("an output has no batch axis")
             return [g for g in gradients if g is not None], (measurement, list(map(Prediction.of, outputs)))
 
-        self.program = replay.Program(replay.record(step, _tensors(batch)))
+        self.program = program_of(step, _tensors(batch), native)
 
     def run(self, block: Block, update: Callable[[list[Tensor]], Any]) -> tuple[Measurement, Tree]:
         """Train on a block. Returns each step's loss and, if they are kept, all steps' predictions."""
@@ -74,37 +79,61 @@ class ReplayedStep:
         ) if predictions else None
 
 
-class StepCache:
-    """A bounded store of recorded steps. Where shapes or settings never repeat, it soon stops recording."""
+def kind_of(block: Block) -> Hashable:
+    """Return the arrangement, shapes and types of a block's batches."""
+
+    def describe(part: Tree) -> Hashable:
+        if isinstance(part, (dict, list, tuple)):
+            items = part.items() if isinstance(part, dict) else enumerate(part)
+            return type(part), *((key, describe(item)) for key, item in items)
+        return None if part is None else (part.shape[0] // block.batches, part.shape[1:], part.dtype)
+
+    return describe(block.x), describe(block.y), describe(block.sample_weight)
+
+
+class Replayed(Protocol):
+    """Anything that holds a program."""
+
+    program: replay.Program
+
+
+Kept = TypeVar("Kept", bound=Replayed)
+
+
+class StepCache(Generic[Kept]):
+    """A bounded store of recordings. Where shapes or settings never repeat, it soon stops making them."""
 
     def __init__(self) -> None:
-        self._steps: dict[Hashable, tuple[ReplayedStep | None, Assumptions]] = {}
-        self._credit = FREE_RECORDINGS * STEPS_TO_EARN_ONE
+        self._steps: dict[Hashable, tuple[Kept | None, Assumptions]] = {}
+        self._misses: collections.Counter[int] = collections.Counter()
+        self._free = FREE_RECORDINGS
 
-    def get(
-        self, assumptions: Assumptions, block: Block, make: Callable[[], ReplayedStep]
-    ) -> ReplayedStep | None:
-        """Return the step for this block's batches, recorded now if need be, or None to run them eagerly."""
-        leaves = tree.flatten(block[:3])
-        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves):
-            return None
-        shapes = [
-            leaf if leaf is None else (len(leaf) // block.batches, leaf.shape[1:], leaf.dtype)
-            for leaf in leaves
-        ]
-        key = assumptions.key, *shapes, repr(tree.map_structure(lambda _: None, block[:3]))
-        self._credit = min(self._credit + block.batches, FREE_RECORDINGS * STEPS_TO_EARN_ONE)
+    def renew(self) -> None:
+        """Allow a few more recordings at first sight, as each epoch does."""
+        self._free = FREE_RECORDINGS
+
+    def get(self, assumptions: Assumptions, kind: Hashable, make: Callable[[], Kept]) -> Kept | None:
+        """Return the recording for this kind of batch, made now if need be, or None to run it eagerly."""
+        key = assumptions.key, kind
         entry = self._steps.pop(key, None)
         if entry is None:
-            if self._credit < STEPS_TO_EARN_ONE:
+            if not self._is_worth_recording(hash(key)):
                 return None
-            self._credit -= STEPS_TO_EARN_ONE
             entry = _affordable(make), assumptions
             self._make_room(entry[0])
         self._steps[key] = entry  # Last in the order, as the most recently used.
         return entry[0]
 
-    def _make_room(self, new: ReplayedStep | None) -> None:
+    def _is_worth_recording(self, key: int) -> bool:
+        if self._free:
+            self._free -= 1
+            return True
+        if len(self._misses) > _MOST_COUNTED:
+            self._misses.clear()
+        self._misses[key] += 1
+        return self._misses[key] % MISSES_TO_EARN_ONE == 0
+
+    def _make_room(self, new: Kept | None) -> None:
         def size() -> int:
             return sum(
                 step.program.size for step in (new, *(step for step, _ in self._steps.values())) if step
@@ -117,7 +146,15 @@ class StepCache:
         return StepCache, ()  # Recordings point at this model's memory, so a copy starts without any.
 
 
-def _affordable(make: Callable[[], ReplayedStep]) -> ReplayedStep | None:
+def program_of(function: Callable[..., Tree], inputs: list[Tensor], native: bool) -> replay.Program:
+    """Record a function. Generated code does best with recurrent layers and attention written out in full."""
+    if native:
+        with contextlib.suppress(replay.TooLarge), fusion.unfused():
+            return replay.Program(replay.record(function, inputs, True, LARGEST_UNFUSED), native)
+    return replay.Program(replay.record(function, inputs, native, MOST_BYTES), native)
+
+
+def _affordable(make: Callable[[], Kept]) -> Kept | None:
     try:
         step = make()
     except replay.Unrecordable:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, optimizers, tags, tree
+from kerasish import arguments, optimizers, replay, tags, tree
 from kerasish.callbacks.base import Logs
-from kerasish.data import Block, pack_x_y_sample_weight, unpack_x_y_sample_weight
+from kerasish.data import pack_x_y_sample_weight, unpack_x_y_sample_weight
 from kerasish.layers.calling import Signature
 from kerasish.layers.layer import Layer
-from kerasish.layers.probing import leaving_no_trace
 from kerasish.layers.weighted import all_modules
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
@@ -21,8 +20,9 @@ from kerasish.optimizers.group import in_layout_of
 from kerasish.registry import is_builtin
 from kerasish.tensors import to_numpy
 from kerasish.training.assumptions import Assumptions, assumptions_of
-from kerasish.training.objective import CompiledMetrics, LossTracker, Measurement, Objective, batch_of
+from kerasish.training.objective import CompiledMetrics, LossTracker, Measurement, Objective
 from kerasish.training.replayed import ReplayedStep, StepCache
+from kerasish.training.surface import BatchSurface
 from kerasish.tree import Tree
 
 
@@ -37,7 +37,7 @@ class Compiled:
     trainable: dict[nn.Module, bool]
     trains_as_compiled: bool = False
     tracker: LossTracker = dataclasses.field(default_factory=LossTracker)
-    steps: StepCache = dataclasses.field(default_factory=StepCache)
+    steps: StepCache[ReplayedStep] = dataclasses.field(default_factory=StepCache)
     # The outputs' shapes for each kind of batch that has passed the checks.
     checked: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
@@ -73,7 +73,8 @@ class Steps(Layer):
             weighted_metrics: What to report with sample weights applied.
             run_eagerly: Run every step as ordinary Python, without recording it.
             steps_per_execution: Call the batch hooks of callbacks once in so many steps.
-            jit_compile: If True, record your own layers and losses too. Their Python then runs only once.
+            jit_compile: By default a recorded step runs as generated code. False keeps torch's kernels. True
+                records your own layers and losses too, whose Python then runs only once.
         """
         given = {
             "loss": loss,
@@ -278,72 +279,36 @@ class Steps(Layer):
 
     def _train_eagerly(self, batch: Tree) -> Tensor:
         optimizer, weights = self._required_optimizer(), self.trainable_weights
-        first: list[Any] = []
-
-        def closure() -> tuple[Tensor, list[Tensor | None]]:
-            gradients, measurement, y_pred = self._differentiate(weights, *batch)
-            first.extend(() if first else (measurement, y_pred))
-            return measurement.total.detach(), gradients
-
-        loss = optimizer.minimize_closure(closure, weights)
-        self._count(batch, *first)
+        if optimizer.needs_closure:
+            objective = None if self.overrides("compute_loss") else self._required_compiled().objective
+            surface = BatchSurface(
+                self, weights, batch, lambda: self._measure(*self.own_copy(batch)), objective
+            )
+            loss = optimizer.minimize_closure(surface, weights)
+            self._count(batch, *surface.finish())
+            return loss
+        gradients, measurement, y_pred = self._differentiate(weights, *batch)
+        loss = optimizer.minimize_closure(lambda: (measurement.total.detach(), gradients), weights)
+        self._count(batch, measurement, y_pred)
         return loss
 
-    def train_block(self, block: Block) -> tuple[Tensor, dict[str, Any] | None, int]:
-        """Train on a block's batches.
-
-        Returns their losses, the logs if a user's `train_step` made them, and how many batches suit the next block.
-        """
-        if self.overrides("train_step"):
-            for step in range(block.batches):
-                with torch.enable_grad():
-                    logs = self.train_step(packed(batch_of(block[:3], step, block.batches)))
-            if not isinstance(logs, dict):
-                raise TypeError(f"`train_step` must return a dict of metrics, but returned {logs!r}.")
-            return torch.as_tensor(logs.get("loss", 0.0)).detach(), logs, 1
-        weights = self.trainable_weights
-        replayed = self._replayed_step(block, weights)
-        if replayed is None or block.batches > replayed.program.group_size:
-            batches = [batch_of(block[:3], step, block.batches) for step in range(block.batches)]
-            if replayed is None:
-                return torch.stack([self._train_eagerly(self.own_copy(batch)) for batch in batches]), None, 1
-            return torch.cat([self.train_block(Block(*batch, 1))[0] for batch in batches]), None, 1
-        update = self._required_optimizer().prepare(
-            w for w, reached in zip(weights, replayed.reached, strict=True) if reached
-        )
-        try:
-            measurement, y_pred = replayed.run(block, update)
-        except (IndexError, RuntimeError):
-            with leaving_no_trace(self):  # The layer at fault explains itself only when it runs eagerly.
-                self._measure(*block[:3])
-            raise
-        self._count(block[:3], measurement, y_pred, block.batches)
-        return measurement.total, None, replayed.program.group_size
-
-    def _replayed_step(self, block: Block, weights: list[Tensor]) -> ReplayedStep | None:
-        compiled = self._required_compiled()
-        if (
-            compiled.arguments["run_eagerly"]
-            or self._required_optimizer().needs_closure
-            or self.device.type != "cpu"
-        ):
+    def recordable_assumptions(self) -> Assumptions | None:
+        """Return what a recording would take for granted, or None if the model has to run eagerly."""
+        if self._option("run_eagerly") or self.device.type != "cpu":
             return None
         assumptions = self.assumptions()
-        if assumptions.has_hooks or self.overrides("compute_loss", "compute_metrics"):
-            return None
-        if assumptions.has_user_code and (compiled.arguments["jit_compile"] is not True):
-            return None
+        is_barred = assumptions.has_hooks or (
+            assumptions.has_user_code and self._option("jit_compile") is not True
+        )
+        return None if is_barred else assumptions
 
-        def record() -> ReplayedStep:
-            try:
-                first = batch_of(block[:3], 0, block.batches)
-                return ReplayedStep(
-                    lambda *batch: self._differentiate(weights, *batch), first, compiled.metrics is not None
-                )
-            finally:
-                self.clear_losses()
+    def may_generate_code(self) -> bool:
+        """Whether recordings of this model may run as machine code of their own."""
+        is_wanted = self._option("jit_compile") is not False
+        return is_wanted and replay.HAS_COMPILER and self.torch_dtype is torch.float32
 
-        return compiled.steps.get(assumptions, block, record)
+    def _option(self, name: str) -> Any:
+        return None if self._compiled is None else self._compiled.arguments[name]
 
     @contextlib.contextmanager
     def _trainable_as_compiled(self, method: str) -> Iterator[None]:

@@ -93,7 +93,7 @@ def test_inputs_are_left_alone_and_hooks_fire(case):
     assert_close(inputs, case.data(), 0)
 
 
-def trained(case, run_eagerly):
+def trained(case, optimizer, **options):
     """The layer between trainable ones, after some epochs that end with a short batch."""
     kerasish.utils.set_random_seed(0)
     core, layers = case.model(), kerasish.layers
@@ -104,7 +104,7 @@ def trained(case, run_eagerly):
     ]
     outputs = [layers.Dense(2)(out if out.ndim > 1 else out[:, None]) for out in tree.flatten(core(before))]
     model = kerasish.Model(inputs, outputs)
-    model.compile("adam", "mse", metrics=[["mae"]] * len(outputs), run_eagerly=run_eagerly)
+    model.compile(optimizer, "mse", metrics=[["mae"]] * len(outputs), **options)
     batch_size = len(case.data()[0])
     rows = 3 * batch_size - ("stateful" not in case.label)
     x = [np.concatenate([array] * 3)[:rows] for array in case.data()]
@@ -117,8 +117,16 @@ def trained(case, run_eagerly):
 
 @over(CASES)
 def test_replayed_training_equals_eager_training(case):
-    weights, history, eager_steps = trained(case, run_eagerly=False)
-    expected_weights, expected_history, all_steps = trained(case, run_eagerly=True)
+    weights, history, eager_steps = trained(case, "adam", jit_compile=False)
+    expected_weights, expected_history, all_steps = trained(case, "adam", run_eagerly=True)
     assert (eager_steps, all_steps) == (6 if case.runs_eagerly else 0, 6)
     assert_close(weights, expected_weights, 0)
     assert_close(history, expected_history, 1e-6)
+
+
+@over([case for case in CASES if not case.runs_eagerly])
+def test_generated_code_trains_like_eager_steps(case):
+    # Not Adam, which blows up the rounding noise in a gradient that should be zero.
+    *results, eager_steps = trained(case, "sgd")
+    assert eager_steps == 0
+    assert_close(results, trained(case, "sgd", run_eagerly=True)[:2])

@@ -173,7 +173,7 @@ def test_subclassed_layers_losses_and_metrics(keras):
                 self.blocks.append(library.layers.Dense(4, "relu"))
                 self.scale, self.head = Scale(), library.layers.Dense(1)
 
-            def call(self, inputs):
+            def call(self, inputs, training=False):
                 return self.head(self.scale(self.blocks[0](inputs)))
 
             def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):

@@ -1,4 +1,4 @@
-"""Replayed training gives the weights of eager training, to the bit, whatever changes on the way."""
+"""Replayed training gives eager training's weights: to the bit on torch's kernels, else up to rounding."""
 
 import copy
 
@@ -16,6 +16,7 @@ from tests.training.helpers import count_eager_steps
 
 X = np.random.default_rng(0).normal(size=(70, 6)).astype("float32")
 Y = np.random.default_rng(1).integers(0, 3, 70)
+KERNELS = [(False, 0), ("auto", 1e-5)]
 
 
 def classifier(**compile_options):
@@ -64,9 +65,10 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("when", ["epoch", "batch"])
-def test_a_change_in_mid_run_takes_effect(change, when):
+@pytest.mark.parametrize(("jit_compile", "tolerance"), KERNELS)
+def test_a_change_in_mid_run_takes_effect(change, when, jit_compile, tolerance):
     def run(run_eagerly, action):
-        model = classifier(run_eagerly=run_eagerly)
+        model = classifier(run_eagerly=run_eagerly, jit_compile=jit_compile)
         hook = {f"on_{when}_end": lambda index, logs: index == 1 and action(model)}
         with count_eager_steps() as eager_steps:
             history = model.fit(X, Y, 16, epochs=3, verbose=0, callbacks=[callbacks.LambdaCallback(**hook)])
@@ -74,8 +76,8 @@ def test_a_change_in_mid_run_takes_effect(change, when):
 
     weights, history, eager_steps = run(False, CHANGES[change])
     expected_weights, expected_history, _ = run(True, CHANGES[change])
-    assert eager_steps < 8
-    assert_close(weights, expected_weights, 0)
+    assert eager_steps == 0
+    assert_close(weights, expected_weights, tolerance)
     assert_close(history, expected_history, 1e-6)
     if change not in ("nothing", "dtype"):
         assert not np.allclose(weights[-1], run(False, CHANGES["nothing"])[0][-1], atol=1e-6)
@@ -91,7 +93,7 @@ def test_a_change_in_mid_run_takes_effect(change, when):
     is_weighted=st.booleans(),
 )
 def test_random_models(widths, activation, optimizer, loss, batch_size, rate, is_weighted):
-    def run(run_eagerly):
+    def run(run_eagerly, jit_compile=False, optimizer=optimizer):
         kerasish.utils.set_random_seed(1)
         features = inputs = kerasish.Input((6,))
         for width in widths:
@@ -99,7 +101,14 @@ def test_random_models(widths, activation, optimizer, loss, batch_size, rate, is
             features = hidden + features if width == features.shape[-1] else hidden
         last = {"binary_crossentropy": "sigmoid", "categorical_crossentropy": "softmax"}.get(loss)
         model = kerasish.Model(inputs, layers.Dense(3, last)(features))
-        model.compile(optimizer, loss, metrics=["mae"], weighted_metrics=["mse"], run_eagerly=run_eagerly)
+        model.compile(
+            optimizer,
+            loss,
+            metrics=["mae"],
+            weighted_metrics=["mse"],
+            run_eagerly=run_eagerly,
+            jit_compile=jit_compile,
+        )
         weights = np.linspace(0, 2, len(X)) if is_weighted else None
         with count_eager_steps() as eager_steps:
             history = model.fit(X, np.eye(3)[Y], batch_size, epochs=2, verbose=0, sample_weight=weights)
@@ -109,6 +118,7 @@ def test_random_models(widths, activation, optimizer, loss, batch_size, rate, is
     (weights, history), (expected_weights, expected_history) = run(False), run(True)
     assert_close(weights, expected_weights, 0)
     assert_close(history, expected_history, 1e-6)
+    assert_close(run(False, "auto", "sgd"), run(True, False, "sgd"))
 
 
 class Counting(layers.Layer):

@@ -1,0 +1,70 @@
+"""Turn a list of calls into kernels where possible, with neighbouring loops fused."""
+
+import collections
+import dataclasses
+
+from kerasish.replay.native import products
+from kerasish.replay.native.kernel import Kernel
+from kerasish.replay.native.loops import Loop
+from kerasish.replay.recording import Call, Memory, Operand, may_overlap
+
+# How many items back a loop looks for one to join.
+_REACH = 8
+
+Item = Call | Kernel | Loop
+
+
+def schedule(calls: list[Call], survivors: set[Memory]) -> list[Call | Kernel]:
+    """Return what does the same as `calls`. Of the memory that they write, only `survivors` is read later."""
+    items: list[Item] = []
+    for call in _with_rows(calls):
+        item = products.product_kernel(call) or products.transposition_kernel(call) or Loop.of(call) or call
+        if not (isinstance(item, Loop) and _joins_earlier(item, items)):
+            items.append(item)
+    read = survivors | {
+        op.memory for item in items for op in (item.loaded() if isinstance(item, Loop) else item.uses)
+    }
+    return [
+        item.kernel(lambda memory: memory in read or memory.is_external) if isinstance(item, Loop) else item
+        for item in items
+    ]
+
+
+def is_native(call: Call) -> bool:
+    """Whether generated code will do this call."""
+    return products.is_product(call) and products.has_rows(call.results) or Loop.of(call) is not None
+
+
+def _joins_earlier(loop: Loop, items: list[Item]) -> bool:
+    for earlier in items[: -_REACH - 1 : -1]:
+        if isinstance(earlier, Loop) and earlier.absorb(loop):
+            return True
+        if _depends_on(loop, earlier):
+            return False
+    return False
+
+
+def _depends_on(later: Item, earlier: Item) -> bool:
+    """Whether the order of two items matters."""
+    for writer, other in ((earlier, later), (later, earlier)):
+        touched = [*other.uses, *other.writes]
+        if any(op.memory is out.memory and may_overlap(op, out) for out in writer.writes for op in touched):
+            return True
+    return False
+
+
+def _with_rows(calls: list[Call]) -> list[Call]:
+    """Give each product a right operand that has rows. One copy serves until the original changes."""
+    copies: dict[Memory, dict[Operand, Operand]] = collections.defaultdict(dict)
+    result = []
+    for call in calls:
+        if products.is_product(call) and not products.has_rows(right := call.args[-1]):
+            known = copies[right.memory]
+            if right not in known:
+                known[right] = Operand.fresh(right.shape, right.dtype, right.memory.device)
+                result.append(Call.copy(known[right], right))
+            call = dataclasses.replace(call, args=(*call.args[:-1], known[right]))
+        result.append(call)
+        for out in call.writes:
+            copies.pop(out.memory, None)
+    return result

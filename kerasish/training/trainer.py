@@ -1,0 +1,114 @@
+"""Train on blocks of batches: by the user's own step, from a recording, or eagerly."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kerasish import tree
+from kerasish.data import Block
+from kerasish.layers.probing import leaving_no_trace
+from kerasish.training.assumptions import Assumptions
+from kerasish.training.objective import batch_of
+from kerasish.training.replayed import ReplayedStep, kind_of
+from kerasish.training.steps import Steps, packed
+
+
+class _Plan(NamedTuple):
+    """What holds until the user's code next runs. Without `assumptions`, steps are eager."""
+
+    weights: list[Tensor]
+    assumptions: Assumptions | None
+    # For each kind of batch, its recorded step and the optimizer's update for it.
+    steps: dict[Any, tuple[ReplayedStep, Any]]
+
+
+class Trainer:
+    """Trains for one call of `fit` or `train_on_batch`.
+
+    Generated code rounds differently from torch's kernels. It serves the batches that are like the first, so
+    that the choice depends on the data alone, and not on which recordings happen to be at hand.
+    """
+
+    def __init__(self, model: Steps, first: Block) -> None:
+        self._model, self._usual = model, kind_of(first)
+        self._plan: _Plan | None = None
+        # How many batches suit the next block, and what a user's `train_step` returned last.
+        self.group_size = 1
+        self.step_logs: dict[str, Any] | None = None
+
+    def look_again(self) -> None:
+        """Call this whenever the user's code has run, since it may have changed anything."""
+        self._plan = None
+
+    def train(self, block: Block) -> Tensor:
+        """Train on a block's batches, and return their losses."""
+        model = self._model
+        replayed, update = self._replayed(block)
+        self.group_size = 1 if replayed is None else replayed.program.group_size
+        if block.batches > self.group_size:
+            pieces = [
+                Block(*batch_of(block[:3], step, block.batches), batches=1) for step in range(block.batches)
+            ]
+            return torch.cat([self.train(piece).flatten().clone() for piece in pieces])
+        if replayed is None:
+            with model.in_mode(True):
+                return self._train_in_python(block)
+        try:
+            measurement, y_pred = replayed.run(block, update)
+        except (IndexError, RuntimeError):
+            with leaving_no_trace(model):  # The layer at fault explains itself only when it runs eagerly.
+                model._measure(*block[:3])
+            raise
+        model._count(block[:3], measurement, y_pred, block.batches)
+        return measurement.total
+
+    def _train_in_python(self, block: Block) -> Tensor:
+        model = self._model
+        if not model.overrides("train_step"):
+            return model._train_eagerly(model.own_copy(block[:3]))
+        with torch.enable_grad():
+            self.step_logs = logs = model.train_step(packed(block[:3]))
+        if not isinstance(logs, dict):
+            raise TypeError(f"`train_step` must return a dict of metrics, but returned {logs!r}.")
+        return torch.as_tensor(logs.get("loss", 0.0)).detach()
+
+    def _replayed(self, block: Block) -> tuple[ReplayedStep | None, Any]:
+        if self._plan is None:
+            self._plan = _Plan(self._model.trainable_weights, self._assumptions(), {})
+        weights, assumptions, steps = self._plan
+        kind = kind_of(block)
+        if assumptions is None or not all(
+            leaf is None or isinstance(leaf, Tensor) for leaf in tree.flatten(block[:3])
+        ):
+            return None, None
+        if kind not in steps:
+            native = kind == self._usual and self._model.may_generate_code()
+            record = functools.partial(self._record, block, weights, native)
+            step = self._model._required_compiled().steps.get(assumptions, (kind, native), record)
+            if step is None:
+                return None, None
+            reached = [weight for weight, is_reached in zip(weights, step.reached, strict=True) if is_reached]
+            steps[kind] = step, self._model._required_optimizer().prepare(reached)
+        return steps[kind]
+
+    def _assumptions(self) -> Assumptions | None:
+        model = self._model
+        if (
+            model.overrides("train_step", "compute_loss", "compute_metrics")
+            or model._required_optimizer().needs_closure
+        ):
+            return None
+        return model.recordable_assumptions()
+
+    def _record(self, block: Block, weights: list[Tensor], native: bool) -> ReplayedStep:
+        model, first = self._model, batch_of(block[:3], 0, block.batches)
+        try:
+            with model.in_mode(True):
+                differentiate = functools.partial(model._differentiate, weights)
+                return ReplayedStep(
+                    differentiate, first, model._required_compiled().metrics is not None, native
+                )
+        finally:
+            model.clear_losses()
