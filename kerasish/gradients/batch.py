@@ -32,6 +32,7 @@ class Batch:
         self.objective: Objective | None = None
 
     @classmethod
+    @torch.inference_mode(False)
     def read(
         cls, model: Model, x: Any, y: Any = None, sample_weight: Any = None, most_rows: int | None = None
     ) -> Self:
@@ -44,7 +45,9 @@ class Batch:
         with Snapshot(model), contextlib.closing(opener(x, y, sample_weight)) as source:
             if source.batch_size is not None:
                 source.batch_size = most_rows or source.batch_size
-            block = Block(*_rows(source.peek()[:3], slice(most_rows)), 1)
+            block = source.peek()
+            x, y, sample_weight = _rows(block[:3], slice(most_rows))
+        block = Block(x, y, sample_weight, 1)
         x, y, sample_weight, _ = on_device(model, block)
         if not all(getattr(module, "built", True) for module in model.modules()):
             with leaving_no_trace(model):
@@ -52,11 +55,21 @@ class Batch:
         model.check_values(block.x)
         return cls(model, _with_floats(model, x), y, sample_weight)
 
-    def part(self, rows: slice) -> Self:
-        """Return some of the rows, with the same loss."""
-        part = type(self)(self.model, *_rows((self.x, self.y, self.sample_weight), rows))
-        part.objective = self.objective
-        return part
+    def parts(self, size: int) -> Iterator[Self]:
+        """Yield so many rows at a time, with the same loss."""
+        for start in range(0, self.rows, size):
+            data = _rows((self.x, self.y, self.sample_weight), slice(start, start + size))
+            part = type(self)(self.model, *data)
+            part.objective = self.objective
+            yield part
+
+    def required_inputs(self) -> list[Tensor]:
+        if not self.inputs:
+            raise ValueError(
+                f"Model '{self.model.name}' has no float input, and integers and text have no gradient. "
+                "`saliency` and `integrated_gradients` can start from an Embedding: pass its name as `layer`."
+            )
+        return self.inputs
 
     def with_loss(self, loss: Tree = None) -> Self:
         """Settle on `loss`, else the compiled one, else one that suits the targets."""

@@ -94,11 +94,10 @@ def check_gradients(
     training: bool = True,
     rows: int = 32,
     seed: int = 0,
-    verbose: bool = True,
 ) -> GradientReport:
     """Compare autograd with central differences in float64, for every trainable weight and float input.
 
-    The work is done on a copy, with the same random draws in every pass.
+    The work is done on a copy, with the same random draws in every pass. Print the report to see a table.
 
     Args:
         model: A model, a layer or a torch module. Or a function or `torch.autograd.Function`, which is called
@@ -110,7 +109,6 @@ def check_gradients(
         training: Whether dropout and batch statistics are on.
         rows: How many of the first rows to use.
         seed: Chooses the directions that are probed.
-        verbose: Whether to print the report.
     """
     generator = torch.Generator().manual_seed(arguments.integer("seed", seed, 0))
     with Snapshot(nn.Module()), torch.inference_mode(False), torch.enable_grad():
@@ -127,8 +125,6 @@ def check_gradients(
             report = _check_function(model, given, generator)
     if all(row.verdict == "frozen" for row in report.rows):
         raise ValueError("There is nothing to check: no trainable weight, and no input that holds floats.")
-    if verbose:
-        print(report)
     return report
 
 

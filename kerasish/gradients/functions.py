@@ -24,11 +24,11 @@ class _FromOutput(torch.autograd.Function):
         ctx.save_for_forward(output)
 
     @classmethod
-    def backward(cls, ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(cls, ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return cls.jvp(ctx, gradient), None
 
     @classmethod
-    def jvp(cls, ctx: Any, tangent: Tensor, _: None = None) -> Tensor:  # type: ignore[override]
+    def jvp(cls, ctx: Any, tangent: Tensor, _: None = None) -> Tensor:
         return tangent * ctx.beta * cls.slope(*ctx.saved_tensors)
 
 

@@ -9,7 +9,9 @@ from kerasish import registry
 from kerasish.optimizers import schedules
 from kerasish.optimizers.adam import Adam, Adamax, AdamW, Nadam
 from kerasish.optimizers.adaptive import Adadelta, Adagrad, RMSprop
+from kerasish.optimizers.minimize import minimize
 from kerasish.optimizers.optimizer import Optimizer
+from kerasish.optimizers.second_order import LevenbergMarquardt, Newton
 from kerasish.optimizers.sgd import SGD
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
 from kerasish.registry import serialize

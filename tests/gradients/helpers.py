@@ -1,12 +1,10 @@
-import functools
-
 import numpy as np
 import torch
 
 from kerasish import Input, Sequential, gradients
 from kerasish.layers import Activation, Dense
 
-check = functools.partial(gradients.check_gradients, verbose=False)
+check = gradients.check_gradients
 
 
 class Tamper(torch.autograd.Function):

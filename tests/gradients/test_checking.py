@@ -14,15 +14,14 @@ def verdicts(report):
     return {row.name: row.verdict for row in report.rows}
 
 
-def test_source_model_prints_three_agreeing_columns(capsys):
+def test_source_model_prints_three_agreeing_columns():
     report = gradients.check_gradients(source_model(), *images())
     assert report.ok and report.layer_at_fault is None and len(report.rows) == 5
     for row in report.rows:
         assert row.verdict == "ok"
         assert row.differences == pytest.approx(row.autograd, rel=1e-6)
         assert row.by_hand == pytest.approx(row.autograd, rel=1e-12)
-    printed = capsys.readouterr().out
-    assert all(word in printed for word in ("hidden/kernel", "Autograd", "Differences", "By hand"))
+    assert all(word in str(report) for word in ("hidden/kernel", "Autograd", "Differences", "By hand"))
 
 
 def test_the_work_does_not_grow_with_the_data():

@@ -1,0 +1,85 @@
+"""Any optimizer on a plain function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerasish import arguments, registry
+from kerasish.curvature import Point, Surface
+from kerasish.optimizers.optimizer import Optimizer
+from kerasish.optimizers.second_order import LevenbergMarquardt
+from kerasish.optimizers.torch_optimizer import TorchOptimizer
+from kerasish.tensors import to_tensor
+from kerasish.variable import Variable
+
+
+class FunctionSurface(Surface):
+    """A function of one tensor that returns a number or, with `squares`, errors to square and add up."""
+
+    squares = False
+
+    def __init__(self, function: Callable[[Tensor], Any], x0: Any) -> None:
+        self.x = Variable(to_tensor(x0, "float64").detach().clone(), name="x")
+        super().__init__([self.x])
+        self._function = function
+
+    def evaluate(self) -> Point:
+        with torch.enable_grad():
+            value = to_tensor(self._function(self.x.clone()), "float64", self.x.device)
+            if self.squares and value.ndim == 0:
+                raise ValueError(
+                    "For LevenbergMarquardt, `f` must return the vector of errors, not one number."
+                )
+            if not self.squares and value.numel() != 1:
+                raise ValueError(
+                    f"`f` must return one number, but returned shape {tuple(value.shape)}. Only "
+                    "LevenbergMarquardt takes a vector of errors."
+                )
+            return Point(value.square().sum() if self.squares else value.sum(), [value])
+
+    def stiffness(self, point: Point) -> Tensor:
+        return point.loss.new_full((point.outputs[0].numel(),), 2.0)
+
+
+def minimize(f: Callable[[Tensor], Any], x0: Any, optimizer: Any = "sgd", steps: int = 100) -> np.ndarray:
+    """Descend `f` from `x0` in float64, and return the `steps + 1` points of the path, `x0` first.
+
+    Args:
+        f: Takes a tensor of the shape of `x0` and returns a number, by torch operations. For
+            LevenbergMarquardt it returns errors, and the sum of their squares is minimised.
+        x0: Where to start.
+        optimizer: A name or an optimizer, or a class or function that makes a torch optimizer from a list of
+            parameters, such as `torch.optim.LBFGS`.
+        steps: How many steps to make.
+
+    >>> from kerasish.optimizers import SGD
+    >>> minimize(lambda x: x[0] ** 2 + 25 * x[1] ** 2, [0.5, 0.5], SGD(0.01), steps=2).round(4).tolist()
+    [[0.5, 0.5], [0.49, 0.25], [0.4802, 0.125]]
+    """
+    steps = arguments.integer("steps", steps, 0)
+    with torch.inference_mode(False):
+        surface = FunctionSurface(f, x0)
+        descender = _optimizer_for(optimizer, surface.x)
+        surface.squares = isinstance(descender, LevenbergMarquardt)
+        path = [surface.x.numpy()]
+        for step in range(steps):
+            loss = descender.minimize_closure(surface, surface.weights)
+            if step == 0 and not loss.isfinite():
+                raise ValueError(f"`f` is {loss.item()} at `x0`. Start where it is finite.")
+            path.append(surface.x.numpy())
+    return np.stack(path)
+
+
+def _optimizer_for(given: Any, x: Tensor) -> Optimizer:
+    if callable(given) and not (isinstance(given, type) and issubclass(given, Optimizer)):
+        return TorchOptimizer(given([x]))
+    found = registry.get("optimizers", given)
+    if not isinstance(found, Optimizer):
+        raise TypeError(
+            f"Expected a name or one of `kerasish.optimizers`, but got {type(given).__name__}. For one of "
+            "torch's, pass its class, or a function such as `lambda x: torch.optim.Adam(x, lr=0.1)`."
+        )
+    return found

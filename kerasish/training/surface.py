@@ -1,0 +1,74 @@
+"""One batch's loss, for optimizers that evaluate it several times a step."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from kerasish import curvature, losses, tags, tree
+from kerasish.curvature import Point, Surface
+from kerasish.layers.layer import Layer
+from kerasish.training.objective import Measurement, Objective
+from kerasish.training.snapshot import Snapshot
+from kerasish.tree import Tree
+
+
+class BatchSurface(Surface):
+    """Every evaluation draws the same noise, and only the first counts for state such as moving averages.
+
+    `objective` is None if the model computes its loss in its own way.
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        weights: Sequence[Tensor],
+        batch: Tree,
+        measure: Callable[[], tuple[Measurement, Tree]],
+        objective: Objective | None,
+    ) -> None:
+        super().__init__(weights)
+        self.chunk = curvature.chunk_for(batch[0])
+        self._model, self._batch, self._measure, self._objective = model, batch, measure, objective
+        self._before = Snapshot(model)
+        self._first: tuple[Snapshot, Measurement, Tree] | None = None
+
+    def evaluate(self) -> Point:
+        self._before.restore()
+        with torch.enable_grad():
+            measurement, self._y_pred = self._measure()
+            self._first = self._first or (Snapshot(self._model), measurement, self._y_pred)
+            outputs = tree.flatten(self._y_pred)
+            terms = () if self._objective is None else self._objective.terms
+            return Point(measurement.total, [outputs[term.position] for term in terms], self._model.losses)
+
+    def finish(self) -> tuple[Measurement, Tree]:
+        """Leave the state as the first evaluation did, and return what that measured and predicted."""
+        assert self._first is not None
+        self._first[0].restore()
+        return self._first[1:]
+
+    def stiffness(self, point: Point) -> Tensor:
+        objective = self._objective
+        if objective is None or not objective.terms or not all(_is_squared(t.loss) for t in objective.terms):
+            names = ["compute_loss"] if objective is None else [term.loss.name for term in objective.terms]
+            raise ValueError(
+                f"LevenbergMarquardt minimises squared errors, but the loss is {names}. Compile with 'mse' "
+                "or 'half_squared_error', or use `Newton` or `torch.optim.LBFGS`, which take any loss."
+            )
+        # Autograd knows what sample weights, masks, loss weights and the reduction make of each square.
+        y_pred = tree.map_structure(_restarted, self._y_pred)
+        outputs = [tree.flatten(y_pred)[term.position] for term in objective.terms]
+        loss = objective.measure(self._batch[1], y_pred, self._batch[2], []).total
+        return curvature.gradient(curvature.gradient(loss, outputs, create_graph=True).sum(), outputs)
+
+
+def _restarted(output: Tensor) -> Tensor:
+    fresh = tags.with_mask(output.detach(), tags.get_mask(output))
+    return fresh.requires_grad_(output.is_floating_point())
+
+
+def _is_squared(loss: losses.Loss) -> bool:
+    if isinstance(loss, losses.TorchLoss):
+        return type(loss.fn) is nn.MSELoss or loss.fn is nn.functional.mse_loss
+    return type(loss) in (losses.MeanSquaredError, losses.HalfSquaredError)
