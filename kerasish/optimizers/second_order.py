@@ -1,5 +1,6 @@
 """Optimizers that jump to the lowest point of a quadratic model of the loss."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ RAISE, LOWER = 3.0, 5.0
 LEAST_DAMPING, MOST_DAMPING = 1e-30, 1e30
 # A correction beyond this share of its step shows that the step went too far for the model to hold.
 LARGEST_CORRECTION = 0.2
+# With fewer weights than this and a small batch, waking threads costs more than they save.
+FEW_WEIGHTS = 128
 
 
 class Quadratic(NamedTuple):
@@ -85,7 +88,10 @@ class SecondOrder(Optimizer):
             return closure.evaluate()
 
         step = None
-        with torch.inference_mode(False), torch.enable_grad(), unfused():
+        with torch.inference_mode(False), torch.enable_grad(), unfused(), contextlib.ExitStack() as stack:
+            if count < FEW_WEIGHTS and closure.chunk == curvature.CHUNK:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)
             model = self._quadratic(closure)
             if not model.loss.isfinite():
                 return model.loss
