@@ -69,6 +69,12 @@ def gelu(x: Floats, approximate: bool = False) -> Tensor:
 
 
 @_activation
+def gelu_tanh(x: Floats) -> Tensor:
+    """`gelu(x, approximate=True)`, which GPT-2 uses, under a name that a config can hold."""
+    return nonlinear.gelu(x, True)
+
+
+@_activation
 def mish(x: Floats) -> Tensor:
     """x * tanh(softplus(x))."""
     return functional.mish(x)

@@ -36,7 +36,9 @@ from kerasish.layers.dropout import (
 from kerasish.layers.embedding import Embedding, Masking
 from kerasish.layers.function import Identity, Lambda, TorchModuleWrapper
 from kerasish.layers.input import Input, InputLayer
+from kerasish.layers.key_value_cache import KeyValueCache
 from kerasish.layers.layer import Layer
+from kerasish.layers.locally_connected import LocallyConnected2D
 from kerasish.layers.merging import (
     Add,
     Average,
@@ -89,7 +91,9 @@ from kerasish.layers.pooling import (
     MaxPooling2D,
     MaxPooling3D,
 )
+from kerasish.layers.positions import AddPositionEmbedding, AddPositionEncoding
 from kerasish.layers.preprocessing import *
+from kerasish.layers.radial import RBF
 from kerasish.layers.recurrent import (
     GRU,
     LSTM,
@@ -116,5 +120,7 @@ from kerasish.layers.spatial import (
     ZeroPadding2D,
     ZeroPadding3D,
 )
+from kerasish.layers.spiking import LIF, LatencyEncoder, RateEncoder, SpikeCount
 from kerasish.layers.time_distributed import TimeDistributed
+from kerasish.layers.transformer import TransformerBlock
 from kerasish.registry import deserialize, serialize

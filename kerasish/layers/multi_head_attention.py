@@ -12,6 +12,7 @@ from kerasish import arguments, constraints, initializers, regularizers
 from kerasish.layers.activation import stored_axes
 from kerasish.layers.attention import BaseAttention
 from kerasish.layers.broadcasting import common_shape, fitted_mask, padding_mask
+from kerasish.layers.key_value_cache import KeyValueCache
 from kerasish.layers.layer import Layer
 from kerasish.ops.dispatch import Axes, axes_of
 from kerasish.registry import register
@@ -57,7 +58,8 @@ class MultiHeadAttention(BaseAttention):
     by default all between the batch and the features. A query sees a key if all of these allow it:
     `attention_mask` (True or 1 means "attend"; shape (batch, queries, keys), or with heads on axis 1), the
     padding masks, `use_causal_mask`, and a distance below `sliding_window`. One that sees nothing gets zeros
-    before the last projection. `use_gate` multiplies each head's result by a sigmoid of the query.
+    before the last projection. `use_gate` multiplies each head's result by a sigmoid of the query. With a
+    `cache`, the steps of a call follow those of the earlier calls, and attend to them too.
 
     >>> MultiHeadAttention(num_heads=2, key_dim=4)(torch.ones(1, 5, 8), torch.ones(1, 7, 3)).shape
     torch.Size([1, 5, 8])
@@ -145,28 +147,37 @@ class MultiHeadAttention(BaseAttention):
         return_attention_scores: bool = False,
         training: bool = False,
         use_causal_mask: bool = False,
+        cache: KeyValueCache | None = None,
     ) -> Any:
         value = self._as_input(value)
         key = value if key is None else self._as_input(key)
         axes = self._axes(query.ndim)
         scores_shape = self._checked_scores_shape(query.shape, value.shape, key.shape)
-        if len(axes) > 1 and (use_causal_mask or self.sliding_window):
+        if len(axes) > 1 and (use_causal_mask or self.sliding_window or cache is not None):
             raise ValueError(
-                f"`use_causal_mask` and `sliding_window` need one attention axis, but got {axes}."
+                f"`use_causal_mask`, `sliding_window` and `cache` need one attention axis, but got {axes}."
             )
         q = _by_head(self.query_dense(query), axes)
         k = _by_head(self.key_dense(key), axes)
         v = _by_head(self.value_dense(value), axes)
 
-        masks = [] if query_mask is None else [_steps(query_mask, query, axes, "query_mask")]
-        for name, mask in (("value_mask", value_mask), ("key_mask", key_mask)):
-            if mask is not None:
-                masks.append(_steps(mask, value, axes, name).mT)
+        named = ("value_mask", value_mask), ("key_mask", key_mask)
+        masks = [_steps(mask, value, axes, name).mT for name, mask in named if mask is not None]
+        past = 0 if cache is None else cache.length
+        if cache is not None:
+            k, v, masks = cache.extend(self, k, v, masks)
+            scores_shape = *scores_shape[:-1], cache.length
+        if past and use_causal_mask:  # The kernels line the first query up with the first key.
+            use_causal_mask = False
+            if value.shape[axes[0]] > 1:
+                masks.append(q.new_ones(scores_shape[-2:], dtype=torch.bool).tril(past))
+        if query_mask is not None:
+            masks.append(_steps(query_mask, query, axes, "query_mask"))
         if attention_mask is not None:
             masks.append(_pairs(attention_mask, scores_shape, len(axes)))
         if self.sliding_window is not None:
             everywhere = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool)
-            masks.append(everywhere.tril(self.sliding_window - 1).triu(1 - self.sliding_window))
+            masks.append(everywhere.tril(past + self.sliding_window - 1).triu(past + 1 - self.sliding_window))
 
         scale = 1 / math.sqrt(self.key_dim)
         if not return_attention_scores and self._can_fuse(q, training):
