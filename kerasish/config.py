@@ -62,6 +62,10 @@ def resolve_data_format(data_format: str | None) -> str:
     return data_format
 
 
+def disable_traceback_filtering() -> None:
+    """Ask for whole tracebacks, which are all that kerasish gives."""
+
+
 def default_device() -> torch.device:
     """Return the device that new layers use: CUDA when there is a card, otherwise the CPU."""
     global _device

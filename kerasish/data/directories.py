@@ -61,7 +61,14 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
 
-def _find_files(folder: str, suffixes: tuple[str, ...], follow_links: bool) -> list[str]:
+def class_folders(directory: str) -> list[str]:
+    """Return the names of the visible folders in a folder, in alphabetical order."""
+    return sorted(entry.name for entry in os.scandir(directory) if entry.is_dir() and _is_visible(entry.name))
+
+
+def find_files(folder: str, suffixes: tuple[str, ...], follow_links: bool) -> list[str]:
+    """Return the visible files under a folder that have one of these suffixes, in alphabetical order."""
+
     def fail(error: OSError) -> None:
         raise error  # Otherwise a folder that cannot be read would pass for an empty one.
 
@@ -79,7 +86,7 @@ def _list_files(
     if isinstance(labels, str):
         arguments.one_of("labels", labels, ["inferred"])
         folders = sorted(entry.name for entry in os.scandir(directory) if entry.is_dir())
-        names = list(filter(_is_visible, folders) if class_names is None else class_names)
+        names = class_folders(directory) if class_names is None else list(class_names)
         if not set(names) <= set(folders) or len(set(names)) < len(names):
             raise ValueError(f"`class_names` must be different folders among {folders}, but got {names}.")
         groups = [find(os.path.join(directory, name)) for name in names]
@@ -135,7 +142,7 @@ def _open_directory(
             "would overlap. Pass one `seed` to both, or use subset='both'."
         )
     directory = os.fspath(directory)
-    find = functools.partial(_find_files, suffixes=suffixes, follow_links=follow_links)
+    find = functools.partial(find_files, suffixes=suffixes, follow_links=follow_links)
     paths, numbers, names = _list_files(directory, find, labels if label_mode else None, class_names)
     if not paths:
         raise ValueError(

@@ -60,6 +60,14 @@ def resize(image: np.ndarray, height: int, width: int, interpolation: str) -> np
     return image
 
 
+def central_part(height: int, width: int, new_height: int, new_width: int) -> tuple[slice, slice]:
+    """Return the rows and columns of the largest central part that has the new proportions."""
+    kept_height = max(1, min(height, width * new_height // new_width))
+    kept_width = max(1, min(width, height * new_width // new_height))
+    top, left = (height - kept_height) // 2, (width - kept_width) // 2
+    return slice(top, top + kept_height), slice(left, left + kept_width)
+
+
 @dataclasses.dataclass(frozen=True)
 class ImageReader:
     """Reads files as float32 arrays from 0 to 255, upright and of one size."""
@@ -92,11 +100,7 @@ class ImageReader:
 
     def _resized(self, image: np.ndarray) -> np.ndarray:
         if self.crop:
-            height, width = image.shape[:2]
-            kept_height = max(1, min(height, width * self.height // self.width))
-            kept_width = max(1, min(width, height * self.width // self.height))
-            top, left = (height - kept_height) // 2, (width - kept_width) // 2
-            image = image[top : top + kept_height, left : left + kept_width]
+            image = image[central_part(image.shape[0], image.shape[1], self.height, self.width)]
         return resize(image, self.height, self.width, self.interpolation)
 
     def _padded(self, image: np.ndarray) -> np.ndarray:

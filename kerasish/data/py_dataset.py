@@ -32,6 +32,8 @@ class PyDataset:
     workers = 1
     use_multiprocessing = False
     max_queue_size = 10
+    # Whether its rows come in a random order even outside training, which `predict` warns of.
+    shuffles_rows = False
 
     def __init__(self, workers: int = 1, use_multiprocessing: bool = False, max_queue_size: int = 10) -> None:
         self.workers = arguments.integer("workers", workers, minimum=0)
@@ -53,6 +55,14 @@ class PyDataset:
         raise NotImplementedError(
             f"{type(self).__name__} must define __len__, or a `num_batches` property (None for no end)."
         )
+
+    @staticmethod
+    def rows_of_batch(order: np.ndarray, index: int, batch_size: int) -> np.ndarray:
+        """Return the part of `order` that makes up one batch."""
+        count = -(-len(order) // batch_size)
+        if not -count <= index < count:
+            raise IndexError(f"There is no item {index} in a dataset of {count}.")
+        return order[index % count * batch_size :][:batch_size]
 
     def on_epoch_begin(self) -> None:
         """Called before each pass over the dataset."""
@@ -82,10 +92,7 @@ class RowDataset(PyDataset):
         return -(-len(self.order) // (self.batch_size or 1))
 
     def __getitem__(self, index: int) -> Tree:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no item {index} in a dataset of {len(self)}.")
-        size = self.batch_size or 1
-        batch = self.load(self.order[index % len(self) * size :][:size])
+        batch = self.load(self.rows_of_batch(self.order, index, self.batch_size or 1))
         return batch if self.batch_size else map_structure(lambda part: part[0], batch)
 
     def reshuffled(self, seed: int | None) -> Self:

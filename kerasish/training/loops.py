@@ -1,13 +1,14 @@
 """`fit`, `evaluate`, `predict` and their forms for one batch: where arguments become batch sources."""
 
 import contextlib
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from kerasish import arguments, tree
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Logs
-from kerasish.data import BatchSource, open_source, unpack_x_y_sample_weight
+from kerasish.data import BatchSource, PyDataset, open_source, unpack_x_y_sample_weight
 from kerasish.layers.weighted import all_modules
 from kerasish.training import inference
 from kerasish.training.checks import DataChecks, FiniteGuard, on_device
@@ -206,6 +207,12 @@ class Loops(Steps):
         callbacks: Any = None,
     ) -> Tree:
         """Return the model's outputs as NumPy arrays. `batch_size` and `steps` work as in `evaluate`."""
+        if isinstance(x, PyDataset) and x.shuffles_rows:
+            warnings.warn(
+                f"The {type(x).__name__} shuffles its rows, so predictions will not line up with its files "
+                "or labels. Make it with shuffle=False.",
+                stacklevel=2,
+            )
         source = self._open(x, batch_size=batch_size)
         if source.at_hand and source.steps == 1 and callbacks is None:
             return inference.predict_block(self, source, source.peek(), 0)

@@ -9,6 +9,8 @@ from kerasish.data import (
     timeseries_dataset_from_array,
     unpack_x_y_sample_weight,
 )
+from kerasish.data import PyDataset as Sequence
+from kerasish.data.pictures import array_to_img, img_to_array, load_img, save_img
 from kerasish.naming import reset_names as clear_session
 from kerasish.random import set_random_seed
 from kerasish.registry import (
@@ -17,5 +19,9 @@ from kerasish.registry import (
     get_registered_name,
     register_keras_serializable,
 )
+from kerasish.registry import custom_object_scope as CustomObjectScope
+from kerasish.saving import deserialize_keras_object, serialize_keras_object
 from kerasish.utils.download import get_file
 from kerasish.utils.numerical import normalize, to_categorical
+from kerasish.utils.plotting import plot_model
+from kerasish.utils.progbar import Progbar

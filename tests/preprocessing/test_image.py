@@ -1,0 +1,218 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+import kerasish
+from kerasish import layers, utils
+from kerasish.preprocessing import image
+from kerasish.preprocessing.image import ImageDataGenerator
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+X = np.random.default_rng(0).uniform(0, 255, (30, 8, 8, 3)).astype("float32")
+Y = np.arange(30) % 3
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("images")
+    for number in range(12):
+        (root / "abc"[Y[number]]).mkdir(exist_ok=True)
+        utils.save_img(root / "abc"[Y[number]] / f"{number}.png", X[number, :, :6])
+    return root
+
+
+def assert_same_batches(ours, keras, steps):
+    for _ in range(steps):
+        for a, b in zip(kerasish.tree.flatten(next(ours)), kerasish.tree.flatten(next(keras)), strict=True):
+            assert a.dtype == b.dtype
+            assert_allclose(a, b, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:This ImageDataGenerator specifies")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rotation_range": 40, "shear_range": 20, "zoom_range": 0.3, "horizontal_flip": True, "rescale": 0.1},
+        {"rotation_range": 40, "fill_mode": "reflect", "vertical_flip": True, "channel_shift_range": 30},
+        {"zoom_range": [0.7, 1.4], "data_format": "channels_first", "interpolation_order": 0},
+        {"featurewise_std_normalization": True, "rescale": 2},
+        {"samplewise_std_normalization": True, "preprocessing_function": np.sqrt},
+        {"zca_whitening": True, "zca_epsilon": 10.0},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_a_seed_gives_keras_s_batches(theirs, options):
+    x = X.transpose(0, 3, 1, 2) if "data_format" in options else X
+    flows = []
+    for module in (image, theirs("image")):
+        generator = module.ImageDataGenerator(**options)
+        generator.fit(x)
+        flows.append(generator.flow((x, Y), Y, batch_size=16, sample_weight=Y / 2, seed=3))
+    assert_same_batches(*flows, steps=3)
+
+
+def test_single_images(theirs):
+    keras, picture = theirs("image"), X[0].transpose(2, 0, 1)
+    move = {"theta": 20, "tx": 1.5, "ty": -2, "shear": 10, "zx": 0.9, "zy": 1.2}
+    assert_allclose(*(m.apply_affine_transform(picture, **move) for m in (image, keras)), atol=1e-3)
+    draws = {"rotation": 30, "shear": 30, "zoom": (0.5, 2), "channel_shift": 50}
+    for name, limit in draws.items():
+        results = []
+        for module in (image, keras):
+            np.random.seed(1)
+            results.append(getattr(module, f"random_{name}")(picture, limit))
+        assert_allclose(*results, atol=1e-3)
+    for scale in (True, False):  # Keras cuts to whole numbers twice.
+        assert_allclose(*(m.apply_brightness_shift(X[0], 1.3, scale) for m in (image, keras)), atol=2.5)
+    assert_allclose(image.apply_brightness_shift(X[0] / 255, 0.5, False), X[0] / 510, rtol=1e-6)
+
+
+@pytest.mark.parametrize("limit", [0.4, 3, [2.0], 2.5])
+def test_a_width_shift_is_along_the_width(limit):
+    stripes = np.broadcast_to(np.arange(5.0)[:, None, None], (6, 5, 9, 1))
+    assert_allclose(next(ImageDataGenerator(width_shift_range=limit).flow(stripes)), stripes, atol=1e-5)
+    assert np.abs(next(ImageDataGenerator(height_shift_range=limit).flow(stripes)) - stripes).max() > 0.5
+    assert_allclose(image.random_shift(stripes[0], 0.4, 0, 0, 1, 2), stripes[0], atol=1e-5)
+
+
+def test_an_oblong_image_turns_about_its_centre():
+    oblong = X[0, :3]
+    assert_allclose(
+        ImageDataGenerator().apply_transform(oblong, {"theta": 180}), oblong[::-1, ::-1], atol=1e-3
+    )
+
+
+def test_a_seed_pairs_images_with_masks_and_leaves_numpy_alone():
+    generator, before = ImageDataGenerator(rotation_range=30, horizontal_flip=True), X.copy()
+    pictures, masks = generator.flow(X, seed=1), generator.flow(X[..., :1], seed=1)
+    for _ in range(2):
+        assert_allclose(next(pictures)[..., :1], next(masks), atol=1e-3)
+    assert np.random.random() == np.random.RandomState(0).random()
+    assert_equal(X, before)
+
+
+def test_statistics_are_those_of_what_is_standardized():
+    generator = ImageDataGenerator(featurewise_std_normalization=True, preprocessing_function=np.sqrt)
+    with pytest.warns(UserWarning, match="does nothing until"):
+        next(generator.flow(X))
+    generator.fit(X)
+    batch = next(generator.flow(X))
+    assert_allclose([batch.mean(), batch.std()], [0, 1], atol=1e-4)
+
+
+def test_a_subclass_sees_single_images():
+    class Mine(ImageDataGenerator):
+        def apply_transform(self, x, transform_parameters):
+            return super().apply_transform(x, transform_parameters)[:4]
+
+        def standardize(self, x):
+            return x / x.max()
+
+    assert_allclose(next(Mine().flow(X, shuffle=False))[5], X[5, :4] / X[5, :4].max())
+
+
+def test_subsets_keep_their_weights_and_classes():
+    generator = ImageDataGenerator(validation_split=0.2)
+    _, y, weights = next(generator.flow(X, Y, sample_weight=np.arange(30), subset="training", shuffle=False))
+    assert_equal([y, weights], [Y[6:], np.arange(6, 30)])
+    for labels in (np.sort(Y), np.eye(3)[np.sort(Y)]):
+        with pytest.raises(ValueError, match="lacks some of the classes"):
+            generator.flow(X, labels, subset="validation")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"subset": "training", "interpolation": "bicubic", "keep_aspect_ratio": True},
+        {"subset": "validation", "class_mode": "sparse", "color_mode": "grayscale"},
+        {"classes": ["c", "a"], "class_mode": "binary", "color_mode": "rgba"},
+        {"class_mode": "input"},
+        {"class_mode": None},
+    ],
+)
+def test_folders(theirs, folder, options):
+    ours, keras = (
+        module.ImageDataGenerator(validation_split=0.25).flow_from_directory(
+            folder, (5, 7), seed=1, **options
+        )
+        for module in (image, theirs("image"))
+    )
+    for name in ("filenames", "classes", "class_indices", "num_classes", "samples", "image_shape"):
+        assert_equal(getattr(ours, name), getattr(keras, name))
+    assert_same_batches(ours, keras, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_col": "size", "subset": "training"},
+        {"y_col": "tags"},
+        {"classes": ["c", "a"], "class_mode": "binary"},
+        {"y_col": ["size", "size"], "class_mode": "raw"},
+        {"y_col": ["size", "size"], "class_mode": "multi_output"},
+    ],
+)
+def test_frames(theirs, folder, options):
+    rows = [(f"{'abc'[Y[n]]}/{n}.png", "abc"[Y[n]], n / 2, ["x", "y"][: n % 2 + 1]) for n in range(13)]
+    frame = pd.DataFrame(rows, columns=["filename", "class", "size", "tags"])
+    flows = []
+    for module in (image, theirs("image")):
+        generator = module.ImageDataGenerator(validation_split=0.25)
+        with pytest.warns(UserWarning, match="1 (of 13|invalid)"):
+            flows.append(generator.flow_from_dataframe(frame, folder, target_size=(4, 4), seed=2, **options))
+    assert_same_batches(*flows, 2)
+
+
+def test_mistakes(folder):
+    generator = ImageDataGenerator()
+    for call, message in [
+        (lambda: generator.flow(X[..., 0]), "channel axis"),
+        (lambda: generator.flow(X, Y[1:]), "29 rows"),
+        (lambda: generator.flow(X, subset="validation"), "validation_split"),
+        (lambda: generator.flow_from_directory(folder, class_mode="binary"), "two classes"),
+        (lambda: generator.flow_from_directory(folder / "a"), "folder for each"),
+        (lambda: ImageDataGenerator(interpolation_order=3), "interpolation_order"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_in_fit_and_predict(tmp_path):
+    x = (X / 255 + Y[:, None, None, None]).astype("float32")
+    model = kerasish.Sequential([layers.GlobalAveragePooling2D(), layers.Dense(1)])
+    model.compile(kerasish.optimizers.Adam(0.05), "mse")
+    generator = ImageDataGenerator(rotation_range=10)
+    flow = generator.flow(x, Y, batch_size=8)
+    history = model.fit(flow, steps_per_epoch=3, epochs=20, validation_data=flow, verbose=0).history
+    assert history["val_loss"][-1] < 0.05
+    with pytest.warns(UserWarning, match="shuffle=False"):
+        model.predict(flow)
+    predictions = model.predict(generator.flow(x, shuffle=False, batch_size=8))
+    assert_equal(predictions[:, 0].round(), Y)
+    next(generator.flow(x, batch_size=4, save_to_dir=tmp_path, save_format="jpg"))
+    assert len(list(tmp_path.glob("*.jpg"))) == 4
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_pictures_and_arrays(keras, tmp_path, channels):
+    array = np.random.normal(size=(5, 7, channels))
+    assert_equal(np.array(utils.array_to_img(array)), np.array(keras.utils.array_to_img(array)))
+    utils.save_img(tmp_path / "a.png", array)
+    for options in ({}, {"color_mode": "grayscale", "target_size": (3, 3, 1), "interpolation": "lanczos"}):
+        ours = utils.load_img(io.BytesIO((tmp_path / "a.png").read_bytes()), **options)
+        expected = keras.utils.img_to_array(
+            keras.utils.load_img(tmp_path / "a.png", **options), "channels_first"
+        )
+        assert_equal(utils.img_to_array(ours, "channels_first"), expected)
+
+
+def test_values_beyond_a_byte_do_not_wrap_round():
+    assert np.array(utils.array_to_img([[[-5, 100, 300]]], scale=False)).tolist() == [[[0, 100, 255]]]
+
+
+def test_smart_resize(keras):
+    expected = keras.preprocessing.image.smart_resize(X[0], (3, 6))
+    assert_allclose(image.smart_resize(X[0], (3, 6)), expected, atol=1e-3)
