@@ -2,7 +2,10 @@
 
 from kerasish import (
     activations,
+    applications,
+    backend,
     callbacks,
+    classic,
     config,
     constraints,
     datasets,
@@ -14,6 +17,7 @@ from kerasish import (
     models,
     ops,
     optimizers,
+    preprocessing,
     random,
     regularizers,
     saving,

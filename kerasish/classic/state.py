@@ -1,0 +1,180 @@
+"""What a classic network knows, and how that goes to copies and files."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerasish import arguments
+from kerasish.files import PathLike
+from kerasish.layers import allocation
+from kerasish.layers.weighted import WeightedModule
+from kerasish.random import SeedGenerator
+from kerasish.saving import model_files
+from kerasish.tensors import DType, Shape
+from kerasish.training.feed import RunState
+
+
+class NetworkState(WeightedModule):
+    """Weights whose sizes come from the first data, and may grow afterwards.
+
+    Attributes:
+        growing: The attributes that hold weights which `resize` may give another shape.
+        remembered: The attributes other than weights that training sets: numbers, strings, lists, arrays.
+        input_shape: The shape of one row of x, once the network is built. None stands for any size.
+        target_shape: The same for y, or None if there was none.
+    """
+
+    growing: tuple[str, ...] = ()
+    remembered: tuple[str, ...] = ()
+    input_shape: Shape = ()
+    target_shape: Shape | None = None
+    built = False
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        trainable: bool = True,
+        dtype: DType | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(trainable=trainable, dtype=dtype, name=name)
+        arguments.one_of("dtype", self.dtype, ("float32", "float64"))
+        self.seed_generator = SeedGenerator(seed)
+        self.seed = self.seed_generator.seed
+        self._run = RunState()
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        """What to pass as `generator=` to a draw on this network's device."""
+        return self.seed_generator.generator(self.device)
+
+    @property
+    def features(self) -> int:
+        """How many numbers one row of x holds."""
+        return math.prod(size or 1 for size in self.input_shape)
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers one row of y holds."""
+        return math.prod(size or 1 for size in self.target_shape or ())
+
+    def build(self) -> None:
+        """Make the weights with `add_weight`, from the settings and shapes alone. Loading does this too."""
+
+    def build_for(self, input_shape: Sequence[int | None], target_shape: Any = None) -> None:
+        """Make the weights for rows of these shapes, unless that has been done."""
+        if not self.built:
+            self.input_shape = _checked_shape(input_shape)
+            self.target_shape = None if target_shape is None else _checked_shape(target_shape)
+            self.build()
+            self.built = True
+
+    def resize(self, weight: Tensor, value: Tensor) -> None:
+        """Give one of the `growing` weights new contents of any shape. It stays the same object."""
+        with torch.inference_mode(False):
+            weight.data, weight.grad = value.detach().to(weight).clone(), None
+
+    def count_params(self) -> int:
+        """Return how many numbers the weights hold."""
+        return sum(weight.numel() for weight in self.weights)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Overwrite every weight, or none if a shape does not fit. One that grows may change its size."""
+        with self.undone_on_error():
+            grows = {id(getattr(self, name)) for name in self.growing if self.built}
+            for weight, value in zip(self.weights, weights, strict=False):
+                if id(weight) in grows:
+                    self._resize_to(weight, np.shape(value))
+            super().set_weights(weights)
+
+    def _resize_to(self, weight: Tensor, shape: Sequence[int]) -> None:
+        """Only the first axis grows: any other misfit is left for the caller to report."""
+        if len(shape) == weight.ndim > 0 and tuple(shape[1:]) == weight.shape[1:] and shape[0] != len(weight):
+            sizes = arguments.integers("shape", shape, weight.ndim, 0)
+            allocation.claim(self.name, sizes)
+            self.resize(weight, weight.new_zeros(sizes))
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that takes the network back to what it is now, even to being unbuilt."""
+        attributes = {key: copy.copy(v) if isinstance(v, (dict, set)) else v for key, v in vars(self).items()}
+        attributes |= copy.deepcopy({key: attributes[key] for key in self.remembered if key in attributes})
+        values = [(weight, weight.detach().clone()) for weight in self.weights]
+        columns = self._run.columns
+        children = [m.snapshot() for m in self.modules() if isinstance(m, NetworkState) and m is not self]
+
+        def go_back() -> None:
+            for child_goes_back in children:
+                child_goes_back()
+            vars(self).clear()
+            vars(self).update(attributes)
+            self._run.columns = columns
+            for weight, value in values:
+                weight.data = value
+
+        return go_back
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Leave the network as it was if the `with` block fails."""
+        go_back = self.snapshot()
+        try:
+            yield
+        except BaseException:
+            go_back()
+            raise
+
+    def get_build_config(self) -> dict[str, Any]:
+        """Return what `make_room` needs."""
+        if not self.built:
+            return {}
+        grown = {name: list(getattr(self, name).shape) for name in self.growing}
+        return {"input_shape": self.input_shape, "target_shape": self.target_shape, "grown": grown}
+
+    def make_room(self, config: dict[str, Any]) -> None:
+        """Have weights of the sizes that `get_build_config` described, for a loader to fill."""
+        self.build_for(config["input_shape"], config["target_shape"])
+        for name in self.growing:
+            self._resize_to(getattr(self, name), config["grown"][name])
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        """Keras's name for `make_room`."""
+        self.make_room(config)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "build_config": self.get_build_config(),
+            "remembered": copy.deepcopy({name: getattr(self, name) for name in self.remembered}),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        for name in self.remembered:
+            setattr(self, name, copy.deepcopy(state["remembered"][name]))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if config := state_dict.get(f"{prefix}_extra_state", {}).get("build_config"):
+            self.make_room(config)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def save(self, filepath: PathLike, overwrite: bool = True) -> None:
+        """Write the settings and all that was learnt to a `.keras` file, for `saving.load_model`."""
+        model_files.save_model(self, filepath, overwrite)
+
+    def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
+        """Write all that was learnt to a `.weights.h5` file."""
+        model_files.save_weights(self, filepath, overwrite)
+
+    def load_weights(self, filepath: PathLike) -> None:
+        """Take what a network with the same settings has learnt. Nothing changes unless it all fits."""
+        with self.undone_on_error():
+            model_files.load_weights(self, filepath)
+
+
+def _checked_shape(shape: Sequence[int | None]) -> Shape:
+    return tuple(None if size is None else arguments.integer("The size of an axis", size) for size in shape)
