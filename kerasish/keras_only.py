@@ -27,7 +27,7 @@ _INERT: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def _parameters(owner: Any) -> frozenset[str]:
-    functions = [base.__init__ for base in owner.__mro__] if inspect.isclass(owner) else [owner]
+    functions = [base.__init__ for base in getattr(owner, "__mro__", ())] or [owner]
     return frozenset(name for function in functions for name in inspect.signature(function).parameters)
 
 

@@ -1,4 +1,4 @@
-"""A loader's hold on `add_weight`: no more weights than its file has, and no draws that it would overwrite."""
+"""A loader's hold on `add_weight`: no more weights than its file has, and no needless draws."""
 
 import contextlib
 import contextvars
@@ -45,8 +45,8 @@ def claim(layer_name: str, shape: Sequence[int]) -> None:
         allowance.taken += math.prod(shape)
         if allowance.taken > allowance.stored + SPARE_NUMBERS:
             raise ValueError(
-                f"Layer '{layer_name}' declares a weight of shape {tuple(shape)}, which the file cannot hold: "
-                f"it has {allowance.stored:,} numbers in all."
+                f"Layer '{layer_name}' declares a weight of shape {tuple(shape)}, which the file cannot "
+                f"hold: it has {allowance.stored:,} numbers in all."
             )
 
 

@@ -10,6 +10,7 @@ from kerasish import tree
 from kerasish.files import PathLike
 from kerasish.saving import containers, limits, model_files, progress, values, weights
 from kerasish.saving.layout import Layout
+from kerasish.training import metric_state
 
 
 def _setup(model: Any, layout: Layout) -> dict[str, Any]:
@@ -39,7 +40,8 @@ def save(model: Any, filepath: PathLike) -> None:
         "setup": _setup(model, layout),
         "callbacks": run.callbacks.get_state(),
         "stop_training": bool(model.stop_training),
-        "metrics": [variable for metric in model.metrics for variable in metric.variables],
+        "metrics": metric_state.state_of(model.metrics),
+        "batch_logs": run.batch_logs,
         "python_random": (version, np.array(words), gaussian),
         "numpy_random": np.random.get_state(legacy=False),
     }
@@ -62,7 +64,7 @@ def _restore(model: Any, run: Any, contents: containers.Contents) -> None:
         raise ValueError("It is not a backup.")
     assert contents.extra is not None
     state = values.unpack(contents.extra["backup"], contents.arrays)
-    with limits.allowing(model_files.stored_numbers(contents), defers=False):
+    with limits.allowing(contents.numbers, defers=False):
         layout = weights.built_like(model, contents)
     for name, now in _setup(model, layout).items():
         if state["setup"].get(name) != now:
@@ -79,7 +81,8 @@ def _restore(model: Any, run: Any, contents: containers.Contents) -> None:
         version, words, gaussian = state["python_random"]
         random.setstate((version, tuple(words.tolist()), gaussian))
         np.random.set_state(state["numpy_random"])
-        run.metric_values, model.stop_training = list(state["metrics"]), bool(state["stop_training"])
+        run.metric_values, run.batch_logs = state["metrics"], state["batch_logs"]
+        model.stop_training = bool(state["stop_training"])
         undo.pop_all()
     assignment.commit()
     saved_run.take_up(resizes=True)

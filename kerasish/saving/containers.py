@@ -1,8 +1,11 @@
 """The two kinds of file: a `.keras` archive, and a `.weights.h5` file that ends with a checksum."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
+import io
 import json
+import math
 import mmap
 import struct
 import time
@@ -38,13 +41,51 @@ class Contents:
     extra: dict[str, Any] | None
     config: bytes | None = None
 
+    @property
+    def numbers(self) -> int:
+        """How many numbers the arrays hold."""
+        return sum(math.prod(array.shape) for array in self.arrays.values())
+
+
+class _Writer(io.BufferedWriter):
+    """Writes each large piece on another thread, while the caller computes the checksum of the next."""
+
+    def __init__(self, path: Path, worker: concurrent.futures.Executor) -> None:
+        super().__init__(io.FileIO(path, "r+"))
+        self._worker = worker
+        self._pending: concurrent.futures.Future[int] | None = None
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def write(self, piece: Any) -> int:
+        self._wait()
+        if len(piece) < 2**19:
+            return super().write(piece)
+        self._pending = self._worker.submit(super().write, piece)
+        return len(piece)
+
+    def tell(self) -> int:
+        self._wait()
+        return super().tell()
+
+    def flush(self) -> None:
+        self._wait()
+        super().flush()
+
 
 def write(path: PathLike, contents: Contents) -> None:
     """Write an archive if there is a config, and otherwise a file of weights."""
     members = {_EXTRA: json.dumps({"format_version": FORMAT_VERSION, **(contents.extra or {})}).encode()}
     limits.parse_json(members[_EXTRA])
     members |= {_ASSETS + name: data for name, data in contents.assets.items()}
-    with atomic_write(path) as temporary, temporary.open("wb") as file:
+    with (
+        atomic_write(path) as temporary,
+        concurrent.futures.ThreadPoolExecutor(1) as worker,
+        _Writer(temporary, worker) as file,
+    ):
         if contents.config is not None:
             _write_archive(file, {_CONFIG: contents.config} | members, contents.arrays)
             return
@@ -88,7 +129,7 @@ def blaming(path: PathLike) -> Iterator[None]:
 
 
 def read(path: PathLike) -> Contents:
-    """Check a file of either kind. Its arrays are views of the file's pages, to be copied if they are kept."""
+    """Check a file of either kind. Its arrays are views of the file's pages: copy what is kept."""
     if Path(path).is_dir():
         raise IsADirectoryError(f"'{path}' is a folder. Only .keras and .weights.h5 files can be loaded.")
     if str(path).endswith(".weights.json"):
@@ -106,7 +147,7 @@ def read(path: PathLike) -> Contents:
         arrays,
         {name.removeprefix(_ASSETS): bytes(members[name]) for name in members if name.startswith(_ASSETS)},
         _of_known_version(limits.parse_json(members[_EXTRA])) if _EXTRA in members else None,
-        members.get(_CONFIG),
+        bytes(members[_CONFIG][: limits.MAX_JSON_BYTES + 1]) if _CONFIG in members else None,
     )
 
 

@@ -13,6 +13,7 @@ from kerasish.saving.limits import DamagedFileError
 from kerasish.tensors import to_numpy
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_PIECE = 2**22
 Array: TypeAlias = np.ndarray | Tensor
 
 
@@ -72,8 +73,10 @@ def encode(arrays: Mapping[str, Array]) -> tuple[int, Iterator[memoryview]]:
         for offset in sorted(holes):
             array = holes[offset]
             dense = to_numpy(array.detach().contiguous()) if isinstance(array, Tensor) else array
-            yield sketch.memory[position:offset]
-            yield np.ravel(dense).view(np.uint8).data
+            if position < offset:
+                yield sketch.memory[position:offset]
+            body = np.ravel(dense).view(np.uint8).data
+            yield from (body[start : start + _PIECE] for start in range(0, len(body), _PIECE))
             position = offset + dense.nbytes
         yield sketch.memory[position : sketch.size]
 

@@ -16,6 +16,7 @@ from kerasish.layers import allocation
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_CONTAINERS = 2**21
 MAX_NESTING = 100
+MAX_LISTED = 2**22
 # How many times larger than itself a compressed archive may unpack, beyond the first 16 MiB.
 MAX_EXPANSION = 32
 # The numbers in one tensor that is made while a model is rebuilt, unless the file itself holds more.
@@ -28,7 +29,7 @@ class DamagedFileError(ValueError):
 
 def levels(value: Any) -> Iterator[list[Any]]:
     """Yield the lists and dicts at each depth of plain data, and refuse data that is nested too deeply."""
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
         members = (member for one in level for member in (one.values() if isinstance(one, dict) else one))
         if not (level := [member for member in members if isinstance(member, (dict, list, tuple))]):
@@ -40,7 +41,7 @@ def levels(value: Any) -> Iterator[list[Any]]:
 def parse_json(data: bytes | memoryview) -> Any:
     """Parse JSON that is within the limits."""
     if len(data) > MAX_JSON_BYTES:
-        raise ValueError(f"The config has {len(data):,} bytes, and the limit is {MAX_JSON_BYTES:,}.")
+        raise ValueError(f"The config has too many bytes: the limit is {MAX_JSON_BYTES:,}.")
     text = bytes(data)
     if text.count(b"[") + text.count(b"{") > MAX_JSON_CONTAINERS:
         raise ValueError(f"The config has more than {MAX_JSON_CONTAINERS:,} lists and dicts, the limit.")
@@ -50,9 +51,23 @@ def parse_json(data: bytes | memoryview) -> Any:
         raise ValueError(f"The config is nested more than {MAX_NESTING} levels deep, the limit.") from None
     except ValueError as error:
         raise DamagedFileError(f"Its JSON does not parse: {error}.") from None
-    for _ in levels(value):
-        pass
+    listed = sum(_list_lengths(member) for level in levels(value) for member in level if type(member) is dict)
+    if listed > MAX_LISTED:
+        raise ValueError(
+            f"It declares {listed:,} thresholds, classes and tokens, and the limit is {MAX_LISTED:,}."
+        )
     return value
+
+
+def _list_lengths(record: dict[str, Any]) -> int:
+    """The settings from which a built-in's constructor makes Python lists."""
+    config = record.get("config")
+    if not isinstance(config, dict):
+        return 0
+    keys = ["ngrams", "num_oov_indices", "num_thresholds"]
+    keys += ["max_tokens"] * bool(config.get("pad_to_max_tokens"))
+    keys += ["num_classes"] * ("iou" in str(record.get("class_name")).lower())
+    return sum(abs(config[key]) for key in keys if isinstance(config.get(key), int))
 
 
 def _product(sizes: Any) -> int:

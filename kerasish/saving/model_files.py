@@ -1,7 +1,6 @@
 """Saving and loading whole models and their weights. Any `WeightedModule` can be a model here."""
 
 import contextlib
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -24,11 +23,6 @@ def capture(layout: Layout, include_optimizer: bool = True) -> Contents:
     return contents
 
 
-def stored_numbers(contents: Contents) -> int:
-    """Return how many numbers a file's arrays hold."""
-    return sum(math.prod(array.shape) for array in contents.arrays.values())
-
-
 def _require_target(filepath: PathLike, ending: str, overwrite: bool) -> None:
     if not os.fspath(filepath).endswith(ending):
         raise ValueError(
@@ -43,7 +37,7 @@ def _require_built(layout: Layout) -> None:
     model = layout.layers[""]
     if not getattr(model, "built", True) and not layout.weights:
         raise ValueError(
-            f"Model '{model.name}' has no weights yet. Give it an Input, or call it on data or `build` it first."
+            f"Model '{model.name}' has no weights yet. Give it an Input, or call it on data first."
         )
 
 
@@ -96,7 +90,7 @@ def load_model(
         contents = containers.read(filepath)
         if contents.config is None:
             raise ValueError("It holds only weights. Build the model in code, and call its `load_weights`.")
-        with limits.allowing(stored_numbers(contents), defers=True) as allowance:
+        with limits.allowing(contents.numbers, defers=True) as allowance:
             model, members = objects.construct(limits.parse_json(contents.config))
             if not isinstance(model, WeightedModule):
                 raise ValueError("Its config does not describe a model.")
@@ -126,7 +120,7 @@ def load_weights(model: WeightedModule, filepath: PathLike, skip_mismatch: bool 
     """Give a model the weights in a `.weights.h5` or `.keras` file, and the state of training if it fits."""
     with containers.blaming(filepath), contextlib.ExitStack() as undo:
         contents = containers.read(filepath)
-        with limits.allowing(stored_numbers(contents), defers=False):
+        with limits.allowing(contents.numbers, defers=False):
             layout = weights.built_like(model, contents)
         _require_built(layout)
         assignment, run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerasish import keras_only, registry, torch_names
+from kerasish.config import resolve_data_format
 from kerasish.naming import suggestion
 from kerasish.tensors import dtype_name
 
@@ -12,12 +13,15 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 # The parameters that Keras passes at the call. The others are the operation's config.
 _OPERANDS = """
-    a atol b beta bias condition constant_values data fill_value gamma images indices inputs kernel key mask
-    mean offset output output_length predictions query rtol scale segment_ids sorted_sequence start_indices
-    target target_length targets updates value values variable variance weights x x1 x2 xs
+    a atol b beta bias condition constant_values data depthwise_kernel fill_value gamma images indices inputs
+    kernel key mask mean offset output output_length pointwise_kernel predictions query rtol scale segment_ids
+    sorted_sequence start_indices target target_length targets transform updates value values variable
+    variance weights x x1 x2 xs
 """
 _SETTINGS = {
+    ("affine_transform", "fill_value"),
     ("diagonal", "offset"),
+    ("resize", "fill_value"),
     ("sigmoid", "beta"),
     ("squareplus", "b"),
     ("tanh", "beta"),
@@ -25,7 +29,7 @@ _SETTINGS = {
 }
 _MODULES = {  # Everything else is in "numpy".
     "core": "cast scatter scatter_update slice slice_update stop_gradient unstack",
-    "image": "extract_patches resize",
+    "image": "affine_transform extract_patches resize",
     "linalg": "cholesky det inv norm qr solve svd",
     "math": "erf erfinv fft fft2 ifft2 in_top_k logsumexp rsqrt segment_sum top_k",
     "nn": """
@@ -33,7 +37,7 @@ _MODULES = {  # Everything else is in "numpy".
         hard_shrink hard_sigmoid hard_silu hard_tanh layer_normalization leaky_relu log_sigmoid log_softmax
         max_pool moments multi_hot normalize one_hot relu relu6 rms_normalization selu sigmoid silu
         soft_shrink softmax softplus softsign sparse_plus sparse_sigmoid sparsemax squareplus tanh_shrink
-        threshold
+        threshold conv_transpose separable_conv
     """,
 }
 _CLASS_NAMES = {
@@ -91,10 +95,9 @@ def describe(function: Callable[..., Any], call: Call, name: str) -> tuple[dict[
     settings = {key: value for key, value in given.items() if key not in operands}
     if found.__name__ == "get_item" and isinstance(given["key"], list):
         given["key"] = (given["key"],)  # JSON has no tuples, so a list in a file is a key for each axis.
-    args: list[Any] = []
-    while operands and operands[0] in given:
-        args.append(given[operands.pop(0)])
-    kwargs = {key: given[key] for key in operands if key in given}
+    if "data_format" in bound.signature.parameters:  # Keras's pooling takes None for channels first.
+        settings["data_format"] = resolve_data_format(settings.get("data_format"))
+    args = [given.get(key, bound.signature.parameters[key].default) for key in operands]
     module = next((key for key, names in _MODULES.items() if found.__name__ in names.split()), "numpy")
     if "dtype" in settings and inspect.isclass(settings["dtype"]):
         settings["dtype"] = dtype_name(settings["dtype"])
@@ -104,7 +107,7 @@ def describe(function: Callable[..., Any], call: Call, name: str) -> tuple[dict[
         "config": registry.serialize(settings) | {"name": name},
         "registered_name": _class_name(found),
     }
-    return record, (tuple(args[0] if _has_many_operands(found) else args), kwargs)
+    return record, (tuple(args[0] if _has_many_operands(found) else args), {})
 
 
 def is_operation(record: dict[str, Any]) -> bool:

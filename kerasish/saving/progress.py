@@ -171,10 +171,9 @@ class SavedRun:
         self.layout, self.modules = layout, layout.modules
         state = {} if contents.extra is None else values.unpack(contents.extra["run"], contents.arrays)
         self.runs: list[tuple[Any, dict[str, Any]]] = [
-            (layer._run, _checked_run(saved))
+            (run, _checked_run(saved))
             for path, saved in state.get("runs", {}).items()
-            if hasattr(layer := layout.layers.get(path), "_run")
-            if layer is not None
+            if (run := getattr(layout.layers.get(path), "_run", None)) is not None
         ]
         streams = _streams(self.modules)
         self.streams = [
@@ -199,8 +198,8 @@ class SavedRun:
     def take_up(self, resizes: bool) -> None:
         """Go on from where the saved model was. Only with `resizes` may carried state change its shape."""
         self.take_columns()
-        for run, saved in self.runs:
-            run.position, run.random_state = saved["position"], saved["random_state"]
+        for run, fields in self.runs:
+            run.position, run.random_state = fields["position"], fields["random_state"]
             run.loaded_at_seeding = random.times_seeded()
         for stream, state in self.streams:
             stream.set_state(state)

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from kerasish import naming, registry
-from kerasish.layers import allocation
 from kerasish.saving import limits, objects, weights
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
@@ -34,7 +33,7 @@ def require_loadable(layout: Layout, contents: Contents, members: list[tuple[Any
         return
     try:
         with _leaving_no_trace(), registry.custom_object_scope(custom_objects):
-            with allocation.limited_to(2**62, defers=True):
+            with limits.allowing(contents.numbers, defers=True):
                 twin, made = objects.construct(limits.parse_json(contents.config))
                 twin_outline = _outline(weights.built_like(twin, contents))
             objects.compile_all(made)
@@ -51,7 +50,7 @@ def require_loadable(layout: Layout, contents: Contents, members: list[tuple[Any
             raise ValueError(
                 f"Model '{model.name}' was not saved, because its config does not rebuild it: '{path}' is "
                 f"{outline.get(path, 'absent')}, but would be loaded as {twin_outline.get(path, 'absent')}. "
-                f"Make, change and tie layers in a constructor whose arguments `get_config` returns. {_WAY_OUT}"
+                f"Make and tie layers in a constructor whose arguments `get_config` returns. {_WAY_OUT}"
             )
     _passed[model] = signature
 

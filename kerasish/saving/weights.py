@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import registry
-from kerasish.layers import calling
+from kerasish.layers import calling, foreign
 from kerasish.saving import values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
@@ -24,15 +24,11 @@ def capture(layout: Layout) -> Contents:
     arrays: dict[str, Any] = {}
     for path, (_, weights) in layout.groups.items():
         put_group(arrays, path, weights)
+    layer: Any
     for path, layer in layout.layers.items():
         if hasattr(layer, "save_own_variables"):
             layer.save_own_variables(store := dict[str, Any]())
-            # Keras's TextVectorization reads them twice: itself, and in the lookup layer inside it.
-            for home in [
-                path,
-                *[join(path, "_lookup_layer")] * (type(layer).__name__ == "TextVectorization"),
-            ]:
-                arrays |= {join(home, "vars", str(key)): to_numpy(value) for key, value in store.items()}
+            arrays |= {join(path, "vars", str(key)): to_numpy(value) for key, value in store.items()}
     assets = {
         join(path, name): data
         for path, layer in layout.layers.items()
@@ -40,6 +36,9 @@ def capture(layout: Layout) -> Contents:
     }
     extra = {
         "layers": {path: _facts(layer) for path, layer in layout.layers.items()},
+        "frozen_torch_modules": [
+            path for path, module in layout.torch_modules.items() if not vars(module).get("trainable", True)
+        ],
         "weights": [[dtype_name(weight.dtype), weight.requires_grad] for weight in layout.weights],
         "torch_modules": {path: module.state_dict() for path, module in layout.torch_modules.items()},
         "module_state": {
@@ -93,6 +92,8 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
 
     def arrive(path: str, layer: Any) -> None:
         config = registry.deserialize(facts.get(path, {}).get("build_config"))
+        if config and hasattr(layer, "make_room"):  # Its weights may have grown since it was built.
+            layer.make_room(config)
         if not config or getattr(layer, "built", True):
             return
         if not registry.is_builtin(type(layer).build_from_config):
@@ -107,10 +108,11 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
             layer.build(**shapes)
 
     layout = Layout(root, arrive)
-    if facts.keys() - layout.layers.keys() and not registry.is_builtin(root):
+    is_unfinished = facts.keys() - layout.layers.keys() or any(map(nn.parameter.is_lazy, layout.weights))
+    if is_unfinished and not registry.is_builtin(root):
         # Some layers may be made only by a call. If none can be made up, the weights will not fit.
         with contextlib.suppress(Exception):
-            root.infer_from_config(root._build_shapes)  # type: ignore[operator, arg-type]
+            root.infer_from_config(root._build_shapes)  # type: ignore[operator]
         layout = Layout(root, arrive)
     return layout
 
@@ -123,6 +125,9 @@ def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
             vars(layer)["_trainable"] = bool(facts["trainable"])
             if torch_dtype(facts["dtype"]) is not layer.torch_dtype:
                 layer.to(torch_dtype(facts["dtype"]))
+    for path, module in layout.torch_modules.items():
+        vars(module)["trainable"] = path not in extra["frozen_torch_modules"]
+        foreign.honour_trainable(module)
     weights = layout.weights
     if len(weights) == len(extra["weights"]):  # Otherwise the check of the weights says what is wrong.
         for weight, (dtype, is_trainable) in zip(weights, extra["weights"], strict=True):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kerasish import random
 from kerasish.data import BatchSource, Block
+from kerasish.training.metric_state import MetricState
 
 
 @dataclasses.dataclass
@@ -31,8 +32,10 @@ class RunState:
     columns: Any = None
     # Set by a loader: `random.times_seeded()` at the time. The next `fit` then takes up `random_state`.
     loaded_at_seeding: int | None = None
-    # Set by a backup: the running `fit` goes on from `position`, with these values in its metrics' variables.
-    metric_values: list[Tensor] | None = None
+    # Set by a backup: the running `fit` goes on from `position`, with this `state_of` its metrics.
+    metric_values: MetricState | None = None
+    # What the batch hooks were last given: the epoch's logs, if a backup resumes after its last step.
+    batch_logs: dict[str, Any] | None = None
     # The callbacks of the running `fit`.
     callbacks: Any = None
     # How the running `fit` cuts its data into steps. A backup's position means nothing under another.

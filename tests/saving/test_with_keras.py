@@ -1,11 +1,13 @@
 """Real Keras opens our files and we open its."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 
 import kerasish
-
+from kerasish import tree
 from tests.layers import contract
 from tests.layers.cases.elementwise import stretched
 from tests.saving.helpers import assert_equal, data, small_model, trained
@@ -148,10 +150,10 @@ def test_architectures(make, we_write, keras, tmp_path):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda O: O.SGD(0.1, momentum=0.9),
-        lambda O: O.RMSprop(momentum=0.5, centered=True),
-        lambda O: O.Nadam(0.01),
-        lambda O: O.AdamW(O.schedules.ExponentialDecay(0.1, 2, 0.5), amsgrad=True),
+        lambda kinds: kinds.SGD(0.1, momentum=0.9),
+        lambda kinds: kinds.RMSprop(momentum=0.5, centered=True),
+        lambda kinds: kinds.Nadam(0.01),
+        lambda kinds: kinds.AdamW(kinds.schedules.ExponentialDecay(0.1, 2, 0.5), amsgrad=True),
     ],
 )
 @pytest.mark.parametrize("we_write", [True, False])
@@ -221,3 +223,63 @@ def test_json_and_configs_cross_over(keras):
     for model in (ours, back, direct):
         model.set_weights(theirs.get_weights())
         contract.assert_close(predictions(model), predictions(theirs))
+
+
+ARGUMENTS = {
+    "axis": 1,
+    "axes": (1, 0),
+    "axis1": 0,
+    "axis2": 1,
+    "dtype": "float32",
+    "fill_value": 2.0,
+    "k": 2,
+    "newshape": (-1, 2),
+    "num_classes": 3,
+    "repeats": 2,
+    "shift": 1,
+    "threshold": 0.5,
+    "default_value": 0.0,
+    "x_min": 0.0,
+    "x_max": 0.5,
+}
+NOT_PLAIN = """
+    cholesky convert_to_numpy convert_to_tensor dtype fft fft2 ifft2 inv is_tensor meshgrid ndim nonzero
+    shape size solve stack
+"""
+
+
+def plain_calls():
+    """Each operation whose required arguments are plain tensors or are listed above."""
+    for function in kerasish.registry.members("ops"):
+        required = [p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty]
+        tensors = [name for name in required if name in ("x", "x1", "x2", "a", "b", "variable")]
+        if tensors and set(required) <= {*tensors, *ARGUMENTS} and function.__name__ not in NOT_PLAIN.split():
+            yield (
+                function.__name__,
+                len(tensors),
+                {key: ARGUMENTS[key] for key in required if key in ARGUMENTS},
+            )
+
+
+@pytest.mark.parametrize("we_write", [True, False])
+def test_operations_keep_their_meaning(we_write, keras):
+    writer, reader = (kerasish, keras) if we_write else (keras, kerasish)
+    x, symbol = torch.eye(4) / 2 + 0.125, writer.Input(batch_shape=(4, 4))
+    outputs = [getattr(writer.ops, name)(*[symbol] * count, **more) for name, count, more in plain_calls()]
+    ops, kernel, image = writer.ops, np.ones((2, 1, 3), "float32"), writer.ops.expand_dims(symbol, -1)
+    outputs += [
+        ops.conv(image, kernel, padding="same"),
+        ops.conv_transpose(image, kernel.transpose(0, 2, 1), 1),
+        ops.separable_conv(image, kernel, np.ones((1, 3, 2), "float32")),
+        ops.max_pool(image, 2),
+        ops.take(symbol, np.array([2, 0]), axis=1),
+        ops.where(symbol > 0.5, symbol, 2.0),
+        ops.stack([symbol, -symbol], axis=1),
+        ops.average(symbol, axis=1, weights=symbol),
+        ops.layer_normalization(symbol, symbol[0], symbol[1], axis=1),
+        ops.rms_normalization(symbol, symbol[0], axis=1),
+        ops.image.resize(ops.expand_dims(image, 0), (2, 2)),
+    ]
+    model = writer.Model(symbol, tree.flatten(outputs))
+    for found, expected in zip(reader.models.model_from_json(model.to_json())(x), model(x), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -1,0 +1,43 @@
+"""The running values of a model's metrics, for resuming in the middle of an epoch."""
+
+import collections
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from torch import Tensor
+
+from kerasish import tree
+from kerasish.metrics import Metric
+
+MetricState: TypeAlias = dict[str, list[tuple[str, Tensor]]]
+
+
+def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:
+    """Each metric and those inside it, numbered by class: default names differ between processes."""
+    found = list(metrics)
+    for metric in found:
+        found += [
+            part for part in tree.flatten(vars(metric)) if isinstance(part, Metric) and part not in found
+        ]
+    uses: collections.Counter[str] = collections.Counter()
+    keyed = {}
+    for metric in found:
+        uses[kind := type(metric).__name__] += 1
+        keyed[f"{kind}_{uses[kind]}"] = metric
+    return keyed
+
+
+def state_of(metrics: Iterable[Metric]) -> MetricState:
+    """Return the name and the value of each metric's variables."""
+    return {
+        key: [(v.name, v.detach()) for v in metric._variables] for key, metric in _by_key(metrics).items()
+    }
+
+
+def put_back(metrics: Iterable[Metric], state: MetricState) -> None:
+    """Take what `state_of` returned, also for the variables that a metric makes at its first batch."""
+    for key, metric in _by_key(metrics).items():
+        for place, (name, value) in enumerate(state.get(key, ())):
+            if place == len(metric._variables):
+                metric.add_variable(value.shape, dtype=value.dtype, name=name)
+            metric._variables[place].data = value.to(metric._variables[place].device)
