@@ -1,5 +1,8 @@
 """Process-wide defaults: the float type, the fuzz factor, the image layout and the device."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
@@ -72,3 +75,17 @@ def default_device() -> torch.device:
     if _device is None:
         _device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return _device
+
+
+@contextlib.contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """Let torch use so many threads inside a `with` block. None changes nothing."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

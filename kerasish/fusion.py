@@ -1,4 +1,4 @@
-"""A switch for fused kernels, some of which have no second derivative."""
+"""How this thread runs a model: with fused kernels or plain ones, and whether it is being recorded."""
 
 import contextlib
 import threading
@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 class _Switch(threading.local):
     def __init__(self) -> None:
         self.is_on = True
+        self.is_recording = False
 
 
 _switch = _Switch()
@@ -33,3 +34,23 @@ def unfused() -> Iterator[None]:
             yield
     finally:
         _switch.is_on = before
+
+
+class Unrecordable(Exception):
+    """A function does something that replaying its kernels would not repeat."""
+
+
+def refuse_recording(reason: str) -> None:
+    """Say that the calling code has to run as Python at every step. Outside a recording this does nothing."""
+    if _switch.is_recording:
+        raise Unrecordable(reason)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Mark a `with` block as one that is being recorded."""
+    before, _switch.is_recording = _switch.is_recording, True
+    try:
+        yield
+    finally:
+        _switch.is_recording = before

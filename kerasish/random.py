@@ -7,6 +7,7 @@ A `seed` is None (torch's global generator), an integer (the same draw at every 
 import math
 import numbers
 import random as python_random
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, config, registry, torch_private
+from kerasish import arguments, config, fusion, registry, torch_private
 from kerasish.tensors import DType, to_tensor, torch_dtype
 
 Device: TypeAlias = torch.device | str | None
@@ -53,6 +54,15 @@ class SeedGenerator(registry.Configurable):
         self._generators: dict[str, torch.Generator] = {}
         # States wait here for the first draw, since this machine may not have their device.
         self._restored: dict[str, Tensor] = {}
+        self._take_ticket()
+
+    def _take_ticket(self) -> None:
+        """A compiled graph cannot hold a generator, so it holds a tensor that names this stream."""
+        self._ticket = None
+        if self.seed is not None:
+            _streams[id(self)] = self
+            with torch.inference_mode(False):
+                self._ticket = torch.tensor(id(self), device=_CPU)
 
     def generator(self, device: torch.device | str) -> torch.Generator | None:
         """Return what to pass as `generator=` to a torch function that draws on this device."""
@@ -86,9 +96,14 @@ class SeedGenerator(registry.Configurable):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_generators": {}, "_restored": self.get_state()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._take_ticket()
+
 
 Seed: TypeAlias = int | SeedGenerator | None
 _CPU = torch.device("cpu")
+_streams: weakref.WeakValueDictionary[int, SeedGenerator] = weakref.WeakValueDictionary()
 
 
 def _whole_seed(seed: Any) -> int:
@@ -107,8 +122,34 @@ def _source(seed: Seed, device: Device) -> dict[str, Any]:
     device = device or config.default_device()
     if seed is None:
         return {"device": device}
-    generator = (seed if isinstance(seed, SeedGenerator) else SeedGenerator(seed)).generator(device)
+    if not isinstance(seed, SeedGenerator):
+        fusion.refuse_recording("an integer seed starts its generator afresh at each call")
+    if isinstance(seed, SeedGenerator):
+        generator = seed.generator(device)
+    else:
+        is_meta = torch.device(device).type == "meta"
+        generator = None if is_meta else torch.Generator(device).manual_seed(_whole_seed(seed))
     return {"device": device} if generator is None else {"device": device, "generator": generator}
+
+
+# Declared as changing the ticket, so that a compiler neither merges two draws nor swaps them.
+@torch.library.custom_op("kerasish::seeded_noise", mutates_args=["ticket"])
+def _seeded_noise(
+    ticket: Tensor, is_normal: bool, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    draw = torch.randn if is_normal else torch.rand
+    return draw(shape, dtype=dtype, **_source(_streams[int(ticket)], device))
+
+
+_seeded_noise.register_fake(lambda _, __, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device))
+
+
+def _noise(is_normal: bool, shape: Sequence[int], dtype: torch.dtype, seed: Seed, device: Device) -> Tensor:
+    """Standard normal or uniform numbers."""
+    if torch.compiler.is_compiling() and isinstance(seed, SeedGenerator) and seed._ticket is not None:
+        place = torch.device(device or config.default_device())
+        return _seeded_noise(seed._ticket, is_normal, shape, dtype, place)
+    return (torch.randn if is_normal else torch.rand)(shape, dtype=dtype, **_source(seed, device))
 
 
 def _size(shape: Size) -> tuple[int, ...]:
@@ -142,9 +183,7 @@ def normal(
     device: Device = None,
 ) -> Tensor:
     """Draw from a normal distribution."""
-    return _stretch(
-        torch.randn(_size(shape), dtype=_float_type(dtype), **_source(seed, device)), stddev, mean
-    )
+    return _stretch(_noise(True, _size(shape), _float_type(dtype), seed, device), stddev, mean)
 
 
 def truncated_normal(
@@ -172,7 +211,7 @@ def uniform(
     device: Device = None,
 ) -> Tensor:
     """Draw evenly from [minval, maxval)."""
-    noise = torch.rand(_size(shape), dtype=_float_type(dtype), **_source(seed, device))
+    noise = _noise(False, _size(shape), _float_type(dtype), seed, device)
     return _stretch(noise, maxval - minval, minval)
 
 
@@ -262,12 +301,12 @@ def dropout(
     if rate == 1:
         return inputs * 0.0
     shape = inputs.shape if noise_shape is None else _noise_shape(noise_shape, inputs.shape)
-    source = _source(seed, inputs.device)
     if _suits_words(inputs, rate):
-        return inputs * _mask_from_words(shape, rate, inputs.dtype, source.get("generator"))
-    if noise_shape is None and "generator" not in source and inputs.is_floating_point():
+        return inputs * _mask_from_words(shape, rate, inputs.dtype, _source(seed, _CPU).get("generator"))
+    is_seeded = (seed.seed if isinstance(seed, SeedGenerator) else seed) is not None
+    if noise_shape is None and not is_seeded and inputs.is_floating_point():
         return torch.dropout(inputs, rate, True)
-    return inputs * (torch.rand(shape, dtype=torch.float32, **source) >= rate) / (1 - rate)
+    return inputs * (_noise(False, shape, torch.float32, seed, inputs.device) >= rate) / (1 - rate)
 
 
 def _noise_shape(wanted: Sequence[int | None], shape: Sequence[int]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
@@ -44,7 +45,7 @@ def members(family: str) -> list[Any]:
 
 def is_builtin(part: Any) -> bool:
     """Whether a class, function or instance is ours. A user's subclass is not."""
-    owner = part if inspect.isclass(part) or inspect.isfunction(part) else type(part)
+    owner = part if isinstance(part, (type, types.FunctionType)) else type(part)
     return (owner.__module__ or "").startswith("kerasish.")
 
 
@@ -222,7 +223,7 @@ def _instance_record(value: Any) -> Record:
     for key, default in (("activity_regularizer", None), ("trainable", True)):
         if name is None and key in record["config"] and record["config"][key] is default:
             del record["config"][key]  # Some of Keras's layers do not take these two.
-    if shapes := getattr(value, "get_build_config", dict)():
+    if shapes := getattr(value, "get_build_config", lambda: None)():
         record["build_config"] = serialize(shapes)
     return record
 

@@ -31,6 +31,13 @@ def operations_are_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or inside_func_transform()
 
 
+def scan(advance: Any, start: list[Tensor], sequences: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Loop `carried, output = advance(carried, step)` along axis 0, as one operation that torch can export."""
+    from torch._higher_order_ops.scan import scan
+
+    return scan(advance, start, sequences)
+
+
 def standard_gamma(alpha: Tensor, generator: torch.Generator | None) -> Tensor:
     """Draw from gamma distributions. torch's public class takes no generator."""
     return torch._standard_gamma(alpha, generator)
@@ -67,6 +74,7 @@ class DispatchMode(TorchDispatchMode):
 
 # Where torch keeps the compiled Python bindings of its kernels.
 BINDING_SPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
+COMPILED_MODULES = torch._C.__name__
 # The code of the frame that calls any module, with `self`, `args` and `kwargs` among its locals.
 MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
 
@@ -91,6 +99,12 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Return the live dicts in which a module keeps its weights, its children and its hooks."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [module._parameters, module._buffers, module._modules, *hooks]
 
 
 def has_global_hooks() -> bool:

@@ -4,27 +4,40 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
+_BRANCHES = (dict, list, tuple)
 
 
 def flatten(tree: Tree) -> list[Any]:
     """Return the leaves from left to right."""
-    if isinstance(tree, dict):
-        tree = tree.values()
-    elif not isinstance(tree, (list, tuple)):
+    if not isinstance(tree, _BRANCHES):
         return [tree]
-    return [leaf for branch in tree for leaf in flatten(branch)]
+    leaves = []
+    for branch in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(branch, _BRANCHES):
+            leaves += flatten(branch)
+        else:
+            leaves.append(branch)
+    return leaves
 
 
 def map_structure(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each leaf of `tree`, and to what stands at the same place in `others`."""
+    if not isinstance(tree, _BRANCHES):
+        return function(tree, *others)
     if isinstance(tree, dict):
         return {key: map_structure(function, tree[key], *[other[key] for other in others]) for key in tree}
-    if isinstance(tree, (list, tuple)):
-        items = [map_structure(function, *branches) for branches in zip(tree, *others, strict=True)]
-        if isinstance(tree, list):
-            return items
-        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
-    return function(tree, *others)
+    if others:
+        return like(
+            tree, [map_structure(function, *branches) for branches in zip(tree, *others, strict=True)]
+        )
+    return like(tree, [map_structure(function, b) if isinstance(b, _BRANCHES) else function(b) for b in tree])
+
+
+def like(sequence: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    """Return `items` as a list, a tuple or a named tuple: whichever `sequence` is."""
+    if isinstance(sequence, list):
+        return items
+    return type(sequence)(*items) if hasattr(sequence, "_fields") else tuple(items)
 
 
 def pack_as(tree: Tree, leaves: Iterable[Any]) -> Tree:

@@ -13,7 +13,7 @@ from kerasish.data.labels import ClassWeights, looks_one_hot, require_every_clas
 from kerasish.data.samples import Samples
 from kerasish.data.source import BatchSource, shuffled_order
 
-BLOCK_BYTES = 1 << 20  # Small enough to be still in the cache when the step reads it.
+BLOCK_BYTES = 1 << 22  # Small enough to be still in a cache when the step reads it.
 
 
 class ArraySource(BatchSource):

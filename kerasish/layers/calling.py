@@ -37,7 +37,6 @@ _ELEMENTWISE |= {
     "silu",
     "tanh",
     "sigmoid",
-    "softmax",
 }
 
 
@@ -121,10 +120,15 @@ def mask_rank(value: Any) -> int | None:
     return getattr(value, "mask_rank", None) if mask is None else mask.ndim
 
 
+def is_elementwise(function: Callable[..., Any]) -> bool:
+    """Whether a function of a graph is known to treat each element on its own."""
+    return getattr(function, "__name__", "") in _ELEMENTWISE
+
+
 def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tree.Tree:
     """Call a function of a graph. An elementwise one keeps its inputs' padding, as a merge layer does."""
     result = function(*args, **kwargs)
-    if isinstance(result, Tensor) and getattr(function, "__name__", "") in _ELEMENTWISE:
+    if isinstance(result, Tensor) and is_elementwise(function):
         tensors = [
             leaf for leaf in tree.flatten(args) if isinstance(leaf, Tensor) and leaf.ndim == result.ndim
         ]

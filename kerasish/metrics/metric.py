@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import config, initializers, registry, tree
+from kerasish import config, fusion, initializers, registry, tree
 from kerasish.metrics.task import Task
 from kerasish.naming import unique_name
 from kerasish.tensors import DType, dtype_name, to_tensor, torch_dtype
@@ -17,6 +17,7 @@ from kerasish.variable import Variable
 def _updating(update_state: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(update_state)
     def update(self: "Metric", *args: Any, **kwargs: Any) -> Any:
+        fusion.refuse_recording("a metric keeps its own count")
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if tensors:
             # The second argument is y_pred, unless it is a weight.

@@ -161,8 +161,17 @@ class Model(Persistence):
 
     @property
     def rows_are_independent(self) -> bool:  # type: ignore[override]
-        """False if the graph calls a layer with `training=True`, as batch statistics then join the rows."""
-        return self.graph is None or not any(node.kwargs.get("training") for node in self.graph.nodes)
+        """False if the graph asks for batch statistics, or has a function that may mix rows."""
+        return self.graph is None or not any(
+            node.kwargs.get("training")
+            or not (isinstance(node.operation, nn.Module) or calling.is_elementwise(node.operation))
+            for node in self.graph.nodes
+        )
+
+    @property
+    def has_fixed_inputs(self) -> bool:
+        graph = self.graph if self._checks_shapes else None
+        return graph is not None and all(None not in tensor._shape[1:] for tensor in graph.flat_inputs)
 
     @property
     def layers(self) -> list[nn.Module]:

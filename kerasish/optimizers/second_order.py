@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish import arguments, curvature, initializers, registry
+from kerasish import arguments, config, curvature, initializers, registry
 from kerasish.curvature import Point, Surface, flat
 from kerasish.fusion import unfused
 from kerasish.optimizers.group import Group, Tensors
@@ -90,8 +90,7 @@ class SecondOrder(Optimizer):
         step = None
         with torch.inference_mode(False), torch.enable_grad(), unfused(), contextlib.ExitStack() as stack:
             if count < FEW_WEIGHTS and closure.chunk == curvature.CHUNK:
-                stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(1)
+                stack.enter_context(config.threads(1))
             model = self._quadratic(closure)
             if not model.loss.isfinite():
                 return model.loss

@@ -207,10 +207,22 @@ def _select_backward(gradient: Tensor, shape: Sequence[int], dim: int, index: in
 
 
 @_decomposes("slice_backward")
-def _slice_backward(gradient: Tensor, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Tensor:
+def _slice_backward(
+    gradient: Tensor, shape: Sequence[int], dim: int, start: int, end: int, step: int
+) -> Tensor:
     result = gradient.new_zeros(shape)
     torch.ops.aten.slice(result, dim, start, end, step).copy_(gradient)
     return result
+
+
+@_decomposes("embedding_dense_backward")
+def _embedding_backward(
+    gradient: Tensor, ids: Tensor, count: int, padding_id: int, by_frequency: bool
+) -> Any:
+    if padding_id >= 0 or by_frequency:
+        return NotImplemented
+    rows = gradient.reshape(-1, gradient.shape[-1]).contiguous()
+    return gradient.new_zeros(count, rows.shape[1]).index_add_(0, ids.flatten(), rows)
 
 
 def _cells(x: Tensor, size: Sequence[int], stride: Sequence[int], *rest: Any) -> Tensor | None:
@@ -262,6 +274,6 @@ def _max_pool_backward(
     largest = functools.reduce(torch.maximum, _each_cell(cells))
     for cell, target in zip(_each_cell(cells), _each_cell(targets), strict=True):
         loses = cell < largest
-        target.copy_(gradient.masked_fill(loses, 0))
-        gradient = gradient.masked_fill(~loses, 0)  # The first of equal cells takes it all.
+        target.copy_(torch.where(loses, 0, gradient))
+        gradient = torch.where(loses, gradient, 0)  # The first of equal cells takes it all.
     return result

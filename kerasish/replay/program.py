@@ -85,29 +85,25 @@ class Program:
             return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, tensor.nbytes // steps)
         return tensor.view(steps, *shape).unbind()
 
-    def run(self, inputs: Sequence[Tensor], steps: int, hand_on: Callable[[list[Tensor]], Any]) -> tree.Tree:
+    def run(
+        self, inputs: Sequence[Tensor], steps: int, hand_on: Callable[[list[Tensor]], Any], copy: bool = False
+    ) -> tree.Tree:
         """Run `steps` steps, at most `group_size`, on consecutive equal slices of `inputs`.
 
-        Returns the kept tree, each tensor with a new first axis for the step. The next run overwrites it.
+        Returns the kept tree, each tensor with a new first axis for the step. Unless it is a `copy`, the next
+        run overwrites it.
         """
-        inputs = [tensor.contiguous() for tensor in inputs]
-        pairs = list(zip(inputs, self._inputs, strict=True))
-        # Generated code trusts its addresses, so nothing else may get this far.
-        fit = (
-            x.numel() == steps * op.numel and x.dtype is op.dtype and x.device == op.memory.device
-            for x, op in pairs
-        )
-        if steps > self.group_size or not all(fit):
-            raise ValueError("These inputs are not of the kind that was recorded.")
+        inputs, slices = [tensor.contiguous() for tensor in inputs], []
+        for x, op in zip(inputs, self._inputs, strict=True):
+            # Generated code trusts its addresses, so nothing else may get this far.
+            fits = x.numel() == steps * op.numel and x.dtype is op.dtype and x.device == op.memory.device
+            if not fits or steps > self.group_size:
+                raise ValueError("These inputs are not of the kind that was recorded.")
+            slices.append(self._slices(x, steps, op.shape))
         with torch.inference_mode():
-            self._run(
-                zip(*(self._slices(x, steps, op.shape) for x, op in pairs), *self._slots, strict=False),
-                hand_on,
-            )
-            stacks = iter([stack[:steps] for stack in self._stacks])
-        return tree.map_structure(
-            lambda leaf: next(stacks) if isinstance(leaf, Operand) else leaf, self._kept
-        )
+            self._run(zip(*slices, *self._slots, strict=False), hand_on)
+        stacks = iter([stack.narrow_copy(0, 0, steps) if copy else stack[:steps] for stack in self._stacks])
+        return tree.map_structure(lambda leaf: next(stacks) if type(leaf) is Operand else leaf, self._kept)
 
 
 def _reading_in_place(copies: list[Call], calls: list[Call], survivors: set[Memory]) -> list[Call]:

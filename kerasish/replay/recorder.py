@@ -3,17 +3,33 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kerasish import torch_private, tree
+from kerasish import fusion, torch_private, tree
+from kerasish.fusion import Unrecordable
 from kerasish.replay.decompositions import DECOMPOSITIONS
 from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
+from kerasish.replay.reordering import PoolBeforeRelu
 
 aten = torch.ops.aten
 
+_ESCAPES = {
+    "numpy",
+    "tolist",
+    "__array__",
+    "__dlpack__",
+    "__repr__",
+    "__format__",
+    "data_ptr",
+    "apply_",
+    "map_",
+    "register_hook",
+}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 MOST_CALLS = 40_000
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
@@ -21,10 +37,6 @@ _FILLS_WITH_LAST_ARGUMENT = {"full", "full_like", "new_full", "scalar_tensor"}
 _COPIES = {"clone", "_to_copy"}
 # Arguments that an operation changes although its schema does not say so.
 _UNDECLARED_CHANGES = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4)}
-
-
-class Unrecordable(Exception):
-    """The function's course or shapes depend on the values in its tensors."""
 
 
 class TooLarge(Unrecordable):
@@ -46,12 +58,28 @@ def record(
     operands = [recorder.fresh(tensor) for tensor in inputs]
     devices = {tensor.device.index for tensor in inputs if tensor.is_cuda}
     try:
-        with torch.random.fork_rng(list(devices)), recorder:
+        reordering = PoolBeforeRelu() if decompose else nullcontext()
+        with torch.random.fork_rng(list(devices)), fusion.recording(), recorder, reordering, _NoEscape():
             outputs = function(*inputs)
     finally:
         for undo in reversed(recorder.undo):
             undo()
     return Recording(operands, recorder.calls, recorder.operands(outputs))
+
+
+class _NoEscape(torch.overrides.TorchFunctionMode):
+    """Refuses the ways to a tensor's values that pass no kernel."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        # `torch.tensor([a, b])` reads the numbers out of tensors.
+        is_unpacked = name in _CONSTRUCTORS and any(
+            isinstance(arg, (list, tuple)) and any(isinstance(leaf, Tensor) for leaf in tree.flatten(arg))
+            for arg in args
+        )
+        if name in _ESCAPES or is_unpacked:
+            raise Unrecordable(f"{name} reads the values in a tensor")
+        return function(*args, **(kwargs or {}))
 
 
 class _Recorder(torch_private.DispatchMode):

@@ -52,6 +52,9 @@ class Operand:
     def with_layout(self, shape: tuple[int, ...], stride: tuple[int, ...]) -> "Operand":
         return Operand(self.memory, self.offset, shape, stride, self.dtype)
 
+    def permuted(self, *axes: int) -> "Operand":
+        return self.with_layout(tuple(self.shape[a] for a in axes), tuple(self.stride[a] for a in axes))
+
     def expanded(self, shape: tuple[int, ...]) -> "Operand":
         """Return this tensor broadcast to `shape`."""
         if shape == self.shape:

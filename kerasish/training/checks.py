@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kerasish import tags, tree
@@ -141,7 +140,7 @@ class DataChecks:
 
     def _copes_with(self, block: Block, part: str) -> bool:
         """Whether NaN is meant: a user's code may read it as "missing", and padding may have any label."""
-        if not (self._model.assumptions().has_user_code or (part == "y" and self._sample.is_masked)):
+        if not (self._model.may_read_nan() or (part == "y" and self._sample.is_masked)):
             return False
         with leaving_no_trace(self._model):
             return all(
@@ -174,17 +173,15 @@ class FiniteGuard:
         self._save()
 
     def _save(self) -> None:
-        changing = [
-            w
-            for w in self._model.weights
-            if w.requires_grad or not isinstance(w, torch.nn.Parameter) or getattr(w, "is_state", False)
-        ]
-        known = {id(weight) for weight, _ in self._saved}
+        assumptions, known = self._model.assumptions(), {id(weight) for weight, _ in self._saved}
         # A buffer may hold infinity on purpose, as an attention mask does.
-        watched = [w for w in changing if w.is_floating_point() and (id(w) in known or _is_finite(w))]
-        self._saved = []
-        self._saved = [(weight, weight.detach().clone()) for weight in watched]
-        self._age = 0
+        state = [
+            b for b in assumptions.buffers if b.is_floating_point() and (id(b) in known or _is_finite(b))
+        ]
+        self._saved, self._age = [], 0  # The old copies go first.
+        self._saved = [
+            (w, w.detach().clone()) for w in (*(w for w in assumptions.weights if w.requires_grad), *state)
+        ]
 
     def after(self, losses: Tensor, steps: int, suspect: str | None = None) -> None:
         """Note some steps and their losses."""

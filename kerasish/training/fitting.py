@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator
 
 from kerasish.callbacks import CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
+from kerasish.training import metric_state
 from kerasish.training.checks import DataChecks, Divergence, FiniteGuard, on_device
 from kerasish.training.feed import Feed, RunState
 from kerasish.training.inference import Evaluation, epoch_logs
@@ -66,7 +67,7 @@ class Fitting:
             self.callbacks.on_train_end(logs)
         finally:
             run.current_random_state(model.device)
-            run.callbacks = run.metric_values = None
+            run.callbacks = run.metric_values = run.batch_logs = None
             model.clear_losses()
 
     @contextlib.contextmanager
@@ -83,20 +84,25 @@ class Fitting:
 
     def _train_epoch(self, guard: FiniteGuard, bar: ProgressBar) -> Logs:
         model, position = self.model, self.feed.position
+        first_step = position.step
         model.reset_metrics()
         if position.step == 0:
             self.callbacks.on_epoch_begin(position.epoch)
         else:
-            variables = [variable for metric in model.metrics for variable in metric.variables]
-            for variable, value in zip(variables, self.run.metric_values or (), strict=False):
-                variable.data = value.to(variable.device)
+            metric_state.put_back(model.metrics, self.run.metric_values or {})
             bar.advance(position.step)
-        is_watched, trainer, compiled = self.callbacks.watches_batches("train"), self.trainer, model._required_compiled()
+        is_watched, trainer, compiled = (
+            self.callbacks.watches_batches("train"),
+            self.trainer,
+            model._required_compiled(),
+        )
         steps_per_hook, since_hook = compiled.arguments["steps_per_execution"], 0
         compiled.steps.renew()
         trainer.look_again()
         while not model.stop_training:
-            block = self.feed.read(min(trainer.group_size, steps_per_hook - since_hook if is_watched else sys.maxsize))
+            block = self.feed.read(
+                min(trainer.group_size, steps_per_hook - since_hook if is_watched else sys.maxsize)
+            )
             if block is None:
                 break
             self.checks.check_streamed(block, position.step - block.batches)
@@ -104,17 +110,21 @@ class Fitting:
                 self.callbacks.on_train_batch_begin(position.step - block.batches)
             if is_watched or not self.feed.source.at_hand:
                 trainer.look_again()
-            losses = trainer.train(on_device(model, block))
-            guard.after(losses, block.batches, self.checks.suspect)
+            trainer.train_guarded(on_device(model, block), guard, self.checks.suspect)
             since_hook += block.batches
             if is_watched and since_hook >= steps_per_hook:
                 since_hook = 0
-                self.callbacks.on_train_batch_end(position.step - 1, self._logs())
+                self._end_batch()
             bar.advance(block.batches, self._logs)
         if is_watched and since_hook:
-            self.callbacks.on_train_batch_end(position.step - 1, self._logs())
+            self._end_batch()
         guard.check(self.checks.suspect)
-        return self._logs()
+        return dict(self.run.batch_logs or {}) if 0 < first_step == position.step else self._logs()
+
+    def _end_batch(self) -> None:
+        logs = self._logs()
+        self.run.batch_logs = dict(logs)
+        self.callbacks.on_train_batch_end(self.feed.position.step - 1, logs)
 
     def _logs(self) -> Logs:
         return epoch_logs(self.model, self.trainer.step_logs)

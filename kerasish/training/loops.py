@@ -215,15 +215,12 @@ class Loops(Steps):
             )
         source = self._open(x, batch_size=batch_size)
         if source.at_hand and source.steps == 1 and callbacks is None:
-            return inference.predict_block(self, source, source.peek(), 0)
+            return inference.predict_one(self, source)
         with contextlib.closing(source):
             feed = Feed(source, _steps("steps", steps), "steps")
             hooks = CallbackList(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
-            if not (
-                batch_size or steps or hooks.watches_batches("predict") or self.overrides("predict_step")
-            ):
-                inference.widen_batches(self, source)
-            return inference.predict_all(self, feed, hooks, verbose)
+            may_widen = not (batch_size or steps or hooks.watches_batches("predict"))
+            return inference.predict_all(self, feed, hooks, verbose, may_widen)
 
     def train_on_batch(
         self,
@@ -243,7 +240,7 @@ class Loops(Steps):
             guard = FiniteGuard(self)
             self.reset_metrics()
             trainer = Trainer(self, block := source.peek())
-            guard.after(trainer.train(on_device(self, block)), 1, checks.suspect)
+            trainer.train_guarded(on_device(self, block), guard, checks.suspect)
             guard.check(checks.suspect)
             self._run.keep_random_state(self.device)
             return _as_result(inference.epoch_logs(self, trainer.step_logs), return_dict)
@@ -261,8 +258,7 @@ class Loops(Steps):
 
     def predict_on_batch(self, x: Any) -> Tree:
         """Return the outputs for these rows, taken as one batch."""
-        source = self._open_batch(x)
-        return inference.predict_block(self, source, source.peek(), 0)
+        return inference.predict_one(self, self._open_batch(x))
 
 
 def _steps(name: str, value: Any) -> int | None:

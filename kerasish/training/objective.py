@@ -151,7 +151,11 @@ class LossTracker(Mean):
             )
             self._holds_only_penalties = True
         count = counts[0] if len(counts) == 1 and not self.parts else None
-        self.update_state(total, rows if count is None else count)
+        if count is None and total.is_cpu and self.total.is_cpu:  # The usual case, in a tenth of the time.
+            self.total.add_(total.sum(dtype=torch.float64), alpha=rows)
+            self.count.add_(rows * total.numel())
+        else:
+            self.update_state(total, rows if count is None else count)
 
     def add_parts(self, measurement: Measurement, rows: int) -> None:
         for (_, part), value, count in zip(self.parts, measurement.values, measurement.counts, strict=False):

@@ -1,17 +1,17 @@
-"""Run the standard training step from a recording."""
+"""Recordings of the training step and of the forward pass, and the store that keeps them."""
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
-from kerasish import activations, fusion, replay, tags, tree
+from kerasish import activations, config, fusion, replay, tags, tree
 from kerasish.data import Block
 from kerasish.training.assumptions import Assumptions
-from kerasish.training.objective import Measurement
+from kerasish.training.objective import Measurement, batch_of
 from kerasish.tree import Tree
 
 MOST_PROGRAMS = 8
@@ -36,11 +36,6 @@ class Prediction(NamedTuple):
     activation: str | None
     mask: Tensor | None
 
-    @classmethod
-    def of(cls, output: Tensor) -> "Prediction":
-        values, activation = tags.get_logits(output) or (output, None)
-        return cls(values, activation, tags.get_mask(output))
-
     def joined(self) -> Tensor:
         """Return the output of all steps, from tensors that have a first axis for the step."""
         values = self.values.flatten(0, 1)
@@ -52,43 +47,68 @@ class ReplayedStep:
     """The gradients of one batch shape as a program. `reached` says which weights get one."""
 
     def __init__(
-        self, differentiate: Differentiate, batch: Tree, keeps_predictions: bool, native: bool
+        self, differentiate: Differentiate, block: Block, keeps_predictions: bool, native: bool
     ) -> None:
         self.reached: list[bool] = []
-        self._structure: Tree = None
 
-        def step(*tensors: Tensor) -> tuple[list[Tensor], Tree]:
-            remaining = iter(tensors)
-            arguments = tree.map_structure(lambda leaf: None if leaf is None else next(remaining), batch)
-            gradients, measurement, y_pred = differentiate(*arguments)
+        def step(batch: Tree) -> tuple[list[Tensor], Tree]:
+            gradients, measurement, y_pred = differentiate(*batch)
             self.reached = [gradient is not None for gradient in gradients]
-            self._structure = tree.map_structure(lambda _: None, y_pred)
-            outputs = tree.flatten(y_pred) if keeps_predictions else []
-            if not all(isinstance(output, Tensor) and output.ndim for output in outputs):
-                raise replay.Unrecordable("an output has no batch axis")
-            return [g for g in gradients if g is not None], (measurement, list(map(Prediction.of, outputs)))
+            y_pred = _untagged(y_pred if keeps_predictions else [], True)
+            return [g for g in gradients if g is not None], (measurement, y_pred)
 
-        self.program = program_of(step, _tensors(batch), native)
+        self.program = _program_of(step, block, native)
 
     def run(self, block: Block, update: Callable[[list[Tensor]], Any]) -> tuple[Measurement, Tree]:
         """Train on a block. Returns each step's loss and, if they are kept, all steps' predictions."""
-        with _threads(1 if self.program.largest_work < WORK_FOR_TWO_THREADS else None):
-            measurement, predictions = self.program.run(_tensors(block[:3]), block.batches, update)
-        return measurement, tree.pack_as(
-            self._structure, map(Prediction.joined, predictions)
-        ) if predictions else None
+        with config.threads(1 if self.program.largest_work < WORK_FOR_TWO_THREADS else None):
+            measurement, predictions = self.program.run(_tensors(block), block.batches, update)
+        return measurement, _joined(predictions)
+
+
+class ReplayedForward:
+    """The outputs for one batch shape as generated code. Several threads may use it."""
+
+    def __init__(self, forward: Callable[[Tree], Tree], block: Block, keeps_logits: bool) -> None:
+        self.program = _program_of(
+            lambda batch: ([], _untagged(forward(batch[0]), keeps_logits)), block, True
+        )
+        self._lock = threading.Lock()
+
+    def run(self, block: Block) -> Tree:
+        """Return the outputs of all of a block's batches, joined, in memory of their own."""
+        with self._lock:
+            return _joined(self.program.run(_tensors(block), block.batches, len, copy=True))
+
+
+def _untagged(outputs: Tree, keeps_logits: bool) -> Tree:
+    def untag(output: Any) -> Prediction:
+        if not (isinstance(output, Tensor) and output.ndim):
+            raise replay.Unrecordable("an output has no batch axis")
+        values, activation = (keeps_logits and tags.get_logits(output)) or (output, None)
+        return Prediction(values, activation, tags.get_mask(output) if keeps_logits else None)
+
+    return tree.map_structure(untag, outputs)
+
+
+def _joined(predictions: Tree) -> Tree:
+    if isinstance(predictions, Prediction):
+        return predictions.joined()
+    if isinstance(predictions, dict):
+        return {key: _joined(value) for key, value in predictions.items()}
+    return tree.like(predictions, list(map(_joined, predictions)))
 
 
 def kind_of(block: Block) -> Hashable:
     """Return the arrangement, shapes and types of a block's batches."""
+    return tuple([_kind(part, block.batches) for part in block[:3]])
 
-    def describe(part: Tree) -> Hashable:
-        if isinstance(part, (dict, list, tuple)):
-            items = part.items() if isinstance(part, dict) else enumerate(part)
-            return type(part), *((key, describe(item)) for key, item in items)
-        return None if part is None else (part.shape[0] // block.batches, part.shape[1:], part.dtype)
 
-    return describe(block.x), describe(block.y), describe(block.sample_weight)
+def _kind(part: Tree, batches: int) -> Hashable:
+    if isinstance(part, (dict, list, tuple)):
+        items = part.items() if isinstance(part, dict) else enumerate(part)
+        return type(part), *((key, _kind(item, batches)) for key, item in items)
+    return None if part is None else (part.shape[0] // batches, part.shape[1:], part.dtype)
 
 
 class Replayed(Protocol):
@@ -107,6 +127,7 @@ class StepCache(Generic[Kept]):
         self._steps: dict[Hashable, tuple[Kept | None, Assumptions]] = {}
         self._misses: collections.Counter[int] = collections.Counter()
         self._free = FREE_RECORDINGS
+        self._lock = threading.RLock()
 
     def renew(self) -> None:
         """Allow a few more recordings at first sight, as each epoch does."""
@@ -115,13 +136,14 @@ class StepCache(Generic[Kept]):
     def get(self, assumptions: Assumptions, kind: Hashable, make: Callable[[], Kept]) -> Kept | None:
         """Return the recording for this kind of batch, made now if need be, or None to run it eagerly."""
         key = assumptions.key, kind
-        entry = self._steps.pop(key, None)
-        if entry is None:
-            if not self._is_worth_recording(hash(key)):
-                return None
-            entry = _affordable(make), assumptions
-            self._make_room(entry[0])
-        self._steps[key] = entry  # Last in the order, as the most recently used.
+        with self._lock:
+            entry = self._steps.pop(key, None)
+            if entry is None:
+                if not self._is_worth_recording(hash(key)):
+                    return None
+                entry = _affordable(make), assumptions
+                self._make_room(entry[0])
+            self._steps[key] = entry  # Last in the order, as the most recently used.
         return entry[0]
 
     def _is_worth_recording(self, key: int) -> bool:
@@ -146,12 +168,32 @@ class StepCache(Generic[Kept]):
         return StepCache, ()  # Recordings point at this model's memory, so a copy starts without any.
 
 
-def program_of(function: Callable[..., Tree], inputs: list[Tensor], native: bool) -> replay.Program:
-    """Record a function. Generated code does best with recurrent layers and attention written out in full."""
-    if native:
+class Recordings:
+    """What a model keeps for its forward passes. A copy of the model starts afresh."""
+
+    def __init__(self) -> None:
+        self.assumptions: Assumptions | None = None
+        self.forward = StepCache[ReplayedForward]()
+        self.costs: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recordings, ()
+
+
+def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) -> replay.Program:
+    """Record a function of (x, y, sample_weight) on a block's first batch."""
+    first = Block(*batch_of(block[:3], 0, block.batches), batches=1)
+    if not all(isinstance(leaf, Tensor) for leaf in _tensors(first)):
+        raise replay.Unrecordable("the batch holds text")
+
+    def of_tensors(*tensors: Tensor) -> Tree:
+        remaining = iter(tensors)
+        return function(tree.map_structure(lambda leaf: None if leaf is None else next(remaining), first[:3]))
+
+    if native:  # Generated code does best with recurrent layers and attention written out in full.
         with contextlib.suppress(replay.TooLarge), fusion.unfused():
-            return replay.Program(replay.record(function, inputs, True, LARGEST_UNFUSED), native)
-    return replay.Program(replay.record(function, inputs, native, MOST_BYTES), native)
+            return replay.Program(replay.record(of_tensors, _tensors(first), True, LARGEST_UNFUSED), native)
+    return replay.Program(replay.record(of_tensors, _tensors(first), native, MOST_BYTES), native)
 
 
 def _affordable(make: Callable[[], Kept]) -> Kept | None:
@@ -162,18 +204,5 @@ def _affordable(make: Callable[[], Kept]) -> Kept | None:
     return step if step.program.size <= MOST_BYTES else None
 
 
-def _tensors(batch: Sequence[Tree]) -> list[Tensor]:
-    return [leaf for leaf in tree.flatten(batch) if leaf is not None]
-
-
-@contextlib.contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if count in (None, before):
-        yield
-        return
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _tensors(block: Block) -> list[Tensor]:
+    return [leaf for leaf in tree.flatten(block[:3]) if leaf is not None]

@@ -19,9 +19,9 @@ from kerasish.optimizers import Optimizer
 from kerasish.optimizers.group import in_layout_of
 from kerasish.registry import is_builtin
 from kerasish.tensors import to_numpy
-from kerasish.training.assumptions import Assumptions, assumptions_of
+from kerasish.training.assumptions import Assumptions
 from kerasish.training.objective import CompiledMetrics, LossTracker, Measurement, Objective
-from kerasish.training.replayed import ReplayedStep, StepCache
+from kerasish.training.replayed import Recordings, ReplayedStep, StepCache
 from kerasish.training.surface import BatchSurface
 from kerasish.tree import Tree
 
@@ -50,6 +50,7 @@ class Steps(Layer):
         self.optimizer: Optimizer | None = None
         self.loss: Tree = None
         self.stop_training = False
+        self.recordings = Recordings()
         self._compiled: Compiled | None = None
 
     def compile(  # type: ignore[override]
@@ -125,7 +126,10 @@ class Steps(Layer):
 
     def overrides(self, *methods: str) -> bool:
         """Whether a subclass, or an assignment, has replaced any of these methods."""
-        return any(name in vars(self) or not is_builtin(getattr(type(self), name)) for name in methods)
+        is_assigned = not vars(self).keys().isdisjoint(methods)
+        return is_assigned or not (
+            self._is_builtin or all(is_builtin(getattr(type(self), name)) for name in methods)
+        )
 
     def computes_with_user_code(self) -> bool:
         """Whether the model's own forward pass, apart from its layers', is not ours."""
@@ -139,8 +143,37 @@ class Steps(Layer):
 
     def assumptions(self) -> Assumptions:
         """Return what a recording of the model and its losses would take for granted."""
-        losses = [] if self._compiled is None else tree.flatten(self._compiled.objective.losses)
-        return assumptions_of(self, losses)
+        known = self.recordings.assumptions
+        if known is None or not known.still_hold():
+            losses = [] if self._compiled is None else tree.flatten(self._compiled.objective.losses)
+            known = self.recordings.assumptions = Assumptions(self, losses)
+        return known
+
+    @contextlib.contextmanager
+    def being_recorded(self, training: bool) -> Iterator[None]:
+        """Set the mode for a recording, and refuse one that changes what it reads."""
+        before = self.assumptions().key
+        try:
+            with self.in_mode(training):
+                yield
+        finally:
+            self.clear_losses()
+        if self.assumptions().key != before:
+            raise replay.Unrecordable("the model changed something that it reads")
+
+    def weights_to_train(self) -> list[Tensor]:
+        """Return `trainable_weights`, quickly if nothing has changed since the last time."""
+        return [weight for weight in self.assumptions().weights if weight.requires_grad]
+
+    def may_read_nan(self) -> bool:
+        """Whether NaN in the data could be meant: user code and Masking may take it for "missing"."""
+        masks = (getattr(module, "mask_value", 0) for module in all_modules(self))
+        return self.assumptions().has_user_code or any(value != value for value in masks)
+
+    @property
+    def has_fixed_inputs(self) -> bool:
+        """Whether the model has declared every size of its inputs, apart from the batch's."""
+        return False
 
     @property
     def metrics(self) -> list[Metric]:
@@ -217,13 +250,15 @@ class Steps(Layer):
 
     def _measure(self, x: Tree, y: Tree, sample_weight: Tree) -> tuple[Measurement, Tree]:
         y_pred = self(x)
+        return self._loss_of(x, y, sample_weight, y_pred), y_pred
+
+    def _loss_of(self, x: Tree, y: Tree, sample_weight: Tree, y_pred: Tree) -> Measurement:
         if not self.overrides("compute_loss"):
-            return self._compiled_loss(y, y_pred, sample_weight), y_pred
-        mode = (
-            {"training": self.training} if "training" in Signature.of(type(self).compute_loss).names else {}
-        )
+            return self._compiled_loss(y, y_pred, sample_weight)
+        takes_mode = "training" in Signature.of(type(self).compute_loss).names
+        mode = {"training": self.training} if takes_mode else {}
         total = self.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **mode)
-        return Measurement(total.sum() if total.ndim else total, [], []), y_pred
+        return Measurement(total.sum() if total.ndim else total, [], [])
 
     def _differentiate(
         self, weights: list[Tensor], x: Tree, y: Tree, sample_weight: Tree
@@ -260,15 +295,13 @@ class Steps(Layer):
 
     def test_step(self, data: Tree) -> dict[str, Any]:
         """Evaluate one batch, and return the metrics."""
-        self._test(unpack_x_y_sample_weight(data))
+        batch = unpack_x_y_sample_weight(data)
+        self._count(batch, *self._measure(*batch))
         return self._metric_results()
 
     def predict_step(self, data: Tree) -> Tree:
         """Return the predictions for one batch."""
         return self(unpack_x_y_sample_weight(data)[0])
-
-    def _test(self, batch: Tree) -> None:
-        self._count(batch, *self._measure(*batch))
 
     def _required_optimizer(self) -> Optimizer:
         if self.optimizer is None:
@@ -297,9 +330,7 @@ class Steps(Layer):
         if self._option("run_eagerly") or self.device.type != "cpu":
             return None
         assumptions = self.assumptions()
-        is_barred = assumptions.has_hooks or (
-            assumptions.has_user_code and self._option("jit_compile") is not True
-        )
+        is_barred = assumptions.has_hooks or not (assumptions.is_pure or self._option("jit_compile") is True)
         return None if is_barred else assumptions
 
     def may_generate_code(self) -> bool:
@@ -314,7 +345,7 @@ class Steps(Layer):
     def _trainable_as_compiled(self, method: str) -> Iterator[None]:
         """Refuse to train nothing, except that a GAN's frozen discriminator trains in its own calls."""
         compiled = self._required_compiled(method)
-        thaws = compiled.trains_as_compiled and not self.trainable_weights
+        thaws = compiled.trains_as_compiled and not self.weights_to_train()
         now = (
             {module: bool(getattr(module, "trainable", True)) for module in all_modules(self)}
             if thaws
@@ -322,7 +353,7 @@ class Steps(Layer):
         )
         try:
             _set_trainable(compiled.trainable if thaws else {})
-            if not self.trainable_weights and not self.overrides("train_step"):
+            if not self.weights_to_train() and not self.overrides("train_step"):
                 raise ValueError(
                     f"Model '{self.name}' has no trainable weights. Set `trainable = True` on a layer that has weights."
                 )

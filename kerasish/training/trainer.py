@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish import tree
 from kerasish.data import Block
 from kerasish.layers.probing import leaving_no_trace
 from kerasish.training.assumptions import Assumptions
+from kerasish.training.checks import Divergence, FiniteGuard
 from kerasish.training.objective import batch_of
 from kerasish.training.replayed import ReplayedStep, kind_of
 from kerasish.training.steps import Steps, packed
@@ -42,6 +42,14 @@ class Trainer:
         """Call this whenever the user's code has run, since it may have changed anything."""
         self._plan = None
 
+    def train_guarded(self, block: Block, guard: FiniteGuard, suspect: str | None) -> None:
+        """Train on a block, and go back to finite weights if that goes wrong."""
+        try:
+            guard.after(self.train(block), block.batches, suspect)
+        except Divergence:
+            self.explain(block)  # Generated code answers a label out of range with NaN.
+            raise
+
     def train(self, block: Block) -> Tensor:
         """Train on a block's batches, and return their losses."""
         model = self._model
@@ -58,8 +66,7 @@ class Trainer:
         try:
             measurement, y_pred = replayed.run(block, update)
         except (IndexError, RuntimeError):
-            with leaving_no_trace(model):  # The layer at fault explains itself only when it runs eagerly.
-                model._measure(*block[:3])
+            self.explain(block)
             raise
         model._count(block[:3], measurement, y_pred, block.batches)
         return measurement.total
@@ -76,12 +83,10 @@ class Trainer:
 
     def _replayed(self, block: Block) -> tuple[ReplayedStep | None, Any]:
         if self._plan is None:
-            self._plan = _Plan(self._model.trainable_weights, self._assumptions(), {})
+            self._plan = _Plan(self._model.weights_to_train(), self._assumptions(), {})
         weights, assumptions, steps = self._plan
         kind = kind_of(block)
-        if assumptions is None or not all(
-            leaf is None or isinstance(leaf, Tensor) for leaf in tree.flatten(block[:3])
-        ):
+        if assumptions is None:
             return None, None
         if kind not in steps:
             native = kind == self._usual and self._model.may_generate_code()
@@ -95,20 +100,19 @@ class Trainer:
 
     def _assumptions(self) -> Assumptions | None:
         model = self._model
-        if (
-            model.overrides("train_step", "compute_loss", "compute_metrics")
-            or model._required_optimizer().needs_closure
-        ):
+        if model.overrides("train_step", "compute_metrics") or model._required_optimizer().needs_closure:
             return None
         return model.recordable_assumptions()
 
     def _record(self, block: Block, weights: list[Tensor], native: bool) -> ReplayedStep:
-        model, first = self._model, batch_of(block[:3], 0, block.batches)
-        try:
-            with model.in_mode(True):
-                differentiate = functools.partial(model._differentiate, weights)
-                return ReplayedStep(
-                    differentiate, first, model._required_compiled().metrics is not None, native
-                )
-        finally:
-            model.clear_losses()
+        model = self._model
+        with model.being_recorded(training=True):
+            differentiate = functools.partial(model._differentiate, weights)
+            return ReplayedStep(differentiate, block, model._required_compiled().metrics is not None, native)
+
+    def explain(self, block: Block) -> None:
+        """Run a block that failed eagerly, since only then does the layer or loss at fault explain itself."""
+        if not self._model.overrides("train_step"):
+            with leaving_no_trace(self._model):
+                for step in range(block.batches):
+                    self._model._measure(*self._model.own_copy(batch_of(block[:3], step, block.batches)))

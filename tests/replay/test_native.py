@@ -231,3 +231,35 @@ def test_tensors_that_are_called_apart_share_nothing(first, second):
     ]
     shared = torch.isin(*(operand.on(cells.untyped_storage()).flatten() for operand in pair)).any()
     assert may_overlap(*pair) or not shared
+
+
+pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@settings(max_examples=20)
+@given(
+    st.sampled_from([1, 3, 6]),
+    st.integers(1, 20),
+    st.sampled_from([2, 16, 70]),
+    pairs,
+    pairs,
+    pairs,
+    st.tuples(st.integers(0, 2), st.integers(0, 2)),
+    st.booleans(),
+)
+def test_convolutions(batch, channels, filters, size, strides, dilation, padding, pools):
+    def convolve(images, kernel, bias):
+        y = F.conv2d(images.movedim(-1, 1), kernel.movedim(-1, 1), bias, strides, padding, dilation)
+        return torch.max_pool2d(torch.relu(y.movedim(1, -1)).movedim(-1, 1), (2, 2)) if pools else y
+
+    shapes = (batch, 11, 19, channels), (filters, *size, channels), (filters,)
+    assert_like_torch(
+        with_gradients(convolve), *map(torch.randn, shapes), only_native=channels > 1, rtol=1e-4, atol=2e-4
+    )
+
+
+def test_an_embeddings_gradient():
+    ids = torch.tensor([[3, 0, 3], [1, 3, 6]])
+    assert_like_torch(
+        with_gradients(lambda table, ids: F.embedding(ids, table)), torch.randn(7, 21), ids, only_native=False
+    )

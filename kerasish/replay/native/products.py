@@ -41,17 +41,27 @@ def product_kernel(call: Call) -> Kernel | None:
     out = call.results
     if not (has_rows(right) and has_rows(out)):
         return None
-    operands = [left, right, out, *(operand.expanded(out.shape) for operand in addend)]
+    return contraction(out, addend[0] if addend else None, left, right)
+
+
+def contraction(out: Operand, addend: Operand | None, left: Operand, right: Operand) -> Kernel:
+    """Return the kernel for `out = addend + left @ right`.
+
+    The factors may have more axes than `out`, between its batch axes and their matrices, which are summed
+    over. Threads divide the first batch axis. Along the others, `out` may overlap itself, and be the addend.
+    """
+    operands = [left, right, out, *([] if addend is None else [addend.expanded(out.shape)])]
     *batch, rows, columns = out.shape
-    recipe = _Product(tuple(batch), rows, left.shape[-1], columns, *(op.stride for op in operands))
-    return Kernel(recipe, operands, [out], out.numel * left.shape[-1])
+    sizes = tuple(batch), left.shape[len(batch) : -2], rows, left.shape[-1], columns
+    return Kernel(_Product(*sizes, *(op.stride for op in operands)), operands, [out], left.numel * columns)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Product:
-    """out = addend + left @ right, by tiles of the result that stay in registers. The last four are strides."""
+    """A contraction, by tiles of the result that stay in registers. The last four fields are strides."""
 
     batch: tuple[int, ...]
+    summed: tuple[int, ...]
     rows: int
     depth: int
     columns: int
@@ -64,17 +74,17 @@ class _Product:
         # A tile takes three quarters of the registers: AVX-512 has 32, and narrower vector units at least 16.
         vectors = min(-(-self.columns // f.lanes), f.lanes // 4)
         width = vectors * f.lanes
-        height = _even_size(self.rows, min(8, 3 * f.lanes // 2 // vectors), least=4)
+        height = _even_size(self.rows, min(12, 3 * f.lanes // 2 // vectors), least=4)
         depth = _even_size(self.depth, _DEPTH, least=_DEPTH // 2)
-        packs = self.rows >= _ROWS_TO_PACK and self.right[-2] > width
+        packs = self.rows >= _ROWS_TO_PACK and self.right[-2] > width and not self.summed
         panel = f.variable(f"[{depth * width} x float]") if packs else None
-        # Threads share the matrices of a batch, else the columns if packing would be done twice, else the rows.
+        # Threads share the batch, else the columns if packing would be done twice, else the rows.
         by_columns = not self.batch and self.columns >= 4 * width and (packs or self.rows < 2 * height)
         layouts = [self.left, self.right, self.out, *([self.addend] if self.addend else [])]
         arguments = [f.argument(place) for place in range(len(layouts))]
         for indices in f.grid(self.batch, shared=True):
             left, right, out, *addend = (
-                _Matrix(f.at(pointer, "float", zip(indices, strides, strict=False)), *strides[-2:])
+                _Matrix(pointer, *strides[-2:]).moved(f, indices, strides)
                 for pointer, strides in zip(arguments, layouts, strict=True)
             )
             for column, columns in f.tiles(self.columns, width, shared=by_columns):
@@ -84,16 +94,33 @@ class _Product:
                     if panel is not None:
                         block = _packed(f, block, _Matrix(panel, width, 1), levels, spans)
                     for row, rows in f.tiles(self.rows, height, shared=not (self.batch or by_columns)):
-                        tile = out.at(f, row, column)
-                        start = addend[0].at(f, row, column) if addend else None
+                        tile, start = out.at(f, row, column), addend[0].at(f, row, column) if addend else None
                         sums = [
                             [Register(_so_far(f, tile, start, level, r, span)) for span in spans]
                             for r in range(rows)
                         ]
-                        _accumulate(f, sums, left.at(f, row, level), block, levels, spans)
+                        self._accumulate(f, sums, left.at(f, row, level), block, levels, spans)
                         for r, registers in enumerate(sums):
                             for register, span in zip(registers, spans, strict=True):
                                 tile.store(f, register.get(), r, span)
+
+    def _accumulate(
+        self,
+        f: Function,
+        sums: list[list[Register]],
+        left: "_Matrix",
+        right: "_Matrix",
+        levels: int,
+        spans: Sequence["Span"],
+    ) -> None:
+        for *indices, level in f.grid([*self.summed, levels]):
+            column = left.moved(f, indices, self.left[len(self.batch) :]).at(f, 0, level)
+            row = right.moved(f, indices, self.right[len(self.batch) :]).at(f, level, 0)
+            vectors = [row.load(f, 0, span) for span in spans]
+            for r, registers in enumerate(sums):
+                factor = column.load(f, r, (0, 1))
+                for register, vector in zip(registers, vectors, strict=True):
+                    register.set(factor.intrinsic("fmuladd", vector, register.get()))
 
 
 Span = tuple[int, int]  # The first column of a vector, and how many of its lanes are in use.
@@ -104,10 +131,11 @@ class _Matrix(NamedTuple):
     row_stride: int
     column_stride: int
 
+    def moved(self, f: Function, indices: Sequence[Index], strides: Sequence[int]) -> "_Matrix":
+        return self._replace(pointer=f.at(self.pointer, "float", zip(indices, strides, strict=False)))
+
     def at(self, f: Function, row: Index, column: Index) -> "_Matrix":
-        return self._replace(
-            pointer=f.at(self.pointer, "float", [(row, self.row_stride), (column, self.column_stride)])
-        )
+        return self.moved(f, (row, column), (self.row_stride, self.column_stride))
 
     def load(self, f: Function, row: int, span: Span) -> Vector:
         return f.load(
@@ -141,18 +169,6 @@ def _packed(f: Function, block: _Matrix, panel: _Matrix, levels: int, spans: Seq
         for span in spans:
             target.store(f, source.load(f, 0, span), 0, span)
     return panel
-
-
-def _accumulate(
-    f: Function, sums: list[list[Register]], left: _Matrix, right: _Matrix, levels: int, spans: Sequence[Span]
-) -> None:
-    with f.loop(0, levels) as level:
-        column, row = left.at(f, 0, level), right.at(f, level, 0)
-        vectors = [row.load(f, 0, span) for span in spans]
-        for r, registers in enumerate(sums):
-            factor = column.load(f, r, (0, 1))
-            for register, vector in zip(registers, vectors, strict=True):
-                register.set(factor.intrinsic("fmuladd", vector, register.get()))
 
 
 def transposition_kernel(call: Call) -> Kernel | None:

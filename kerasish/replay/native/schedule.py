@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from kerasish.replay.native import products
+from kerasish.replay.native import convolutions, products, rows
 from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.native.loops import Loop
 from kerasish.replay.recording import Call, Memory, Operand, may_overlap
@@ -17,8 +17,8 @@ Item = Call | Kernel | Loop
 def schedule(calls: list[Call], survivors: set[Memory]) -> list[Call | Kernel]:
     """Return what does the same as `calls`. Of the memory that they write, only `survivors` is read later."""
     items: list[Item] = []
-    for call in _with_rows(calls):
-        item = products.product_kernel(call) or products.transposition_kernel(call) or Loop.of(call) or call
+    for call in (piece for call in _with_rows(calls) for piece in convolutions.lowered(call) or [call]):
+        item = call if isinstance(call, Kernel) else _translated(call)
         if not (isinstance(item, Loop) and _joins_earlier(item, items)):
             items.append(item)
     read = survivors | {
@@ -28,6 +28,16 @@ def schedule(calls: list[Call], survivors: set[Memory]) -> list[Call | Kernel]:
         item.kernel(lambda memory: memory in read or memory.is_external) if isinstance(item, Loop) else item
         for item in items
     ]
+
+
+def _translated(call: Call) -> Item:
+    return (
+        products.product_kernel(call)
+        or products.transposition_kernel(call)
+        or rows.row_sum_kernel(call)
+        or Loop.of(call)
+        or call
+    )
 
 
 def is_native(call: Call) -> bool:

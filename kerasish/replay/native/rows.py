@@ -1,0 +1,54 @@
+"""Add rows into a table by their numbers, which is an embedding's gradient."""
+
+import dataclasses
+
+import torch
+
+from kerasish.replay.native.ir import STORED_AS, Function
+from kerasish.replay.native.kernel import Kernel
+from kerasish.replay.native.products import FLOAT, has_rows
+from kerasish.replay.recording import Call
+
+
+def row_sum_kernel(call: Call) -> Kernel | None:
+    """Return the kernel for `table.index_add_(0, numbers, rows)`."""
+    if call.name != "index_add_" or call.kwargs or call.args[1] != 0:
+        return None
+    table, _, numbers, rows = call.args
+    if not all(
+        op.dtype is FLOAT and op.is_cpu and len(op.shape) == 2 and op.numel and has_rows(op)
+        for op in (table, rows)
+    ):
+        return None
+    strides = table.stride[0], (*numbers.stride, 0)[0], rows.stride[0]
+    recipe = _RowSum(*table.shape, rows.shape[0], numbers.dtype, strides)
+    return Kernel(recipe, [table, numbers, rows], [table], 16 * rows.numel)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowSum:
+    table_rows: int
+    width: int
+    count: int
+    number_type: torch.dtype
+    strides: tuple[int, int, int]
+
+    def write(self, f: Function) -> None:
+        table, numbers, rows = (f.argument(place) for place in range(3))
+        kind = STORED_AS[self.number_type]
+        with f.loop(0, self.count) as index:
+            number = f.value(f"load {kind}, ptr {f.at(numbers, kind, [(index, self.strides[1])])}")
+            number = number if kind == "i64" else f.value(f"sext {kind} {number} to i64")
+            # The forward pass has refused a number out of range. Even so, nothing is written outside the table.
+            is_inside = f.value(f"icmp ult i64 {number}, {self.table_rows}")
+            with f.loop(0, f.value(f"zext i1 {is_inside} to i64")):
+                for column, count in f.tiles(self.width, f.lanes):
+                    target = f.at(table, "float", [(number, self.strides[0]), (column, 1)])
+                    source = f.at(rows, "float", [(index, self.strides[2]), (column, 1)])
+                    f.store(
+                        f.load(target, FLOAT, 1, count) + f.load(source, FLOAT, 1, count),
+                        target,
+                        FLOAT,
+                        1,
+                        count,
+                    )

@@ -1,0 +1,68 @@
+"""`predict` and `evaluate` give eager results by every route."""
+
+import concurrent.futures
+
+import numpy as np
+import pytest
+
+import kerasish
+from kerasish import layers, ops
+from kerasish.training import forward
+from tests.layers.contract import assert_close
+
+TOKENS = np.random.default_rng(0).integers(0, 5, (1100, 6))
+
+
+def tagger(**options):
+    kerasish.utils.set_random_seed(0)
+    model = kerasish.Sequential(
+        [
+            kerasish.Input((6,)),
+            layers.Embedding(5, 4, mask_zero=True),
+            layers.GRU(3, return_sequences=True),
+            layers.Dense(5, "softmax", kernel_regularizer="l2", **options),
+        ]
+    )
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+@pytest.mark.parametrize("batch_size", [None, 50])
+@pytest.mark.parametrize("activity_regularizer", [None, "l2"])
+def test_generated_code_over_a_whole_set(batch_size, activity_regularizer, monkeypatch):
+    model = tagger(activity_regularizer=activity_regularizer)
+    expected = model.predict_on_batch(TOKENS), model.test_on_batch(TOKENS, TOKENS)
+    monkeypatch.setattr(forward, "_WORK_TO_GENERATE_CODE", 0)
+    assert_close(model.predict(TOKENS, batch_size), expected[0])
+    assert_close(model.evaluate(TOKENS, TOKENS, batch_size, verbose=0), expected[1])
+    recorded = [step for step, _ in model.recordings.forward._steps.values() if step is not None]
+    assert len(recorded) == (activity_regularizer is None)
+
+
+def test_one_row_follows_every_change():
+    model = tagger()
+    changes = [
+        lambda: model.set_weights([weight + 0.1 for weight in model.get_weights()]),
+        lambda: setattr(model.layers[2], "activation", kerasish.activations.tanh),
+        lambda: setattr(model.layers[2].bias, "data", model.layers[2].bias.data + 1),
+        lambda: model.layers[1].register_forward_hook(lambda layer, inputs, outputs: -outputs),
+        lambda: model.pop(),
+    ]
+    for change in changes:
+        before = model.predict(TOKENS[:1])
+        change()
+        assert_close(model.predict(TOKENS[:1]), model(TOKENS[:1]))
+        assert before.shape != model(TOKENS[:1]).shape or not np.allclose(before, model.predict(TOKENS[:1]))
+
+
+def test_threads_can_share_a_model():
+    model = tagger()
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        rows = list(pool.map(lambda row: model.predict(row[None])[0], TOKENS))
+    assert_close(np.stack(rows), model(TOKENS))
+
+
+def test_a_graph_that_mixes_rows_keeps_its_batches():
+    inputs = kerasish.Input((6,))
+    centred = kerasish.Model(inputs, inputs - ops.mean(inputs, axis=0)).predict(TOKENS)
+    assert_close(centred[:32], TOKENS[:32] - TOKENS[:32].mean(0))

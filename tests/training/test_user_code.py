@@ -1,0 +1,172 @@
+"""User code is replayed where it only computes, and runs as Python wherever that could be told apart."""
+
+import functools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import kerasish
+from kerasish import callbacks, layers, ops
+from tests.layers.contract import assert_close
+from tests.training.helpers import count_eager_steps
+
+X = np.random.default_rng(0).normal(size=(48, 4)).astype("float32")
+SETTINGS, LOG, SCALE = {"gain": 1.0}, [], 1.0
+
+
+class Holder:
+    gain = 1.0
+
+
+class Probe(layers.Layer):
+    """Runs `function(self, inputs)`, and has things of many kinds within its reach."""
+
+    class_gain = 1.0
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.gain, self.gains, self.seen, self.holder = function, 1.0, [1.0], [], Holder()
+        self.rng, self.array, self.tensor = np.random.default_rng(0), np.ones(4, "float32"), torch.ones(4)
+        self.parts, self.mean = [layers.Dense(4), nn.Linear(4, 4)], kerasish.metrics.Mean(name="seen")
+        self.parts[0].build((None, 4))
+
+    @property
+    def doubled(self):
+        return 2 * self.gain
+
+    def count(self):
+        self.gain += 0.01 * self.training
+        return self.gain
+
+    def call(self, inputs):
+        return self.function(self, inputs)
+
+
+def through_parts(self, x):
+    outputs = []
+    for part in self.parts:
+        outputs.append(part(x))
+    return sum(outputs) / math.sqrt(len(outputs))
+
+
+def grows_a_list(self, x):
+    gains = self.gains
+    if self.training:
+        gains += [0.01]
+    return x * sum(gains)
+
+
+PURE = {
+    "attribute": lambda self, x: x * self.gain,
+    "class attribute": lambda self, x: x * self.class_gain,
+    "property": lambda self, x: x * self.doubled,
+    "list": lambda self, x: x * self.gains[0],
+    "tensor": lambda self, x: x * self.tensor,
+    "global": lambda self, x: x * SCALE,
+    "global dict": lambda self, x: x * SETTINGS["gain"],
+    "layers in a list": through_parts,
+    "ops and torch": lambda self, x: (
+        ops.tanh(x) + nn.functional.dropout(x, 0.5, self.training) + torch.randn_like(x)
+    ),
+    "partial": functools.partial(lambda self, x, power: x**power, power=2),
+}
+IMPURE = {
+    "counter": lambda self, x: x * self.count(),
+    "own log": lambda self, x: x * (self.training and (self.seen.append(1) or len(self.seen)) or 1) / 9,
+    "global log": lambda self, x: x * (self.training and (LOG.append(1) or len(LOG)) or 1) / 9,
+    "numpy's generator": lambda self, x: x * np.random.rand(),
+    "own generator": lambda self, x: x * self.rng.random(),
+    "python's generator": lambda self, x: x * random.random(),
+    "integer seed": lambda self, x: x + kerasish.random.normal((4,), seed=1),
+    "branch": lambda self, x: x if x.sum() > 0 else -x,
+    "item": lambda self, x: x * x.mean().item(),
+    "tolist": lambda self, x: x * x.tolist()[0][0],
+    "to numpy": lambda self, x: x * ops.convert_to_numpy(x)[0],
+    "unpacked": lambda self, x: x * torch.tensor([x.detach()[0, 0]]),
+    "math on a tensor": lambda self, x: x * math.tanh(x.detach().sum()),
+    "unknown object": lambda self, x: x * self.holder.gain,
+    "array": lambda self, x: x * ops.convert_to_tensor(self.array),
+    "metric": lambda self, x: (self.mean.update_state(x), x)[1],
+    "print": lambda self, x: print(end="") or x,
+    "reseeding": lambda self, x: torch.manual_seed(1) and x * torch.rand(4),
+}
+
+
+def run(function, monkeypatch, **options):
+    """Train while a callback changes everything that the layer could read."""
+
+    def change(gain):
+        probe.gain = probe.gains[0] = probe.holder.gain = SETTINGS["gain"] = probe.array[:] = gain
+        probe.tensor = torch.full((4,), gain)
+        monkeypatch.setattr(Probe, "class_gain", gain)
+        monkeypatch.setitem(globals(), "SCALE", gain)
+
+    kerasish.utils.set_random_seed(0)
+    LOG.clear()
+    probe = Probe(function)
+    change(1.0)
+    model = kerasish.Sequential([kerasish.Input((4,)), layers.Dense(4), probe, layers.Dense(1)])
+    model.compile("sgd", "mse", **options)
+    hook = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: change(0.5 - epoch))
+    with count_eager_steps() as eager_steps:
+        history = model.fit(X, X[:, 0], 8, epochs=3, verbose=0, callbacks=[hook]).history
+    return (model.get_weights(), history), len(eager_steps)
+
+
+@pytest.mark.parametrize("name", PURE | IMPURE)
+def test_the_result_is_that_of_eager_steps(name, monkeypatch):
+    function = (PURE | IMPURE)[name]
+    result, eager_steps = run(function, monkeypatch)
+    assert_close(result, run(function, monkeypatch, run_eagerly=True)[0])
+    assert eager_steps == (0 if name in PURE else 18)
+
+
+def test_a_change_that_reading_the_code_misses_is_seen_while_recording(monkeypatch):
+    assert run(grows_a_list, monkeypatch)[1] == 18
+
+
+def test_jit_compile_records_what_cannot_be_shown_to_be_pure(monkeypatch):
+    result, eager_steps = run(IMPURE["print"], monkeypatch, jit_compile=True)
+    assert eager_steps == 0
+    assert_close(result, run(IMPURE["print"], monkeypatch)[0])
+    assert run(IMPURE["branch"], monkeypatch, jit_compile=True)[1] == 18
+
+
+def test_a_subclassed_model_with_its_own_loss_is_replayed():
+    class Net(kerasish.Model):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.GELU())
+            self.head = layers.Dense(1)
+
+        def call(self, inputs, training=False):
+            hidden = self.body(inputs)
+            self.add_loss(0.1 * ops.mean(hidden**2))
+            return self.head(hidden)
+
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return 2 * super().compute_loss(x, y, y_pred, sample_weight)
+
+    def trained(**options):
+        kerasish.utils.set_random_seed(0)
+        model = Net()
+        model.compile("sgd", lambda y_true, y_pred: ops.mean(abs(y_true - y_pred), axis=-1), **options)
+        with count_eager_steps() as eager_steps:
+            history = model.fit(X, X[:, 0], 8, epochs=2, verbose=0, validation_split=0.2).history
+        return (model.get_weights(), history), len(eager_steps)
+
+    result, eager_steps = trained()
+    assert eager_steps == 0
+    assert_close(result, trained(run_eagerly=True)[0])
+
+
+def test_a_label_out_of_range_for_a_torch_loss_is_named():
+    model = kerasish.Sequential([kerasish.Input((4,)), layers.Dense(3)])
+    model.compile("sgd", nn.CrossEntropyLoss())
+    with pytest.raises((IndexError, ValueError), match="7"):
+        model.fit(X, [0] * 47 + [7], 8, verbose=0)
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
