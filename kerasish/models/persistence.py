@@ -1,9 +1,10 @@
 """The part of a model that goes to configs and files."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from kerasish import registry
 from kerasish.files import PathLike
@@ -11,8 +12,9 @@ from kerasish.layers import symbolic
 from kerasish.models import graph_config
 from kerasish.models.graph import Graph
 from kerasish.registry import is_builtin
-from kerasish.saving import backups, model_files, objects
+from kerasish.saving import backups, exporting, model_files, objects
 from kerasish.training.loops import Loops
+from kerasish.tree import Tree
 
 _FAMILIES = {"optimizer": "optimizers", "loss": "losses", "metrics": "metrics", "weighted_metrics": "metrics"}
 
@@ -20,7 +22,10 @@ _FAMILIES = {"optimizer": "optimizers", "loss": "losses", "metrics": "metrics", 
 class Persistence(Loops):
     """A model's config, and its files in Keras's formats."""
 
-    graph: Graph | None
+    if TYPE_CHECKING:
+
+        @functools.cached_property
+        def graph(self) -> Graph | None: ...
 
     def save(self, filepath: PathLike, overwrite: bool = True, include_optimizer: bool = True) -> None:
         """Write the architecture, the weights and the state of training to a `.keras` file.
@@ -39,6 +44,18 @@ class Persistence(Loops):
         Nothing changes unless every layer fits. With `skip_mismatch`, those that do not are left as they are.
         """
         model_files.load_weights(self, filepath, skip_mismatch)
+
+    def export(self, filepath: PathLike, format: str | None = None, *, input_signature: Tree = None) -> None:
+        """Write what `predict` computes, for use without kerasish. The earlier file stays whole if this fails.
+
+        Args:
+            filepath: Where to write.
+            format: "onnx" (this needs the "onnx" extra), or "torch" for `torch.export.load`. By default the
+                suffix decides: ".onnx" or ".pt2".
+            input_signature: An `Input` for each input, whose None sizes stay open, or an example batch, whose
+                first axis does. By default the model's own Inputs.
+        """
+        exporting.export(self, filepath, format, input_signature)
 
     def save_backup(self, filepath: PathLike) -> None:
         """During `fit`, write all that it needs to go on from here. BackupAndRestore calls this."""
@@ -79,7 +96,7 @@ class Persistence(Loops):
             return {}
         args, kwargs = self._given
         spec = inspect.getfullargspec(inspect.unwrap(type(self).__init__))
-        ours = next(base for base in type(self).__mro__ if is_builtin(base))
+        ours: Any = next(base for base in type(self).__mro__ if is_builtin(base))
         names = [*spec.args[1:], *inspect.getfullargspec(ours.__init__).args[1:]]
         return dict(zip(names, args, strict=False)) | kwargs
 
@@ -132,8 +149,9 @@ class Persistence(Loops):
         """Compile with what `get_compile_config` returned."""
         if self.overrides("compile"):
             warnings.warn(
-                f"{type(self).__name__} has its own `compile`, so it was loaded uncompiled. Call `compile` and "
-                "then `load_weights` on the same file, or define `get_compile_config` and `compile_from_config`.",
+                f"{type(self).__name__} has its own `compile`, so it was loaded uncompiled. Call that and "
+                "then `load_weights` on the same file, or define `get_compile_config` and "
+                "`compile_from_config`.",
                 stacklevel=2,
             )
             return
