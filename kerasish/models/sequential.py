@@ -10,7 +10,7 @@ from kerasish.layers import calling, symbolic
 from kerasish.layers.input import Input, InputLayer
 from kerasish.layers.symbolic import KerasTensor
 from kerasish.models import graph_config
-from kerasish.models.graph import is_input
+from kerasish.models.graph import Graph, is_input
 from kerasish.models.model import Model
 from kerasish.registry import register
 from kerasish.tree import Tree
@@ -40,6 +40,7 @@ class Sequential(Model):
     ) -> None:
         super().__init__(name=name, **kwargs)
         self._length = 0
+        self._entrance: Graph | None = None
         self._stages: list[
             Tree
         ] = []  # The symbolic input, then each layer's output, once the shape is known.
@@ -89,6 +90,8 @@ class Sequential(Model):
 
     def _connect(self, stages: list[Tree]) -> None:
         self._stages = stages
+        # All that a call needs of the graph. The whole is made on demand, which torch.compile cannot follow.
+        self._entrance = Graph(stages[0], list(filter(symbolic.is_symbolic, tree.flatten(stages[:2]))))
         self._set_endpoints(stages[0], stages[-1])
 
     def build(self, input_shape: Tree = None) -> None:
@@ -116,7 +119,7 @@ class Sequential(Model):
         self.build(calling.without_batch(calling.shapes_of(args[0])))
 
     def call(self, inputs: Tree, mask: Tree = None) -> Tree:
-        graph = self.graph
+        graph = self._entrance
         if graph is not None:
             values = self._conformed(graph, inputs, mask)
             inputs = values[0] if symbolic.is_symbolic(graph.inputs) else tree.pack_as(graph.inputs, values)
