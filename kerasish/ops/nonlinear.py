@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import tags
+from kerasish import fusion, tags
 from kerasish.ops.dispatch import Axes, Floats, axes_of, operation
 
 
@@ -147,7 +147,8 @@ def log_sigmoid(x: Floats) -> Tensor:
 @operation
 def hard_sigmoid(x: Floats) -> Tensor:
     """clip(x / 6 + 1 / 2, 0, 1)."""
-    return functional.hardsigmoid(x)
+    # torch's kernel has no second derivative.
+    return functional.hardsigmoid(x) if fusion.is_fused() else (x / 6 + 0.5).clamp(0, 1)
 
 
 @operation

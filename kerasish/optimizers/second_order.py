@@ -41,7 +41,7 @@ class SecondOrder(Optimizer):
     scales = |loss| / max(|w|, 1)², so the units of the loss and of large weights do not matter.
     """
 
-    needs_closure = True
+    needs_closure = takes_all_rows = True
 
     def __init__(self, learning_rate: Rate, damping: float, max_weights: int, name: str | None) -> None:
         super().__init__(learning_rate, name=name)

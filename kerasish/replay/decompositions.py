@@ -227,7 +227,7 @@ def _embedding_backward(
 
 def _cells(x: Tensor, size: Sequence[int], stride: Sequence[int], *rest: Any) -> Tensor | None:
     """View images as (batch, channels, row, cell's row, column, cell's column) for small windows side by side."""
-    padding, dilation, ceil_mode = (*rest, *((0,), (1,), False)[len(rest) :])
+    padding, dilation, ceil_mode = [*rest, *[(0,), (1,), False][len(rest) :]]
     is_plain = (
         not any(padding) and set(dilation) == {1} and not ceil_mode and list(stride or size) == list(size)
     )
@@ -267,8 +267,12 @@ def _max_pool_backward(
     if cells is None:
         return NotImplemented
     result = torch.empty_like(x)
-    result[:, :, gradient.shape[2] * size[0] :].zero_()
-    result[:, :, :, gradient.shape[3] * size[1] :].zero_()
+    for margin in (
+        result[:, :, gradient.shape[2] * size[0] :],
+        result[:, :, :, gradient.shape[3] * size[1] :],
+    ):
+        if margin.numel():
+            margin.zero_()
     targets = _cells(result, size, stride)
     assert targets is not None
     largest = functools.reduce(torch.maximum, _each_cell(cells))

@@ -111,7 +111,7 @@ class Writer:
         from kerasish.replay.native.machine import Launch
 
         places = {operand.memory: self._place(operand.memory) for operand in kernel.uses}
-        arguments = []
+        arguments: list[int] = []
         for operand in kernel.uses:
             base, address = places[operand.memory]
             arguments += base, address + operand.offset * operand.dtype.itemsize

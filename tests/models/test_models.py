@@ -91,10 +91,13 @@ def test_cutting_a_graph_anywhere():
 
 def test_inputs_by_name_and_operators():
     a, b = Input((4,), name="a"), Input((4,), name="b")
-    formula = lambda a, b, lib: {
-        "u": (2 - a) * b[:, :1] / 3 + abs(-b) ** 2,
-        "v": lib.sum(a @ np.eye(4, dtype="float32") * (b > 0), axis=1),
-    }  # noqa: E731
+
+    def formula(a, b, lib):
+        return {
+            "u": (2 - a) * b[:, :1] / 3 + abs(-b) ** 2,
+            "v": lib.sum(a @ np.eye(4, dtype="float32") * (b > 0), axis=1),
+        }
+
     model = Model([a, b], formula(a, b, ops))
     assert model.output_shape == {"u": (None, 4), "v": (None,)}
     assert_close(model.predict({"b": -X, "a": X}), formula(X, -X, np), 1e-6)

@@ -162,3 +162,22 @@ def test_distributed_data_parallel(tmp_path):
         assert_close([weight.grad for weight in model.parameters()], expected, 1e-6)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_part_of_a_torch_module_can_be_frozen():
+    early = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    backbone = torch.nn.Sequential(early, torch.nn.Linear(3, 1))
+    model = kerasish.Sequential([kerasish.Input((3,)), backbone])
+    model.compile("sgd", "mse")
+
+    def what_changes():
+        before = model.get_weights()
+        model.fit(torch.randn(8, 3), torch.randn(8, 1), verbose=0)
+        return [not (old == new).all() for old, new in zip(before, model.get_weights(), strict=True)]
+
+    backbone.trainable = False
+    assert not model.trainable_weights
+    backbone.trainable, early.trainable = True, False
+    assert what_changes() == [False] * 7 + [True] * 2
+    early.trainable = True
+    assert sum(what_changes()) >= 8  # The bias before the normalization has no gradient.

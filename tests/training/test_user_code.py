@@ -85,7 +85,7 @@ IMPURE = {
     "branch": lambda self, x: x if x.sum() > 0 else -x,
     "item": lambda self, x: x * x.mean().item(),
     "tolist": lambda self, x: x * x.tolist()[0][0],
-    "to numpy": lambda self, x: x * ops.convert_to_numpy(x)[0],
+    "to numpy": lambda self, x: x * float(ops.convert_to_numpy(x)[0, 0]),
     "unpacked": lambda self, x: x * torch.tensor([x.detach()[0, 0]]),
     "math on a tensor": lambda self, x: x * math.tanh(x.detach().sum()),
     "unknown object": lambda self, x: x * self.holder.gain,

@@ -12,8 +12,9 @@ from kerasish import torch_private
 from kerasish.replay.native.ir import Function
 from kerasish.replay.native.kernel import Recipe
 
-# Threads share a kernel of at least this many multiplications, if there is enough such work to wake them for.
-WORK_TO_SHARE = 2**20
+# Threads share a kernel of at least this many multiplications, if large kernels give enough work to wake them.
+WORK_TO_SHARE = 2**17
+LARGE_WORK = 2**20
 WORK_TO_WAKE_THREADS = 2**22
 _MOST_REMEMBERED = 4096
 
@@ -188,7 +189,7 @@ class Job:
     """Kernels that `run` does in order. No result depends on the number of threads."""
 
     def __init__(self, launches: Sequence[Launch], bases: Any) -> None:
-        shared = sum(launch.work for launch in launches if launch.is_shared)
+        shared = sum(launch.work for launch in launches if launch.is_shared and launch.work >= LARGE_WORK)
         # Where much is left to one thread, moving data between the cores' caches costs what sharing gains.
         is_threaded = shared >= max(WORK_TO_WAKE_THREADS, 0.6 * sum(launch.work for launch in launches))
         arguments = _array([number for launch in launches for number in launch.arguments])

@@ -21,7 +21,7 @@ def row_sum_kernel(call: Call) -> Kernel | None:
     ):
         return None
     strides = table.stride[0], (*numbers.stride, 0)[0], rows.stride[0]
-    recipe = _RowSum(*table.shape, rows.shape[0], numbers.dtype, strides)
+    recipe = _RowSum(table.shape[0], table.shape[1], rows.shape[0], numbers.dtype, strides)
     return Kernel(recipe, [table, numbers, rows], [table], 16 * rows.numel)
 
 

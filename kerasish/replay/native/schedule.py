@@ -17,8 +17,9 @@ Item = Call | Kernel | Loop
 def schedule(calls: list[Call], survivors: set[Memory]) -> list[Call | Kernel]:
     """Return what does the same as `calls`. Of the memory that they write, only `survivors` is read later."""
     items: list[Item] = []
-    for call in (piece for call in _with_rows(calls) for piece in convolutions.lowered(call) or [call]):
-        item = call if isinstance(call, Kernel) else _translated(call)
+    pieces = [piece for call in _with_rows(calls) for piece in convolutions.lowered(call) or [call]]
+    for piece in pieces:
+        item = piece if isinstance(piece, Kernel) else _translated(piece)
         if not (isinstance(item, Loop) and _joins_earlier(item, items)):
             items.append(item)
     read = survivors | {

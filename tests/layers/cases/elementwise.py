@@ -38,13 +38,11 @@ CASES = [
     Case(
         lambda L: L.Lambda(stretched, arguments={"factor": 3.0}),
         [(4, 5)],
-        runs_eagerly="It runs a user's function.",
     ),
     Case(lambda L: L.Lambda(ops.square), [(4, 5)], label="operation", unlike_keras="The function is ours."),
     Case(
         lambda L: L.TorchModuleWrapper(nn.Linear(5, 3)),
         [(4, 5)],
         unlike_keras="Keras cannot infer its shape.",
-        runs_eagerly="It runs a user's module.",
     ),
 ]
