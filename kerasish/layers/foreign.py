@@ -15,7 +15,7 @@ def adopt(module: nn.Module) -> None:
 
 
 def honour_trainable(module: nn.Module) -> None:
-    """Freeze or thaw a module whose flag has changed. Parameters that its owner froze stay frozen."""
+    """Freeze or thaw a module or its parts by their flags. Parameters that its owner froze stay frozen."""
     state = vars(module)
     if not state.get("trainable", True):
         if "_thaws" not in state:
@@ -23,9 +23,15 @@ def honour_trainable(module: nn.Module) -> None:
             module.requires_grad_(False)
         if module.training:
             module.eval()
-    elif "_thaws" in state:
+        return
+    if "_thaws" in state:
         for weight in state.pop("_thaws") or module.parameters():
             weight.requires_grad_(weight.is_floating_point())
+        for part in module.modules():
+            if "_thaws" in vars(part):
+                part.requires_grad_(False)
+    for part in module.children():
+        honour_trainable(part)
 
 
 def own_weights(module: nn.Module) -> Iterator[Tensor]:
