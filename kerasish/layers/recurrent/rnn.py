@@ -177,6 +177,7 @@ class RNN(Layer):
             mask = self._mask_as_read(mask).T
             steps = where_real(mask, steps)  # Padding may hold anything, even NaN.
         may_fuse = bool(self.use_cudnn) and fusion.is_fused() and not torch_private.inside_func_transform()
+        may_fuse = may_fuse and not torch.compiler.is_exporting()  # Tracing a kernel fixes its length.
         request = Request(self.return_sequences, self.return_state or self.stateful, may_fuse)
         output, states = scan(self.cell, steps, states, mask, request)
         if mask is not None and self.zero_output_for_mask:

@@ -13,6 +13,9 @@ from kerasish.layers.recurrent.cells import Cell, Step
 from kerasish.layers.recurrent.stacked import StackedRNNCells, as_list, call_cell
 from kerasish.registry import is_builtin
 
+# An exported model has this many steps written out, and a loop for more.
+_FEW_STEPS = 8
+
 
 class Request(NamedTuple):
     """What a scan must deliver, and whether it may use a fused kernel."""
@@ -81,6 +84,8 @@ def _holding_dropout_masks(cell: nn.Module) -> Iterator[None]:
 def _loop(
     step: Step, steps: Tensor, states: list[Any], mask: Tensor | None, request: Request
 ) -> tuple[Tensor, list[Any]]:
+    if torch.compiler.is_exporting() and (isinstance(steps.shape[0], torch.SymInt) or len(steps) > _FEW_STEPS):
+        return _loop_of_any_length(step, steps, states, mask, request)
     outputs: list[Tensor] = []
     for time, inputs in enumerate(steps.unbind()):
         output, new_states = step(inputs, states)
@@ -90,6 +95,31 @@ def _loop(
         states = new_states
         outputs.append(output)
     return torch.stack(outputs) if request.all_outputs else outputs[-1], states
+
+
+def _loop_of_any_length(
+    step: Step, steps: Tensor, states: list[Any], mask: Tensor | None, request: Request
+) -> tuple[Tensor, list[Any]]:
+    """The loop as one operation, for an exported model."""
+
+    def advance(carried: list[Tensor], given: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        output, new_states = step(given[0], tree.pack_as(states, carried[1:]))
+        results = [output, *tree.flatten(new_states)]
+        if mask is not None:
+            results = [where_real(given[1], new, old) for new, old in zip(results, carried, strict=True)]
+        return [_own_copy(result) for result in results], _own_copy(results[0])
+
+    first = step(steps[0], states)[0]
+    start = [first.new_zeros(first.shape), *tree.flatten(states)]
+    (last, *finals), outputs = torch_private.scan(
+        advance, [_own_copy(part) for part in start], [steps] if mask is None else [steps, mask]
+    )
+    return outputs if request.all_outputs else last, tree.pack_as(states, finals)
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """torch's scan wants tensors that share no memory, in the same layout at every step."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _fused(
