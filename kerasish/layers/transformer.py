@@ -142,9 +142,7 @@ class TransformerBlock(Layer):
                 f"{called} one. Use one block for the encoder and another for the decoder."
             )
 
-    def compute_output_shape(  # type: ignore[override]
-        self, inputs_shape: Shape, context_shape: Shape | None = None
-    ) -> Shape:
+    def compute_output_shape(self, inputs_shape: Shape, context_shape: Shape | None = None) -> Shape:
         self.require_rank(inputs_shape, 3)
         if self.built:
             self._require_context_as_built(context_shape is not None)
