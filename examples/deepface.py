@@ -8,7 +8,7 @@ import argparse
 
 import numpy as np
 
-from kerasish import Input, Model, Sequential, layers, ops, utils
+from kerasish import Input, Model, Sequential, layers, ops, optimizers, utils
 from kerasish.datasets import fashion_mnist
 
 
@@ -67,13 +67,14 @@ def main(folder=None, size=48, epochs=10, pairs=20_000, load=fashion_mnist.load_
     classifier.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     classifier.fit(x, y, epochs=epochs)
 
-    # As in the paper, only the top two layers go on learning, since a few images make many pairs to overfit.
-    for layer in features.layers[:-1]:
-        layer.trainable = False
+    # Only the comparison learns from pairs. The paper retrains the top layer too, but with few identities
+    # that memorizes them, and then all strangers look alike.
+    features.trainable = False
+    describe = Sequential([features, layers.UnitNormalization()])
     first, second = Input(x.shape[1:]), Input(x.shape[1:])
-    same = layers.Dense(1, activation="sigmoid")(ops.abs(features(first) - features(second)))
+    same = layers.Dense(1, activation="sigmoid")(ops.abs(describe(first) - describe(second)))
     verifier = Model([first, second], same)
-    verifier.compile("adam", "binary_crossentropy", metrics=["accuracy"])
+    verifier.compile(optimizers.Adam(0.01), "binary_crossentropy", metrics=["accuracy"])
     verifier.fit(*make_pairs(x, y, pairs), epochs=3)
 
     _, accuracy = verifier.evaluate(*make_pairs(x_test, y_test, pairs // 4), verbose=0)

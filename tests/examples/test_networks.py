@@ -120,7 +120,7 @@ def test_deepface_tests_on_identities_that_it_has_not_seen(tmp_path, capsys):
     write_identities(tmp_path / "people", 20, 8)
     (_, y), (_, y_test) = deepface.read_folder("people", 27)
     assert (len(y), len(y_test)) == (128, 32) and not set(y) & set(y_test)
-    assert deepface.main("people", size=27, epochs=5, pairs=1600) > 0.8
+    assert deepface.main("people", size=27, pairs=1600) > 0.9
     assert "4 identities that were not trained on" in capsys.readouterr().out
 
 
