@@ -377,7 +377,7 @@ class Configurable:
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make an equal object."""
-        kind = type(self)
+        kind: Any = type(self)
         config = {name: getattr(self, self.stored_as.get(name, name)) for name in _constructor_names(kind)}
         if is_builtin(kind.__init__) or not is_builtin(kind.get_config):
             return serialize(config)

@@ -149,7 +149,7 @@ class Layer(WeightedModule):
 
     def add_configured_weight(self, name: str, shape: Shape, **options: Any) -> Variable:
         """Make a weight from the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
-        parts = {
+        parts: dict[str, Any] = {
             part: getattr(self, f"{name}_{part}", None)
             for part in ("initializer", "regularizer", "constraint")
         }
@@ -392,13 +392,12 @@ class Layer(WeightedModule):
         """What `add_loss` was given in the last forward pass, then the penalty of each trainable weight."""
         modules = dict.fromkeys(all_modules(self))
         added = [loss for module in modules if isinstance(module, Layer) for loss in module._added_losses]
-        penalized = {
-            id(weight): (weight.regularizer, weight)
-            for module in modules
-            for weight in module._parameters.values()
-            if getattr(weight, "regularizer", None) is not None and weight.requires_grad
-        }
-        return added + [regularizer(weight) for regularizer, weight in penalized.values()]
+        weights = {id(weight): weight for module in modules for weight in module._parameters.values()}
+        return added + [
+            regularizer(weight)
+            for weight in weights.values()
+            if (regularizer := getattr(weight, "regularizer", None)) and weight is not None and weight.requires_grad
+        ]
 
     def count_params(self) -> int:
         """Return how many numbers the weights hold."""

@@ -104,9 +104,9 @@ def leaving_no_trace(operation: Any) -> Iterator[None]:
     ]
     module.eval()
     try:
-        with torch.inference_mode(False), torch.no_grad():
-            with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=is_built):
-                yield
+        devices = [device] if device.type == "cuda" else []
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices, enabled=is_built):
+            yield
     finally:
         for buffer, value in reversed(saved):
             buffer.data.copy_(value)

@@ -144,7 +144,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.operation.name if isinstance(self.operation, nn.Module) else self.operation.__name__
+        return str(self.operation.name) if isinstance(self.operation, nn.Module) else self.operation.__name__
 
     def arguments(self, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the call's arguments with `values` in place of its symbolic inputs."""

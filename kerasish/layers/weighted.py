@@ -203,7 +203,7 @@ class WeightedModule(Configurable, nn.Module):
         super()._apply(fn, recurse)
         # torch replaces buffers, which would turn a Variable into a bare tensor.
         for key, variable in state.items():
-            self._buffers[key] = variable.holding(self._buffers[key])
+            self._buffers[key] = variable.holding(getattr(self, key))
         self._placement, self._moved = fn(self._placement), True
         return self
 

@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from kerasish import registry
 from kerasish.arguments import integer, number
+from kerasish.constraints import Pruned
 from kerasish.naming import unique_name
 from kerasish.optimizers.group import Group, Tensors, describe, in_layout_of
 from kerasish.optimizers.state import OptimizerState, Rate
@@ -73,6 +74,8 @@ class Optimizer(OptimizerState):
     """
 
     needs_closure = False
+    # Whether `fit` makes one batch of arrays unless it is given a `batch_size`.
+    takes_all_rows = False
 
     def __init__(
         self,
@@ -293,6 +296,9 @@ class Optimizer(OptimizerState):
             self._average(groups)
         if plan.constrained:
             plan.constrain()
+            for weight in plan.constrained if self.use_ema else ():
+                if isinstance(weight.constraint, Pruned):  # The average will replace the weight.
+                    self._slot(weight, "average").mul_(weight.constraint.alive.to(weight.device))
         self._calls[0] += 1
         if self._calls[0] % FLUSH_INTERVAL == 0:
             self._flush_negligible(groups)

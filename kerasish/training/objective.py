@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, losses, metrics, tags, tree
+from kerasish.data import Block
 from kerasish.losses import Loss
 from kerasish.metrics import Mean, Metric
 from kerasish.training.naming import in_order_of
@@ -193,7 +194,7 @@ class CompiledMetrics(Metric):
         return [variable for metric in self.metrics for variable in metric.variables]
 
     @property
-    def additive(self) -> bool:  # type: ignore[override]
+    def additive(self) -> bool:
         return all(metric.additive for metric in self.metrics)
 
     @property
@@ -259,6 +260,12 @@ class CompiledMetrics(Metric):
     def reset_state(self) -> None:
         for metric in self.metrics:
             metric.reset_state()
+
+
+def block_of(block: Block, step: int) -> Block:
+    """Return one of a block's batches."""
+    x, y, sample_weight = batch_of(block[:3], step, block.batches)
+    return Block(x, y, sample_weight, 1)
 
 
 def batch_of(data: Tree, step: int, steps: int) -> Tree:
