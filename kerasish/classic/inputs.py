@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kerasish import tree
 from kerasish.data import BatchSource, Block, open_source
-from kerasish.data.convert import is_instance_of
+from kerasish.data.convert import is_array, is_instance_of, stack_rows
 from kerasish.data.frames import Columns
 from kerasish.data.samples import open_table
 from kerasish.tensors import to_numpy
@@ -25,11 +25,15 @@ class Data(NamedTuple):
 
 def read_all(x: Any, y: Any, dtype: torch.dtype, columns: Columns | None, what: str, labelled: bool) -> Data:
     """Read and check the data. A stream is read to its end. With `labelled`, y may hold any labels."""
+    # To a model, `[array]` is the list of its inputs. Here it is one row, as `[array, array]` is two.
+    x, y = (stack_rows(part, name) if _lists_one_row(part) else part for part, name in ((x, "x"), (y, "y")))
     labels = None
     if labelled and y is not None:
         labels, y = _set_labels_aside(y)
     source = open_source(x, y, float_dtype=dtype, input_count=1, output_count=1, columns=columns)
-    inputs, targets, rows = [], [], 0
+    inputs: list[Tensor] = []
+    targets: list[Tensor] = []
+    rows = 0
     with contextlib.closing(source):
         if source.at_hand:
             source.batch_size = source.rows
@@ -48,6 +52,10 @@ def read_all(x: Any, y: Any, dtype: torch.dtype, columns: Columns | None, what: 
     if labelled and all_y is not None:
         return Data(all_x, _one_a_row(to_numpy(all_y) if labels is None else labels), source.columns)
     return Data(all_x, None if all_y is None else all_y.to(dtype), source.columns)
+
+
+def _lists_one_row(data: Any) -> bool:
+    return isinstance(data, (list, tuple)) and len(data) == 1 and is_array(data[0])
 
 
 def _set_labels_aside(y: Any) -> tuple[np.ndarray, Any]:

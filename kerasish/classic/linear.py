@@ -143,11 +143,11 @@ class Adaline(BiasedLayer):
         # A block's errors solve (I + rate * (X Xᵀ below the diagonal)) E = Y - X W.
         rate, errors = self.learning_rate, []
         kernel = self.kernel.T.contiguous()  # Few long rows multiply faster than many short ones.
-        for rows, wanted in zip(x.split(BLOCK), y.split(BLOCK), strict=True):
-            effects = torch.addmm(rows.new_ones(()), rows, rows.T, beta=rate * self.use_bias, alpha=rate)
-            misses = torch.addmm(
-                wanted if self.bias is None else wanted - self.bias, rows, kernel.T, alpha=-1
-            )
+        whole = len(x) - len(x) % BLOCK
+        groups = x[:whole].reshape(-1, BLOCK, self.features), x[None, whole:]
+        grams = (gram for group in groups for gram in (group @ group.mT).add_(int(self.use_bias)).mul_(rate))
+        for rows, wanted, effects in zip(x.split(BLOCK), y.split(BLOCK), grams, strict=False):
+            misses = (wanted if self.bias is None else wanted - self.bias) - (kernel @ rows.T).T
             errors.append(torch.linalg.solve_triangular(effects, misses, upper=False, unitriangular=True))
             kernel.addmm_(errors[-1].T, rows, alpha=rate)
             if self.bias is not None:
@@ -169,7 +169,7 @@ class Adaline(BiasedLayer):
         )
 
     def call(self, x: Tensor) -> Tensor:
-        return self._net(x).view(len(x), *self.target_shape or ())
+        return self.unflattened(self._net(x), self.target_shape)
 
     def measure(self, x: Tensor, y: Any) -> Logs:
         return {"loss": (self._net(x) - y).double().square().mean()}
@@ -247,5 +247,4 @@ class Hebb(OneLayer):
         return "Set a `saturation`, or lower the learning rate."
 
     def call(self, x: Tensor) -> Tensor:
-        outputs = self.activation(self._net(x))
-        return outputs if self.target_shape is None else outputs.reshape(len(x), *self.target_shape)
+        return self.unflattened(self.activation(self._net(x)), self.target_shape)

@@ -143,6 +143,10 @@ class Network(NetworkState):
             )
         return data.reshape(len(data), math.prod(data.shape[1:])) if self.flattens else data
 
+    def unflattened(self, matrix: Tensor, shape: Shape | None) -> Tensor:
+        """Give each row the `input_shape` or the `target_shape` again. With None they stay flat."""
+        return matrix if shape is None else matrix.reshape(len(matrix), *(size or -1 for size in shape))
+
     def fit(
         self,
         x: Any,
@@ -167,7 +171,7 @@ class Network(NetworkState):
             shuffle: Whether each epoch takes the rows in a new order. None leaves it to the network.
 
         Raises:
-            FloatingPointError: If a weight turns NaN or infinite. That epoch is then undone.
+            FloatingPointError: If a weight or a logged value turns NaN or infinite. That epoch is undone.
         """
         epochs, history = arguments.integer("epochs", epochs, 0), History()
         hooks = CallbackList([callbacks, history], self, verbose=verbose, epochs=epochs)
@@ -179,7 +183,7 @@ class Network(NetworkState):
                 pair = validation_data if isinstance(validation_data, tuple) else (validation_data,)
                 if len(pair) not in (1, 2):
                     raise ValueError(f"`validation_data` must be x or (x, y), but has {len(pair)} parts.")
-                held_out = self._read_pair(*(*pair, None)[:2], "validation data", trains=False)
+                held_out = self._read_pair(pair[0], (*pair, None)[1], "validation data", trains=False)
             self.history, self.stop_training, self.converged = history, False, False
             self.begin_fit(x, y, epochs)
         size, shuffle = self.step_rows or len(x), self.shuffles if shuffle is None else shuffle
@@ -274,11 +278,14 @@ class Network(NetworkState):
                 if self.stop_training:
                     break
         logs = _plain(self.end_epoch(x, y, means()))
-        if not all(math.isfinite(weight.sum()) or weight.isfinite().all() for weight in self.weights):
+        spoilt = [name for name, value in logs.items() if not np.isfinite(value).all()]
+        if not all(math.isfinite(w.detach().sum()) or w.isfinite().all() for w in self.weights):
+            spoilt = ["weights"]
+        if spoilt:
             advice = self.divergence_advice(x)
             go_back()
             raise Divergence(
-                f"The weights of {type(self).__name__} '{self.name}' became NaN or infinite, so training "
+                f"The {spoilt[0]} of {type(self).__name__} '{self.name}' became NaN or infinite, so training "
                 f"stopped and this epoch was undone. {advice}"
             )
         return logs

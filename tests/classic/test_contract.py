@@ -16,7 +16,7 @@ from kerasish.callbacks import History, LambdaCallback, ModelCheckpoint
 from tests.classic.contract import all_cases, assert_same_weights
 
 CASES = all_cases()
-pytestmark = pytest.mark.filterwarnings("ignore:.*did not converge")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(did not converge|are not stable)")
 
 
 def over(cases):
