@@ -23,6 +23,15 @@ class Workload:
         return 2 * self.batch_size * (3 * forward - first_layer)
 
 
+def require(device):
+    """Stop unless the device is there, since every library would quietly use the CPU instead."""
+    if device == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise SystemExit("--device cuda needs a CUDA card, and torch sees none.")
+
+
 def fashion(rows, shape=(784,)):
     def load():
         from kerasish.datasets import fashion_mnist

@@ -1,6 +1,7 @@
 """Process-wide defaults: the float type, the fuzz factor, the image layout and the device."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import torch
@@ -73,6 +74,8 @@ def default_device() -> torch.device:
     """Return the device that new layers use: CUDA when there is a card, otherwise the CPU."""
     global _device
     if _device is None:
+        if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:  # torchrun's processes take a card each.
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         _device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return _device
 

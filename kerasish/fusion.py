@@ -40,6 +40,11 @@ class Unrecordable(Exception):
     """A function does something that replaying its kernels would not repeat."""
 
 
+def is_recording() -> bool:
+    """Whether this thread is being recorded."""
+    return _switch.is_recording
+
+
 def refuse_recording(reason: str) -> None:
     """Say that the calling code has to run as Python at every step. Outside a recording this does nothing."""
     if _switch.is_recording:

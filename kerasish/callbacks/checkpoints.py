@@ -7,6 +7,7 @@ import string
 from pathlib import Path
 from typing import Any
 
+from kerasish import processes
 from kerasish.callbacks.base import Logs, missing_log
 from kerasish.callbacks.monitor import MonitorCallback
 from kerasish.callbacks.periodic import PeriodicCallback, frequency
@@ -130,7 +131,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
 
     def _say(self, epoch: int, message: str) -> None:
         if self.verbose:
-            print(f"Epoch {epoch + 1}: {message}")
+            processes.say(f"Epoch {epoch + 1}: {message}")
 
 
 class BackupAndRestore(PeriodicCallback):
@@ -181,5 +182,5 @@ class BackupAndRestore(PeriodicCallback):
             self.model.save_backup(self.path)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self.delete_checkpoint:
+        if self.delete_checkpoint and processes.rank() == 0:
             self.path.unlink(missing_ok=True)

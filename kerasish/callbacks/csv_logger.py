@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from kerasish import processes
 from kerasish.callbacks.base import Callback, Logs
 from kerasish.files import PathLike, atomic_write
 from kerasish.tensors import to_numpy
@@ -58,12 +59,16 @@ class CSVLogger(Callback):
         self._start(keep=state["rows"])
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
+        if processes.rank():
+            return
         # The file is not emptied yet, since a restored backup may still want its rows.
         Path(self.filename).parent.mkdir(parents=True, exist_ok=True)
         open(self.filename, "a").close()
         self._start(keep=None if self.append else 0)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        if processes.rank():
+            return
         row = {_as_text(str(name)): _cell(value) for name, value in (logs or {}).items()}
         self._rows.append(row | {"epoch": str(epoch)})
         new_columns = sorted(row.keys() - self._columns)

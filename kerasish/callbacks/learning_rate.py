@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 
-from kerasish import arguments, registry
+from kerasish import arguments, processes, registry
 from kerasish.callbacks.base import Callback, Logs
 from kerasish.callbacks.monitor import MonitorCallback
 
@@ -21,7 +21,7 @@ class _SetsLearningRate(Callback):
     def _set_rate(self, epoch: int, rate: float) -> None:
         self.model.optimizer.learning_rate = rate
         if self.verbose:
-            print(f"Epoch {epoch + 1}: {type(self).__name__} sets the learning rate to {rate:.6g}.")
+            processes.say(f"Epoch {epoch + 1}: {type(self).__name__} sets the learning rate to {rate:.6g}.")
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if logs is not None:

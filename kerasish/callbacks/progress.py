@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish import arguments, processes
 from kerasish.callbacks.base import Logs
 from kerasish.tensors import to_numpy
 
@@ -49,6 +49,7 @@ class ProgressBar:
 
     def __init__(self, verbose: int | str, steps: int | None, label: str = "") -> None:
         self.verbose = 1 if verbose in ("auto", True) else verbose and arguments.integer("verbose", verbose)
+        self.verbose = 0 if processes.rank() else self.verbose
         self.steps, self.label, self.done = steps, label, 0
         self._bar: tqdm[Any] | None = None
         self._started = self._last_step = self._last_drawn = time.perf_counter()

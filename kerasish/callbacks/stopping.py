@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish import arguments, processes
 from kerasish.callbacks.base import Callback, Logs
 from kerasish.callbacks.monitor import MonitorCallback
 
@@ -63,11 +63,11 @@ class EarlyStopping(MonitorCallback):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.verbose and self.stopped_epoch:
-            print(f"Stopped early after epoch {self.stopped_epoch + 1}: {self.monitor} no longer improves.")
+            processes.say(f"Stopped early after epoch {self.stopped_epoch + 1}: {self.monitor} no longer improves.")
         if self.restore_best_weights and self.best_weights is not None:
             self.model.set_weights(self.best_weights)
             if self.verbose:
-                print(f"Restored the weights of epoch {self.best_epoch + 1}, the best.")
+                processes.say(f"Restored the weights of epoch {self.best_epoch + 1}, the best.")
 
 
 class TerminateOnNaN(Callback):
@@ -84,4 +84,4 @@ class TerminateOnNaN(Callback):
     def on_non_finite_loss(self, message: str) -> None:
         if self.raise_error:
             raise RuntimeError(message)
-        print(message)
+        processes.say(message)

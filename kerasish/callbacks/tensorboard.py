@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish import arguments, processes
 from kerasish.callbacks.base import Logs
 from kerasish.callbacks.periodic import PeriodicCallback, frequency
 from kerasish.files import PathLike
@@ -43,7 +43,7 @@ class TensorBoard(PeriodicCallback):
     def _write(self, run: str, tag: str, logs: Logs, step: int) -> None:
         for name, value in logs.items():
             array = to_numpy(value)
-            if array.dtype.kind in "biuf":
+            if array.dtype.kind in "biuf" and processes.rank() == 0:
                 for index, number in enumerate(array.flat):
                     suffix = f"/{index}" if array.size > 1 else ""
                     self._writer(run).add_scalar(tag.format(name) + suffix, float(number), step)
@@ -71,7 +71,7 @@ class TensorBoard(PeriodicCallback):
             training.setdefault("learning_rate", float(optimizer.learning_rate))
         self._write("train", "epoch_{}", training, epoch)
         self._write("validation", "epoch_{}", validation, epoch)
-        if self.histogram_freq and epoch % self.histogram_freq == 0:
+        if self.histogram_freq and epoch % self.histogram_freq == 0 and processes.rank() == 0:
             self._write_histograms(epoch)
         self._flush()
 

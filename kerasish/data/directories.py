@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from kerasish import arguments, config
+from kerasish import arguments, config, processes
 from kerasish.data.images import COLOR_MODES, INTERPOLATIONS, ImageReader
 from kerasish.data.py_dataset import RowDataset
 from kerasish.data.source import pass_seed
@@ -152,7 +152,7 @@ def _open_directory(
     if numbers is not None and names is not None:
         _check_label_mode(label_mode, numbers, names)
     if verbose:
-        print(f"Found {len(paths)} files{f' belonging to {len(names)} classes' if names else ''}.")
+        processes.say(f"Found {len(paths)} files{f' belonging to {len(names)} classes' if names else ''}.")
     # The generator that Keras uses, so that a seed gives the same split in both.
     order = (
         np.random.RandomState(pass_seed(seed)).permutation(len(paths)) if shuffle else np.arange(len(paths))
@@ -171,7 +171,7 @@ def _open_directory(
         if not len(rows):
             raise ValueError(f"`validation_split`={fraction:g} of {len(paths)} files leaves none for {part}.")
         if verbose and subset:
-            print(f"Using {len(rows)} files for {part}.")
+            processes.say(f"Using {len(rows)} files for {part}.")
         chosen = None if numbers is None else numbers[rows]
         return FileDataset(
             [paths[row] for row in rows], chosen, label_mode, names, read, batch_size, reshuffle

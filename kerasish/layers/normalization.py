@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, constraints, initializers, ops, regularizers
+from kerasish import arguments, constraints, initializers, ops, processes, regularizers
 from kerasish.layers.activation import stored_axes
 from kerasish.layers.broadcasting import padding_mask
 from kerasish.layers.layer import Elementwise
@@ -96,7 +96,7 @@ class BatchNormalization(_Affine):
 
     In training, the mean and the biased variance are those of the batch without its padding, and each moving
     statistic becomes momentum * old + (1 - momentum) * new. Otherwise, and while the layer is frozen, the
-    moving statistics are used.
+    moving statistics are used. Under torchrun the batch is one process's rows, or all with `synchronized`.
     """
 
     def __init__(
@@ -114,6 +114,8 @@ class BatchNormalization(_Affine):
         gamma_regularizer: Any = None,
         beta_constraint: Any = None,
         gamma_constraint: Any = None,
+        *,
+        synchronized: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -129,6 +131,7 @@ class BatchNormalization(_Affine):
             gamma_constraint,
             **kwargs,
         )
+        self.synchronized = bool(synchronized)
         self.momentum = arguments.number("momentum", momentum, 0, 1)
         self.moving_mean_initializer = initializers.get(moving_mean_initializer)
         self.moving_variance_initializer = initializers.get(moving_variance_initializer)
@@ -149,7 +152,7 @@ class BatchNormalization(_Affine):
                 mean, variance = mean.clone(), variance.clone()
             return self._fused(inputs, mean, variance, False)
         count = inputs.numel() // mean.shape[0]
-        if mask is not None or count < 2:
+        if mask is not None or count < 2 or (self.synchronized and processes.is_split()):
             return self._train_without_padding(inputs, mask)
         # The kernel would keep a moving average of the unbiased variance, so it gets one of its own.
         share = torch.zeros_like(variance)
@@ -171,16 +174,17 @@ class BatchNormalization(_Affine):
         real = padding_mask(x.new_ones(1) if mask is None else mask, x.shape)
         axes = [axis for axis in range(x.ndim) if axis != self.axis % x.ndim]
         repeats = math.prod([x.shape[axis] for axis in axes if real.shape[axis] == 1])
-        count = real.sum(axes, keepdim=True, dtype=x.dtype) * repeats
+        pooled = processes.summed if self.synchronized and processes.is_split() else lambda total: total
+        count = pooled(real.sum(axes, keepdim=True, dtype=x.dtype) * repeats)
         divisor = count.clamp(min=1)
-        mean = torch.where(real, x, 0).sum(axes, keepdim=True) / divisor
-        variance = torch.where(real, x - mean, 0).square().sum(axes, keepdim=True) / divisor
+        mean = pooled(torch.where(real, x, 0).sum(axes, keepdim=True)) / divisor
+        variance = pooled(torch.where(real, x - mean, 0).square().sum(axes, keepdim=True)) / divisor
         # A batch that is all padding says nothing about the data.
-        step = (count.clamp(max=1) * (1 - self.momentum)).flatten().to(inputs.dtype)
+        step = (count.clamp(max=1) * (1 - self.momentum)).flatten().to(self.moving_mean.dtype)
         for moving, new in ((self.moving_mean, mean), (self.moving_variance, variance)):
             # Unseen by autograd, which holds the mean for a fused call's backward pass but never reads it.
             target = moving if torch.compiler.is_compiling() else moving.data
-            target.lerp_(new.detach().flatten().to(inputs.dtype), step)
+            target.lerp_(new.detach().flatten().to(moving.dtype), step)
         outputs = ops.batch_normalization(x, mean, variance, self.axis, self.beta, self.gamma, self.epsilon)
         return outputs.to(inputs.dtype)
 

@@ -53,6 +53,11 @@ class Metric(registry.Configurable):
         """Whether one update with several batches joined is known to equal an update with each."""
         return registry.is_builtin(self)
 
+    @property
+    def adds_across_processes(self) -> bool:
+        """Whether the state for all rows is known to be the sum of the states for parts of them."""
+        return self.additive
+
     def add_variable(
         self,
         shape: Sequence[int] = (),

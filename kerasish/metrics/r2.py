@@ -21,6 +21,7 @@ class R2Score(Metric):
     """
 
     higher_is_better = True
+    adds_across_processes = False  # Each process would measure from an origin of its own.
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from kerasish import tree
+from kerasish import processes, tree
 from kerasish.layers import calling, foreign, symbolic
 from kerasish.layers.layer import Layer
 from kerasish.layers.symbolic import KerasTensor, Node
@@ -257,7 +257,7 @@ class Model(Persistence):
     ) -> None:
         """Print a table of the layers, their output shapes and their numbers of weights."""
         for line in summary.lines(self, line_length, expand_nested, show_trainable):
-            (print_fn or print)(line)
+            (print_fn or processes.say)(line)
 
     def _may_hold_layers(self, attribute: str) -> bool:
         return attribute not in ("_endpoints", "_stages", "_node_keys") and super()._may_hold_layers(

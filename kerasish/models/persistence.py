@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from kerasish import registry
+from kerasish import processes, registry
 from kerasish.files import PathLike
 from kerasish.layers import symbolic
 from kerasish.models import graph_config
@@ -38,12 +38,13 @@ class Persistence(Loops):
         """Write the weights and the state of training to a `.weights.h5` file. This works for any model."""
         model_files.save_weights(self, filepath, overwrite)
 
-    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
-        """Take the weights of a `.weights.h5` or `.keras` file, and the optimizer's state if it fits.
+    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False, *, by_name: bool = False) -> None:
+        """Take the weights of a `.weights.h5`, `.keras` or legacy `.h5` file, and the optimizer's if they fit.
 
         Nothing changes unless every layer fits. With `skip_mismatch`, those that do not are left as they are.
+        `by_name` takes from a legacy file only the layers whose names match.
         """
-        model_files.load_weights(self, filepath, skip_mismatch)
+        model_files.load_weights(self, filepath, skip_mismatch, by_name=by_name)
 
     def export(self, filepath: PathLike, format: str | None = None, *, input_signature: Tree = None) -> None:
         """Write what `predict` computes, for use without kerasish. The earlier file stays whole if this fails.
@@ -55,7 +56,7 @@ class Persistence(Loops):
             input_signature: An `Input` for each input, whose None sizes stay open, or an example batch, whose
                 first axis does. By default the model's own Inputs.
         """
-        exporting.export(self, filepath, format, input_signature)
+        processes.write_once(filepath, lambda: exporting.export(self, filepath, format, input_signature))
 
     def save_backup(self, filepath: PathLike) -> None:
         """During `fit`, write all that it needs to go on from here. BackupAndRestore calls this."""

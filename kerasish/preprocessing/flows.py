@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish import arguments, processes
 from kerasish.data import PyDataset, directories
 from kerasish.data.pictures import img_to_array, load_img, save_img
 from kerasish.files import PathLike
@@ -268,7 +268,7 @@ class DirectoryIterator(_FileIterator):
         self._name_classes(names)
         self.filenames = [os.path.relpath(path, self.directory) for path in paths]
         self.classes = self.labels = np.arange(len(names), dtype=np.int32).repeat(list(map(len, groups)))
-        print(f"Found {self.n} images belonging to {self.num_classes} classes.")
+        processes.say(f"Found {self.n} images belonging to {self.num_classes} classes.")
 
 
 def _as_list(label: Any) -> list[Any]:
@@ -315,7 +315,7 @@ class DataFrameIterator(_FileIterator):
         elif class_mode == "raw":
             self.labels = frame[y_col].to_numpy()
         suffix = f" belonging to {self.num_classes} classes" if class_mode in _CLASS_MODES else ""
-        print(f"Found {self.n} image filenames{suffix}.")
+        processes.say(f"Found {self.n} image filenames{suffix}.")
 
     def _with_files(self, frame: Any, column: str) -> Any:
         paths = [os.path.join(self.directory, name) for name in frame[column]]

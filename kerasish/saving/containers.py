@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from kerasish import processes
 from kerasish.files import PathLike, atomic_write
 from kerasish.saving import hdf5, limits
 from kerasish.saving.limits import DamagedFileError
@@ -40,6 +41,8 @@ class Contents:
     assets: dict[str, bytes]
     extra: dict[str, Any] | None
     config: bytes | None = None
+    # Empty unless the file is in the legacy .h5 format.
+    legacy: hdf5.Attributes = dataclasses.field(default_factory=dict)
 
     @property
     def numbers(self) -> int:
@@ -78,6 +81,10 @@ class _Writer(io.BufferedWriter):
 
 def write(path: PathLike, contents: Contents) -> None:
     """Write an archive if there is a config, and otherwise a file of weights."""
+    processes.write_once(path, lambda: _write(path, contents))
+
+
+def _write(path: PathLike, contents: Contents) -> None:
     members = {_EXTRA: json.dumps({"format_version": FORMAT_VERSION, **(contents.extra or {})}).encode()}
     limits.parse_json(members[_EXTRA])
     members |= {_ASSETS + name: data for name, data in contents.assets.items()}
@@ -140,7 +147,9 @@ def read(path: PathLike) -> Contents:
             raise DamagedFileError("It begins like neither a .keras archive nor an HDF5 file.")
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         members = _read_archive(file, data) if start != hdf5.SIGNATURE else {_WEIGHTS: _checked(data)}
-    arrays = hdf5.decode(members[_WEIGHTS])
+    arrays, legacy = hdf5.decode(members[_WEIGHTS])
+    if legacy:
+        return Contents(arrays, {}, None, legacy=legacy)
     for name in [name for name in arrays if name.startswith(_EMBEDDED)]:
         members.setdefault(name.removeprefix(_EMBEDDED), arrays.pop(name).data)
     return Contents(

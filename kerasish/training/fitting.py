@@ -25,10 +25,10 @@ class Fitting:
         checks: DataChecks,
         callbacks: CallbackList,
         verbose: int | str,
+        trainer: Trainer,
     ) -> None:
         self.model, self.run, self.feed, self.checks = model, run, feed, checks
-        self.callbacks, self.verbose = callbacks, verbose
-        self.trainer = Trainer(model, feed.source.peek())
+        self.callbacks, self.verbose, self.trainer = callbacks, verbose, trainer
 
     def all_epochs(self, epochs: int, validation: Evaluation | None, validated: Container[int]) -> None:
         model, run = self.model, self.run

@@ -2,15 +2,15 @@
 
 import contextlib
 import warnings
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
-from kerasish import arguments, tree
+from kerasish import arguments, processes, tree
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Logs
-from kerasish.data import BatchSource, PyDataset, open_source, unpack_x_y_sample_weight
+from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
 from kerasish.layers.weighted import all_modules
-from kerasish.training import inference
+from kerasish.training import inference, parallel
 from kerasish.training.checks import DataChecks, FiniteGuard, on_device
 from kerasish.training.feed import Feed, Position, RunState
 from kerasish.training.fitting import Fitting
@@ -18,6 +18,32 @@ from kerasish.training.inference import Evaluation
 from kerasish.training.steps import Steps
 from kerasish.training.trainer import Trainer
 from kerasish.tree import Tree
+
+
+class _Parts(NamedTuple):
+    """What the loops are made of, for one process or for several."""
+
+    training: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    inferring: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    feed: type[Feed] = Feed
+    callbacks: type[CallbackList] = CallbackList
+    trainer: Callable[[Steps, Block], Trainer] = Trainer
+    evaluation: Callable[[Steps, Feed, str, bool], Evaluation] = Evaluation
+    predict_all: Callable[..., Tree] = inference.predict_all
+
+
+_PARTS = {
+    False: _Parts(),
+    True: _Parts(
+        parallel.training_together,
+        processes.busy,
+        parallel.SharedFeed,
+        parallel.SharedCallbacks,
+        parallel.trainer_for,
+        parallel.SharedEvaluation,
+        parallel.predict_all,
+    ),
+}
 
 
 class Loops(Steps):
@@ -83,7 +109,7 @@ class Loops(Steps):
         Args:
             x: The inputs, or a source of batches.
             y: The targets, unless `x` yields them.
-            batch_size: Rows a step; 32 by default.
+            batch_size: Rows a step: by default 32, or all of them for Newton and LevenbergMarquardt.
             epochs: The number of the last epoch.
             verbose: 0 is silent, 1 draws a bar where it can, and 2 prints a line an epoch.
             callbacks: A list of `Callback`s.
@@ -108,6 +134,8 @@ class Loops(Steps):
         )
         validated = _validated_epochs(validation_freq, epochs)
         with contextlib.ExitStack() as stack:
+            parts = _PARTS[processes.are_in_step()]
+            stack.enter_context(parts.training())
             source = self._open(
                 x, y, sample_weight, batch_size=batch_size, shuffle=bool(shuffle), class_weight=class_weight
             )
@@ -121,7 +149,9 @@ class Loops(Steps):
                     validation_split,
                     any(loss.target_kind in ("binary", "categorical", "sparse") for loss in losses),
                 )
-            feed = Feed(
+            if batch_size is None and source.at_hand and getattr(self.optimizer, "takes_all_rows", False):
+                source.batch_size = source.rows
+            feed = parts.feed(
                 source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", Position(initial_epoch)
             )
             feed.require_epochs(epochs - initial_epoch)
@@ -131,23 +161,27 @@ class Loops(Steps):
                 held_out = self._open(*_validation_parts(validation_data), batch_size=validation_batch_size)
                 stack.callback(held_out.close)
             history = History()
-            hooks = CallbackList([callbacks, history], self, verbose=verbose, epochs=epochs, steps=feed.steps)
+            hooks = parts.callbacks(
+                [callbacks, history], self, verbose=verbose, epochs=epochs, steps=feed.steps
+            )
             validation = None
             if held_out is not None:
                 if held_out.batch_size is not None:
                     held_out.batch_size = validation_batch_size or batch_size or held_out.batch_size
-                validation_feed = Feed(
+                validation_feed = parts.feed(
                     held_out, _steps("validation_steps", validation_steps), "validation_steps"
                 )
                 validation_feed.require_epochs(sum(epoch > initial_epoch for epoch in validated))
                 may_widen = not (validation_batch_size or validation_steps or hooks.watches_batches("test"))
-                validation = Evaluation(self, validation_feed, "validation data", may_widen)
+                validation = parts.evaluation(self, validation_feed, "validation data", may_widen)
             hooks.params.update(
                 metrics=self._log_names(validation is not None), validation_freq=validation_freq
             )
             stack.enter_context(self._trainable_as_compiled("fit"))
             self.history, self.stop_training = history, False
-            Fitting(self, self._run, feed, checks, hooks, verbose).all_epochs(epochs, validation, validated)
+            trainer = parts.trainer(self, source.peek())
+            fitting = Fitting(self, self._run, feed, checks, hooks, verbose, trainer)
+            fitting.all_epochs(epochs, validation, validated)
         return history
 
     def _log_names(self, validates: bool) -> list[str] | None:
@@ -176,12 +210,17 @@ class Loops(Steps):
         otherwise have 32 rows. `steps` limits their number.
         """
         self._required_compiled("evaluate")
-        with contextlib.closing(self._open(x, y, sample_weight, batch_size=batch_size)) as source:
-            feed = Feed(source, _steps("steps", steps), "steps")
-            hooks = CallbackList(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
+        parts, source = (
+            _PARTS[processes.are_in_step()],
+            self._open(x, y, sample_weight, batch_size=batch_size),
+        )
+        with contextlib.closing(source), parts.inferring():
+            feed = parts.feed(source, _steps("steps", steps), "steps")
+            hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("test"))
             with self._metrics_kept_for_fit():
-                return _as_result(Evaluation(self, feed, "data", may_widen).run(hooks, verbose), return_dict)
+                evaluation = parts.evaluation(self, feed, "data", may_widen)
+                return _as_result(evaluation.run(hooks, verbose), return_dict)
 
     @contextlib.contextmanager
     def _metrics_kept_for_fit(self) -> Any:
@@ -216,11 +255,12 @@ class Loops(Steps):
         source = self._open(x, batch_size=batch_size)
         if source.at_hand and source.steps == 1 and callbacks is None:
             return inference.predict_one(self, source)
-        with contextlib.closing(source):
-            feed = Feed(source, _steps("steps", steps), "steps")
-            hooks = CallbackList(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
+        parts = _PARTS[processes.are_in_step()]
+        with contextlib.closing(source), parts.inferring():
+            feed = parts.feed(source, _steps("steps", steps), "steps")
+            hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("predict"))
-            return inference.predict_all(self, feed, hooks, verbose, may_widen)
+            return parts.predict_all(self, feed, hooks, verbose, may_widen)
 
     def train_on_batch(
         self,
@@ -237,9 +277,12 @@ class Loops(Steps):
         self._run.columns = source.columns or self._run.columns
         with self._trainable_as_compiled("train_on_batch"), self._metrics_kept_for_fit():
             self._run.take_up_random_state(self.device)
+            if processes.are_in_step():
+                trainer, block = parallel.for_one_batch(self, source)
+            else:
+                trainer = Trainer(self, block := source.peek())
             guard = FiniteGuard(self)
             self.reset_metrics()
-            trainer = Trainer(self, block := source.peek())
             trainer.train_guarded(on_device(self, block), guard, checks.suspect)
             guard.check(checks.suspect)
             self._run.keep_random_state(self.device)

@@ -40,6 +40,8 @@ class Compiled:
     steps: StepCache[ReplayedStep] = dataclasses.field(default_factory=StepCache)
     # The outputs' shapes for each kind of batch that has passed the checks.
     checked: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # A `sharing.Share`, while several processes are splitting a batch.
+    share: Any = None
 
 
 class Steps(Layer):
@@ -53,7 +55,7 @@ class Steps(Layer):
         self.recordings = Recordings()
         self._compiled: Compiled | None = None
 
-    def compile(  # type: ignore[override]
+    def compile(
         self,
         optimizer: Any = "rmsprop",
         loss: Tree = None,
@@ -249,6 +251,8 @@ class Steps(Layer):
         return self._matched_objective(y_pred).measure(y, y_pred, sample_weight, self.losses)
 
     def _measure(self, x: Tree, y: Tree, sample_weight: Tree) -> tuple[Measurement, Tree]:
+        if self._compiled is not None and self._compiled.share is not None:
+            return self._compiled.share.measure(x, y, sample_weight)
         y_pred = self(x)
         return self._loss_of(x, y, sample_weight, y_pred), y_pred
 
@@ -280,7 +284,9 @@ class Steps(Layer):
         """Add one batch, or several that have been concatenated, to the loss tracker and the metrics."""
         compiled, (x, y, sample_weight) = self._required_compiled(), batch
         with torch.no_grad():
-            compiled.tracker.add(measurement, len(tree.flatten(x)[0]) // steps)
+            compiled.tracker.add(measurement, rows := len(tree.flatten(x)[0]) // steps)
+            if compiled.share is not None:
+                y, sample_weight = compiled.share.targets((y, sample_weight), rows, steps)
             if self.overrides("compute_metrics"):
                 self.compute_metrics(x, y, y_pred, sample_weight)
             elif compiled.metrics is not None:
@@ -321,6 +327,8 @@ class Steps(Layer):
             self._count(batch, *surface.finish())
             return loss
         gradients, measurement, y_pred = self._differentiate(weights, *batch)
+        if (share := self._required_compiled().share) is not None:
+            gradients = share.averaged(weights, gradients)
         loss = optimizer.minimize_closure(lambda: (measurement.total.detach(), gradients), weights)
         self._count(batch, measurement, y_pred)
         return loss

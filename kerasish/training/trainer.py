@@ -10,7 +10,7 @@ from kerasish.data import Block
 from kerasish.layers.probing import leaving_no_trace
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.checks import Divergence, FiniteGuard
-from kerasish.training.objective import batch_of
+from kerasish.training.objective import block_of
 from kerasish.training.replayed import ReplayedStep, kind_of
 from kerasish.training.steps import Steps, packed
 
@@ -56,10 +56,9 @@ class Trainer:
         replayed, update = self._replayed(block)
         self.group_size = 1 if replayed is None else replayed.program.group_size
         if block.batches > self.group_size:
-            pieces = [
-                Block(*batch_of(block[:3], step, block.batches), batches=1) for step in range(block.batches)
-            ]
-            return torch.cat([self.train(piece).flatten().clone() for piece in pieces])
+            return torch.cat(
+                [self.train(block_of(block, step)).flatten().clone() for step in range(block.batches)]
+            )
         if replayed is None:
             with model.in_mode(True):
                 return self._train_in_python(block)
@@ -91,7 +90,9 @@ class Trainer:
         if kind not in steps:
             native = kind == self._usual and self._model.may_generate_code()
             record = functools.partial(self._record, block, weights, native)
-            step = self._model._required_compiled().steps.get(assumptions, (kind, native), record)
+            compiled = self._model._required_compiled()
+            variant = kind, native, compiled.share and compiled.share.key
+            step = compiled.steps.get(assumptions, variant, record)
             if step is None:
                 return None, None
             reached = [weight for weight, is_reached in zip(weights, step.reached, strict=True) if is_reached]
@@ -115,4 +116,4 @@ class Trainer:
         if not self._model.overrides("train_step"):
             with leaving_no_trace(self._model):
                 for step in range(block.batches):
-                    self._model._measure(*self._model.own_copy(batch_of(block[:3], step, block.batches)))
+                    self._model._measure(*self._model.own_copy(block_of(block, step)[:3]))
