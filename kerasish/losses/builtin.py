@@ -9,8 +9,10 @@ from kerasish import registry, tags
 from kerasish.losses import checks
 from kerasish.losses.loss import Loss, reduce_values
 from kerasish.losses.weighting import blanked, mask_for, shaped_like
+from kerasish.ops.dispatch import operation
 from kerasish.tensors import Shape, to_tensor
 
+_Function = Callable[..., Tensor]
 CLASS_OF_FUNCTION: dict[Any, type["BuiltinLoss"]] = {}
 
 
@@ -146,12 +148,13 @@ class BuiltinLoss(Loss):
         return self.call(*self._checked(y_true, y_pred))
 
 
-def function_of(kind: type[BuiltinLoss], *aliases: str) -> Callable[[registry.Named], registry.Named]:
-    """Enter a function as the short form of a loss class."""
+def function_of(kind: type[BuiltinLoss], *aliases: str) -> Callable[[_Function], _Function]:
+    """Enter a function as the short form of a loss class. Like an operation, it takes symbolic tensors."""
 
-    def enter(function: registry.Named) -> registry.Named:
-        CLASS_OF_FUNCTION[function] = kind
-        return registry.register("losses", *aliases)(function)
+    def enter(function: _Function) -> _Function:
+        public = operation(function, family="losses")
+        CLASS_OF_FUNCTION[public] = kind
+        return registry.register("losses", *aliases)(public)
 
     return enter
 

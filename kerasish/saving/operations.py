@@ -65,6 +65,11 @@ def _operations() -> list[Callable[..., Any]]:
     return [function for function in registry.members("ops") if function.__name__ not in _CONTROL_FLOW]
 
 
+def _is_known_by_name(function: Any) -> bool:
+    ours = [*registry.members("activations"), *filter(inspect.isfunction, registry.members("losses"))]
+    return id(function) in torch_names.NAME_OF or function in ours
+
+
 def _operand_names(function: Callable[..., Any]) -> list[str]:
     operands = _OPERANDS.split()
     return [
@@ -84,7 +89,7 @@ def describe(function: Callable[..., Any], call: Call, name: str) -> tuple[dict[
     formula = inspect.unwrap(function)  # An activation is the operation of the same formula.
     found = next((known for known in _operations() if inspect.unwrap(known) is formula), None)
     if found is None:
-        if id(function) not in torch_names.NAME_OF and function not in registry.members("activations"):
+        if not _is_known_by_name(function):
             raise ValueError(
                 f"The graph calls `{function.__name__}` on a symbolic tensor, and a config cannot name that "
                 "function. Use `kerasish.ops`, or move the call into a Lambda or a layer's `call`."
@@ -122,7 +127,7 @@ def rebuild(record: dict[str, Any], call: Call) -> tuple[Callable[..., Any], Cal
     """Return the function and the arguments that `describe`, or Keras, was given."""
     if record["class_name"] == "function":
         function = registry.deserialize(record)
-        if id(function) not in torch_names.NAME_OF and function not in registry.members("activations"):
+        if not _is_known_by_name(function):
             raise ValueError(f"A graph cannot call the function {record['config']!r}.")
         return function, call
     known = {_class_name(function).lower(): function for function in _operations()}
