@@ -4,10 +4,12 @@ A norm is taken over `axis`. For a Dense kernel, 0 gives one norm for each unit;
 [0, 1, 2] gives one for each filter.
 """
 
+import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +33,50 @@ class NonNeg(Constraint):
 
     def __call__(self, w: Tensor) -> Tensor:
         return as_floats(w).clamp(min=0)
+
+
+@registry.register("constraints")
+class Clip(Constraint):
+    """Keep each value in [min_value, max_value]."""
+
+    def __init__(self, min_value: float = -1.0, max_value: float = 1.0) -> None:
+        self.min_value = arguments.number("min_value", min_value)
+        self.max_value = _upper_limit(max_value, self.min_value)
+
+    def __call__(self, w: Tensor) -> Tensor:
+        return as_floats(w).clamp(self.min_value, self.max_value)
+
+
+@registry.register("constraints")
+class Pruned(Constraint):
+    """Hold some elements of a weight at zero, and apply the constraint `then` to the rest.
+
+    Make it with `Pruned.keeping(mask)`. The mask is part of the config, as `bits` in Base64.
+    """
+
+    def __init__(self, shape: Sequence[int], bits: str, then: Any = None) -> None:
+        self.shape = arguments.integers("shape", shape, len(shape))
+        self.bits, self.then = bits, get(then)
+        packed, size = np.frombuffer(base64.b64decode(bits, validate=True), "uint8"), math.prod(self.shape)
+        if len(packed) != (size + 7) // 8:
+            raise ValueError(f"`bits` holds {8 * len(packed)} bits, but shape {self.shape} needs {size}.")
+        self.alive = torch.from_numpy(np.unpackbits(packed, count=size).astype(bool)).view(self.shape)
+        self._factors = self.alive
+
+    @classmethod
+    def keeping(cls, alive: Tensor, then: Any = None) -> "Pruned":
+        """Return the constraint that keeps the elements where `alive` is true."""
+        packed = np.packbits(alive.bool().cpu().numpy()).tobytes()
+        return cls(alive.shape, base64.b64encode(packed).decode(), then)
+
+    def __call__(self, w: Tensor) -> Tensor:
+        w, known = as_floats(w), self._factors
+        if w.shape != self.shape:
+            raise ValueError(f"This mask is for a weight of shape {self.shape}, but got {tuple(w.shape)}.")
+        if (known.dtype, known.device) != (w.dtype, w.device):
+            with torch.inference_mode(False):
+                self._factors = torch.empty_like(w).copy_(self.alive)
+        return (w if self.then is None else self.then(w * self._factors)) * self._factors
 
 
 class _Rescaling(Constraint):

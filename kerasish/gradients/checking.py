@@ -16,7 +16,7 @@ from kerasish.gradients import backpropagation
 from kerasish.gradients.batch import Batch, as_leaf, cloned, is_float, layer_names
 from kerasish.gradients.differences import Comparison, Function, compare
 from kerasish.gradients.tables import cell, table
-from kerasish.layers import Layer
+from kerasish.layers import LIF, Layer
 from kerasish.losses.wrappers import name_of
 from kerasish.models import Model
 from kerasish.tensors import to_tensor
@@ -98,6 +98,7 @@ def check_gradients(
     """Compare autograd with central differences in float64, for every trainable weight and float input.
 
     The work is done on a copy, with the same random draws in every pass. Print the report to see a table.
+    Spikes have no derivative, so the copy's `LIF` layers give the smooth step that their surrogate stands for.
 
     Args:
         model: A model, a layer or a torch module. Or a function or `torch.autograd.Function`, which is called
@@ -152,6 +153,9 @@ def _twin(model: nn.Module) -> Model:
             if isinstance(value, Tensor) and not value.is_leaf:  # deepcopy refuses these.
                 memo[id(value)] = value.detach().clone()
     twin = copy.deepcopy(model, memo)
+    for module in twin.modules():
+        if isinstance(module, LIF):
+            module.smooth = True
     return (twin if isinstance(twin, Model) else _Alone(twin)).double()
 
 
