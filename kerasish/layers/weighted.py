@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import config, constraints, initializers, regularizers, tree
+from kerasish import config, constraints, fusion, initializers, regularizers, tree
 from kerasish.layers import allocation, foreign
 from kerasish.naming import unique_name
 from kerasish.registry import Configurable, is_builtin
@@ -72,6 +72,7 @@ class WeightedModule(Configurable, nn.Module):
         The default initializer is Glorot uniform for floats and zeros for the rest. `memory_order` lists the
         axes from the outermost in memory to the innermost, for kernels that prefer a layout.
         """
+        fusion.refuse_recording("a weight is made")
         sizes = self._weight_shape(shape, name)
         allocation.claim(self.name, sizes)
         kind = self.torch_dtype if dtype is None else torch_dtype(dtype)
@@ -245,7 +246,8 @@ class WeightedModule(Configurable, nn.Module):
         if self._moved:
             child.to(self.device, self.torch_dtype)
         if not self._trainable:
-            child.trainable = False  # type: ignore[assignment]
+            for layer in foreign.layers_in(nn.ModuleList([child])):  # The child, or what it lists.
+                layer.trainable = False  # type: ignore[assignment]
         child.train(self.training and vars(child).get("trainable", True))
 
     def _track_containers(self) -> None:

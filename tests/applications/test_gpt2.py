@@ -185,3 +185,10 @@ def test_it_is_a_layer_of_a_graph(tiny):
     model = kerasish.Model(ids, tiny(ids)[:, -1])
     assert model.output_shape == (None, 17)
     assert_close(model(TINY_IDS), EXPECTED["tiny_logits"][:, -1])
+
+
+def test_a_model_made_frozen_is_frozen_throughout_and_thaws():
+    model = GPT2(17, 12, 1, 2, 8, trainable=False)
+    assert not model.trainable_weights
+    model.trainable = True
+    assert not model.non_trainable_weights and all(module.training for module in model.train().modules())
