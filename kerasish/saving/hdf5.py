@@ -15,6 +15,8 @@ from kerasish.tensors import to_numpy
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _PIECE = 2**22
 Array: TypeAlias = np.ndarray | Tensor
+# For each group, the texts under each key.
+Attributes: TypeAlias = dict[str, dict[str, list[str]]]
 
 
 class _View(io.RawIOBase):
@@ -83,11 +85,12 @@ def encode(arrays: Mapping[str, Array]) -> tuple[int, Iterator[memoryview]]:
     return sketch.size, pieces()
 
 
-def decode(data: memoryview) -> dict[str, np.ndarray]:
-    """Return every array of a file under its path, as a view of `data`."""
+def decode(data: memoryview) -> tuple[dict[str, np.ndarray], Attributes]:
+    """Return every array of a file under its path, as a view of `data`, and a legacy file's attributes."""
     import h5py
 
-    arrays, links = {}, []
+    arrays, links, groups = {}, [], [""]
+    attributes: Attributes = {}
     try:
         with h5py.File(_View(data, len(data)), "r") as file:
             # Links are listed without being followed.
@@ -98,21 +101,32 @@ def decode(data: memoryview) -> dict[str, np.ndarray]:
                     raise _Refused(f"'{path}' is a link to another place, which is never followed.")
                 if isinstance(member := h5py.h5o.open(file.id, name), h5py.h5d.DatasetID):
                     arrays[path] = _array(path, member, data)
+                else:
+                    groups.append(path)
             if any(key in file.attrs for key in _LEGACY_KEYS):
-                raise _Refused(
-                    "It is in the legacy .h5 format, which is not supported. Open it with Keras, and save it "
-                    "as a .keras or .weights.h5 file."
-                )
+                attributes = {path: _texts(file[path or "/"].attrs) for path in groups}
     except _Refused as error:
         raise ValueError(str(error)) from None
     except Exception as error:  # The library raises all kinds.
         raise DamagedFileError(f"Its HDF5 structure cannot be read: {error}") from error
     if sum(array.nbytes for array in arrays.values()) > 2 * len(data):
         raise DamagedFileError("Its arrays overlap.")
-    return arrays
+    return arrays, attributes
 
 
 _LEGACY_KEYS = ("model_config", "layer_names", "layer_names0")
+_LEGACY_TEXTS = ("backend", "keras_version", "layer_names", "model_config", "training_config", "weight_names")
+
+
+def _texts(attributes: Any) -> dict[str, list[str]]:
+    def as_list(value: Any) -> list[Any]:
+        return [value] if isinstance(value, (str, bytes)) else np.ravel(value).tolist()
+
+    return {
+        key: [text if isinstance(text, str) else text.decode() for text in as_list(attributes[key])]
+        for key in attributes
+        if key.startswith(_LEGACY_TEXTS)
+    }
 
 
 class _Refused(Exception):

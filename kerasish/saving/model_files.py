@@ -8,7 +8,7 @@ from typing import Any
 from kerasish import registry
 from kerasish.files import PathLike
 from kerasish.layers.weighted import WeightedModule
-from kerasish.saving import containers, limits, objects, progress, rehearsal, weights
+from kerasish.saving import containers, legacy, limits, objects, progress, rehearsal, weights
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
 from kerasish.tensors import dtype_name
@@ -73,10 +73,10 @@ def load_model(
     compile: bool = True,
     safe_mode: bool = True,
 ) -> Any:
-    """Return the model in a `.keras` file, ready to go on training. No code in the file is run.
+    """Return the model in a `.keras` or legacy `.h5` file, ready to go on training. No code in the file is run.
 
     Args:
-        filepath: A file that kerasish or Keras 3 wrote.
+        filepath: A file that kerasish or Keras wrote.
         custom_objects: Your own classes and functions by name, unless they are registered. A torch module
             is given under its name or its class's, as an instance or a function that makes one.
         compile: Whether to restore the optimizer, the losses and the metrics.
@@ -88,10 +88,14 @@ def load_model(
     objects.require_safe_mode(safe_mode)
     with containers.blaming(filepath), registry.custom_object_scope(custom_objects):
         contents = containers.read(filepath)
-        if contents.config is None:
+        if contents.config is None and "model_config" not in contents.legacy.get("", {}):
             raise ValueError("It holds only weights. Build the model in code, and call its `load_weights`.")
         with limits.allowing(contents.numbers, defers=True) as allowance:
-            model, members = objects.construct(limits.parse_json(contents.config))
+            model, members = objects.construct(
+                limits.parse_json(contents.config)
+                if contents.config
+                else legacy.model_record(contents, compile)
+            )
             if not isinstance(model, WeightedModule):
                 raise ValueError("Its config does not describe a model.")
             if contents.extra is None:
@@ -102,7 +106,9 @@ def load_model(
                 # Keras writes what "auto" meant on its machine, for a compiler that is not ours.
                 objects.compile_all(members, {"jit_compile": "auto"} if contents.extra is None else None)
         layout = Layout(model)
-        assignment, run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)
+        assignment, run = _assignment(layout, contents, by_name=True), progress.SavedRun(layout, contents)
+        if contents.legacy:
+            legacy.require_complete(layout, assignment)
         assignment.require_fit()
         assignment.prepare(contextlib.ExitStack())
         assignment.commit()
@@ -110,20 +116,32 @@ def load_model(
         for weight, initializer in allowance.deferred:
             if weight not in loaded:
                 weight.assign(initializer(tuple(weight.shape), dtype=dtype_name(weight.dtype)))
+        if contents.legacy:
+            legacy.add_optimizer_state(model, contents)
         progress.restore_optimizers(layout, contents, strict=True)
         run.take_up(resizes=True)
         run.take_compiled_flags()
     return model
 
 
-def load_weights(model: WeightedModule, filepath: PathLike, skip_mismatch: bool = False) -> None:
-    """Give a model the weights in a `.weights.h5` or `.keras` file, and the state of training if it fits."""
+def _assignment(layout: Layout, contents: Contents, by_name: bool) -> weights.Assignment:
+    if contents.legacy:
+        return legacy.Assignment(layout.layers[""], contents, by_name)
+    return weights.Assignment(layout, contents)
+
+
+def load_weights(
+    model: WeightedModule, filepath: PathLike, skip_mismatch: bool = False, *, by_name: bool = False
+) -> None:
+    """Give a model the weights in a file of any of the three kinds, and the state of training if it fits."""
     with containers.blaming(filepath), contextlib.ExitStack() as undo:
         contents = containers.read(filepath)
+        if by_name and not contents.legacy:
+            raise ValueError("Only legacy .h5 files hold the names for `by_name`. See `skip_mismatch`.")
         with limits.allowing(contents.numbers, defers=False):
             layout = weights.built_like(model, contents)
         _require_built(layout)
-        assignment, run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)
+        assignment, run = _assignment(layout, contents, by_name), progress.SavedRun(layout, contents)
         assignment.require_fit(skip_mismatch)
         assignment.prepare(undo)
         resumes = not assignment.mismatches and progress.restore_optimizers(layout, contents, strict=False)

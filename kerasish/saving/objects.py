@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kerasish import registry
-from kerasish.saving import limits
+from kerasish.saving import legacy_config, limits
 
 
 def serialize_keras_object(obj: Any) -> Any:
@@ -92,4 +92,8 @@ def to_json(description: Any, **options: Any) -> str:
 
 def model_from_json(json_string: str, custom_objects: Mapping[str, Any] | None = None) -> Any:
     """Make a model with new weights from what `model.to_json()` returned."""
-    return deserialize_keras_object(limits.parse_json(json_string.encode()), custom_objects)
+    record = limits.parse_json(json_string.encode())
+    if isinstance(record, dict) and "keras_version" in record:  # Only Keras 2 writes that.
+        with registry.custom_object_scope(custom_objects):
+            record = legacy_config.model_record(record, record["keras_version"])
+    return deserialize_keras_object(record, custom_objects)

@@ -209,12 +209,6 @@ def test_bytecode_is_refused(keras, tmp_path):
         kerasish.models.load_model(tmp_path / "model.keras", safe_mode=False)
 
 
-def test_the_legacy_format_is_named(keras, tmp_path):
-    small_model(keras).save(tmp_path / "model.h5")
-    with pytest.raises(ValueError, match="legacy .h5 format"):
-        kerasish.models.load_model(tmp_path / "model.h5")
-
-
 def test_json_and_configs_cross_over(keras):
     theirs = shared_and_nested(keras)
     ours = kerasish.models.model_from_json(theirs.to_json())
