@@ -2,12 +2,14 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from kerasish import activations, arguments, config, layers
 from kerasish.applications.imagenet_utils import CLASSES
 from kerasish.files import PathLike
+from kerasish.layers import allocation
 from kerasish.layers.symbolic import KerasTensor
 from kerasish.models import Model
 from kerasish.models.graph import is_input
@@ -59,10 +61,12 @@ class Assembly:
         self._check_options(name, published is not None)
         shape = self._checked_shape(side, channels, smallest)
         images = layers.Input(shape) if self.input_tensor is None else self.input_tensor
-        x = body(images)
-        if self.include_top:
-            x = layers.Dense(self.classes, self.classifier_activation, name="predictions")(neck(x))
-        elif self.pooling is not None:
+        # Drawing values that the file will overwrite would take seconds.
+        with allocation.limited_to(sys.maxsize, defers=self._is_pretrained):
+            x = body(images)
+            if self.include_top:
+                x = layers.Dense(self.classes, self.classifier_activation, name="predictions")(neck(x))
+        if not self.include_top and self.pooling is not None:
             kind = layers.GlobalAveragePooling2D if self.pooling == "avg" else layers.GlobalMaxPooling2D
             x = kind(name=f"{self.pooling}_pool" if names_pooling else None)(x)
         sources = _inputs_of(images)

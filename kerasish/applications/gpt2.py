@@ -72,7 +72,7 @@ class GPT2(Model):
         self.activation, self.epsilon, self.use_bias = activations.get(activation), epsilon, use_bias
 
         def built(kind: Any, name: str, *args: Any, **options: Any) -> Any:
-            layer = kind(*args, name=name, dtype=self.dtype, **options)
+            layer = kind(*args, name=name, dtype=self.dtype_policy, **options)
             layer.build((None, None) if kind is TiedEmbedding else (None, None, self.width))
             return layer
 
