@@ -65,7 +65,7 @@ def add_optimizer_state(model: Any, contents: Contents) -> None:
         in_blocks = _json(contents, "training_config")["optimizer_config"]["config"].get(
             "is_legacy_optimizer", True
         )
-        if in_blocks and kind in ("Adam", "Adamax", "Adadelta", "Nadam") and len(slots) >= 2 * count:
+        if in_blocks and kind in ("Adam", "Adamax", "Adadelta") and len(slots) >= 2 * count:
             pairs = zip(slots[:count], slots[count : 2 * count], strict=True)
             slots = [*itertools.chain.from_iterable(pairs), *slots[2 * count :]]
         if kind == "SGD" and not optimizer.momentum:

@@ -21,6 +21,7 @@ _RECURRENT = r".*(RNN|LSTM|GRU)(\dD|Cell)?"
 _DROPPED = {
     _RECURRENT: "implementation",
     "Embedding": "input_length",
+    "Random.*": "rng_type",
     r"(Depthwise|Separable)Conv\dD": "groups kernel_initializer kernel_regularizer kernel_constraint",
     r"Conv\dDTranspose": "groups",
     r"SpatialDropout\dD": "noise_shape",

@@ -184,7 +184,9 @@ def connections(config: dict[str, Any]) -> dict[str, Any]:
 
 def _operation_node(inputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     if "slice_spec" not in kwargs:
-        given = {_KEYWORDS.get(key, key): item for key, item in kwargs.items() if key != "name"}
+        given = {
+            _KEYWORDS.get(key, key): item for key, item in kwargs.items() if key not in ("name", "conjugate")
+        }
         return {"args": [inputs], "kwargs": given}
     parts = kwargs["slice_spec"] if isinstance(kwargs["slice_spec"], list) else [kwargs["slice_spec"]]
     return {"args": [inputs, list(map(_index, parts))], "kwargs": {}}

@@ -73,7 +73,7 @@ def load_model(
     compile: bool = True,
     safe_mode: bool = True,
 ) -> Any:
-    """Return the model in a `.keras` or legacy `.h5` file, ready to go on training. No code in the file is run.
+    """Return the model in a `.keras` or legacy `.h5` file, ready to go on training. Its code is never run.
 
     Args:
         filepath: A file that kerasish or Keras wrote.
