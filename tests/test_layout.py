@@ -63,7 +63,8 @@ model = kerasish.Sequential([kerasish.layers.Dense(2, "softmax")])
 model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 model.fit(numpy.ones((400, 3)), numpy.ones(400), verbose=0)
 model.predict(numpy.ones((400, 3)))
-print(sorted({"torch._dynamo", "keras", "h5py", "pandas", "scipy", "matplotlib", "sympy"} & set(sys.modules)))
+slow = {"torch._dynamo", "keras", "h5py", "pandas", "scipy", "sklearn", "matplotlib", "sympy"}
+print(sorted(slow & set(sys.modules)))
 """
     assert (
         subprocess.check_output([sys.executable, "-c", script], text=True, cwd=PACKAGE.parent).strip() == "[]"
