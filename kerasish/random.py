@@ -50,6 +50,8 @@ class SeedGenerator(registry.Configurable):
 
     def __init__(self, seed: int | None = None, name: str | None = None) -> None:
         self.seed = None if seed is None else _whole_seed(seed)
+        if seed is not None:
+            fusion.refuse_recording("a generator that is made in a step starts afresh at each call")
         self.name = name
         self._generators: dict[str, torch.Generator] = {}
         # States wait here for the first draw, since this machine may not have their device.
@@ -122,11 +124,10 @@ def _source(seed: Seed, device: Device) -> dict[str, Any]:
     device = device or config.default_device()
     if seed is None:
         return {"device": device}
-    if not isinstance(seed, SeedGenerator):
-        fusion.refuse_recording("an integer seed starts its generator afresh at each call")
     if isinstance(seed, SeedGenerator):
         generator = seed.generator(device)
     else:
+        fusion.refuse_recording("an integer seed starts its generator afresh at each call")
         is_meta = torch.device(device).type == "meta"
         generator = None if is_meta else torch.Generator(device).manual_seed(_whole_seed(seed))
     return {"device": device} if generator is None else {"device": device, "generator": generator}
@@ -141,7 +142,9 @@ def _seeded_noise(
     return draw(shape, dtype=dtype, **_source(_streams[int(ticket)], device))
 
 
-_seeded_noise.register_fake(lambda _, __, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device))
+_seeded_noise.register_fake(
+    lambda _, __, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device)
+)
 
 
 def _noise(is_normal: bool, shape: Sequence[int], dtype: torch.dtype, seed: Seed, device: Device) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kerasish import arguments, tree
 from kerasish.files import PathLike, atomic_write
-from kerasish.layers import calling, probing, symbolic
+from kerasish.layers import calling, probing
 from kerasish.layers.spec import Spec
 from kerasish.tensors import dtype_name, to_numpy, torch_dtype
 from kerasish.tree import Tree
@@ -123,7 +123,7 @@ class _Flat(nn.Module):
     def names(self, outputs: Tree) -> tuple[list[str], list[str]]:
         """The keys of dicts, or else the names of the layers at both ends."""
         flat, named = tree.flatten(outputs), self.model.output_names or ()
-        inputs = [s.name if symbolic.is_symbolic(s) else f"input_{i}" for i, s in enumerate(self.specs)]
+        inputs = [getattr(s, "name", f"input_{i}") for i, s in enumerate(self.specs)]
         results = list(named) if len(named) == len(flat) else [f"output_{i}" for i in range(len(flat))]
         for names, nest in ((inputs, self.signature), (results, outputs)):
             if isinstance(nest, dict) and len(nest) == len(names):

@@ -130,3 +130,28 @@ def test_generated_code_trains_like_eager_steps(case):
     *results, eager_steps = trained(case, "sgd")
     assert eager_steps == 0
     assert_close(results, trained(case, "sgd", run_eagerly=True)[:2])
+
+
+NUMERIC_CASES = [case for case in CASES if all(x.dtype.kind not in "USO" for x in case.data())]
+
+
+@over([case for case in NUMERIC_CASES if "stateful" not in case.label])
+def test_torch_export_with_any_batch_size(case):
+    model, inputs = case.model(), as_tensors(case.data())
+    program = torch.export.export(
+        model, (inputs,), dynamic_shapes=([{0: torch.export.Dim.DYNAMIC}] * len(inputs),)
+    )
+    longer = [torch.cat([x, x, x[:1]]) for x in inputs]
+    assert_close(program.module()(longer), model(longer))
+
+
+@over(NUMERIC_CASES)
+def test_torch_compile_makes_one_graph_in_training(case):
+    torch.compiler.reset()
+    model, inputs = case.model().train(), as_tensors(case.data())
+    twin = copy.deepcopy(model)
+    results = tree.flatten(torch.compile(model, fullgraph=True, backend="eager")(inputs))
+    expected = tree.flatten(twin(inputs))
+    assert [x.shape for x in results] == [x.shape for x in expected]
+    if not case.is_random:
+        assert_close((results, model.get_weights()), (expected, twin.get_weights()))

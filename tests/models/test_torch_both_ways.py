@@ -1,5 +1,7 @@
 """A model is an ordinary torch module, and an ordinary torch module is a layer."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -137,6 +139,20 @@ def graph_model():
 def test_torch_compile_makes_one_graph():
     model = graph_model()
     assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(X), model(X), 1e-6)
+
+
+def test_torch_compile_takes_a_sequential_that_was_never_called():
+    model = kerasish.Sequential([kerasish.Input(X.shape[1:]), kerasish.layers.Dense(2)])
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(X), model(X), 0)
+
+
+def test_a_compiled_layer_draws_from_its_own_seed():
+    model = kerasish.Sequential(
+        [kerasish.Input(X.shape[1:]), kerasish.layers.GaussianNoise(1, seed=1)]
+    ).train()
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(lambda x: [twin(x), twin(x)], backend="aot_eager", fullgraph=True)
+    assert_close(compiled(X) + compiled(X), [model(X) for _ in range(4)], 0)
 
 
 def test_torch_export_with_any_batch_size():

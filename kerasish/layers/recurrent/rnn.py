@@ -34,7 +34,7 @@ class RNN(Layer):
     `return_state` appends the final states to the result. `go_backwards` reads the steps from last to first,
     and returns them in that order. A `stateful` layer starts each batch where the last one ended. A masked
     step keeps the states and repeats the last output, or gives zeros with `zero_output_for_mask`. `unroll`
-    cannot matter, since every loop is unrolled.
+    cannot matter, since every loop is unrolled, except in an exported model.
     """
 
     casts_integers = True
@@ -53,7 +53,7 @@ class RNN(Layer):
     ) -> None:
         own_cell: Any = StackedRNNCells(cell) if isinstance(cell, (list, tuple)) else cell
         require_cell(own_cell)
-        kwargs.setdefault("dtype", getattr(own_cell, "dtype", None))
+        kwargs.setdefault("dtype", getattr(own_cell, "dtype_policy", None))
         super().__init__(**kwargs)
         self.cell: Any = own_cell
         if getattr(own_cell, "dtype", None) != self.dtype:

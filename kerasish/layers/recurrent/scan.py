@@ -12,6 +12,7 @@ from kerasish import torch_private, tree
 from kerasish.layers.recurrent.cells import Cell, Step
 from kerasish.layers.recurrent.stacked import StackedRNNCells, as_list, call_cell
 from kerasish.registry import is_builtin
+from kerasish.tensors import torch_dtype
 
 # An exported model has this many steps written out, and a loop for more.
 _FEW_STEPS = 8
@@ -37,7 +38,8 @@ def scan(
     if not (isinstance(cell, Cell) and _needs_no_call(cell)):
         with _holding_dropout_masks(cell):
             return _loop(functools.partial(call_cell, cell), steps, states, mask, request)
-    steps, states = steps.to(cell.torch_dtype), [state.to(cell.torch_dtype) for state in states]
+    dtype = torch_dtype(cell.compute_dtype)
+    steps, states = steps.to(dtype), [state.to(dtype) for state in states]
     input_masks, state_masks = cell.dropout_masks(steps[0], states[0], cell.training)
     if request.may_fuse and state_masks is None and cell.has_kernel():
         steps = steps if input_masks is None else steps * input_masks.squeeze(-2)
@@ -84,7 +86,9 @@ def _holding_dropout_masks(cell: nn.Module) -> Iterator[None]:
 def _loop(
     step: Step, steps: Tensor, states: list[Any], mask: Tensor | None, request: Request
 ) -> tuple[Tensor, list[Any]]:
-    if torch.compiler.is_exporting() and (isinstance(steps.shape[0], torch.SymInt) or len(steps) > _FEW_STEPS):
+    if torch.compiler.is_exporting() and (
+        isinstance(steps.shape[0], torch.SymInt) or len(steps) > _FEW_STEPS
+    ):
         return _loop_of_any_length(step, steps, states, mask, request)
     outputs: list[Tensor] = []
     for time, inputs in enumerate(steps.unbind()):

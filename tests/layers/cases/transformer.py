@@ -16,6 +16,7 @@ CASES = [
         [(4, 3, 6), (4, 5, 2), real_steps],
         lambda layer, x, context, mask: layer(x, context, context_mask=mask),
         label="cross",
+        is_random=True,
         unlike_keras=NOT_IN_KERAS,
     ),
     Case(lambda L: L.AddPositionEmbedding(7), [(4, 5, 3)], unlike_keras=NOT_IN_KERAS),
