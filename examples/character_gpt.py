@@ -2,7 +2,8 @@
 
     python examples/character_gpt.py shakespeare.txt
 
-The settings are those that nanoGPT gives for a CPU, with a validation loss of 1.88 on Tiny Shakespeare.
+The sizes and steps are those that nanoGPT gives for a CPU, for which it publishes a validation loss of 1.88 on
+Tiny Shakespeare. The peak learning rate is three times its own.
 """
 
 import argparse
@@ -31,7 +32,7 @@ def main(path, steps=2000, layers=4, heads=4, width=128, context=64, batch_size=
         len(alphabet), context, layers, heads, width, dropout=0, activation="gelu", use_bias=False
     )
     warmup = steps // 20
-    rate = optimizers.schedules.CosineDecay(0.0, steps - warmup, 0.1, warmup_target=1e-3, warmup_steps=warmup)
+    rate = optimizers.schedules.CosineDecay(0.0, steps - warmup, 0.1, warmup_target=3e-3, warmup_steps=warmup)
     optimizer = optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99, epsilon=1e-8, global_clipnorm=1.0)
     optimizer.exclude_from_weight_decay(var_names=["gamma"])
     model.compile(optimizer, losses.SparseCategoricalCrossentropy(from_logits=True))
