@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from typing import Any
 
 # Each with the values at which it does nothing.
@@ -43,13 +42,7 @@ def without_inert(owner: Any, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_plain_dtype(config: dict[str, Any]) -> dict[str, Any]:
-    """Replace a DTypePolicy by the name of the type in which it keeps weights."""
+    """Replace a DTypePolicy by its name."""
     if not isinstance(policy := config.get("dtype"), dict):
         return config
-    name = policy["config"].get("name", policy["class_name"])
-    if name in ("mixed_float16", "mixed_bfloat16"):
-        warnings.warn(
-            f"Layers that Keras ran under the policy {name!r} will compute in float32.", stacklevel=1
-        )
-        name = "float32"
-    return config | {"dtype": name}
+    return config | {"dtype": policy["config"].get("name", policy["class_name"])}

@@ -204,4 +204,5 @@ def write_once(path: PathLike, write: Callable[[], None]) -> None:
     except Exception as error:
         store.set(key, repr(error))
         raise
-    return store.set(key, "")
+    store.set(key, "")
+    return None

@@ -54,6 +54,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_maximum_ = torch._foreach_maximum_
+foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_rsqrt_ = torch._foreach_rsqrt_
@@ -129,6 +130,11 @@ def composite_of(op: Any) -> Any:
     composite, has_kernel = torch._C.DispatchKey.CompositeImplicitAutograd, op.has_kernel_for_dispatch_key
     is_composite = has_kernel(composite) and not has_kernel(torch._C.DispatchKey.CPU)
     return functools.partial(op._op_dk, composite) if is_composite else None
+
+
+def is_structured(op: Any) -> bool:
+    """Whether torch derives an operation and its `out` form from one kernel."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional)
 
 
 def backward_for_rows(output: Tensor, inputs: tuple[Tensor, ...], rows: Tensor) -> tuple[Tensor | None, ...]:

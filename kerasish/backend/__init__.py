@@ -11,7 +11,6 @@ from kerasish.config import (
     set_image_data_format,
 )
 from kerasish.layers.symbolic import is_symbolic as is_keras_tensor
-from kerasish.naming import reset_names as clear_session
 from kerasish.ops import (
     abs,
     all,
@@ -60,4 +59,5 @@ from kerasish.ops import (
 )
 from kerasish.ops import ravel as flatten
 from kerasish.ops import shape as int_shape
+from kerasish.session import clear_session
 from kerasish.tensors import dtype_name as standardize_dtype

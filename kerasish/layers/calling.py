@@ -45,6 +45,8 @@ class CallContext(threading.local):
 
     def __init__(self) -> None:
         self.depth = 0
+        # The 16-bit type of the mixed layer that is running.
+        self.narrow: torch.dtype | None = None
         # While shapes are probed: each buffer with the value to give back to it.
         self.probed_buffers: list[tuple[Tensor, Tensor]] | None = None
 
@@ -148,8 +150,10 @@ def is_written_out(value: Any) -> bool:
     return leaf is not value and isinstance(leaf, (numbers.Number, str, np.generic))
 
 
-def as_input(value: Any, placement: Tensor, floats: bool, integers: bool) -> Any:
-    """Make an array a tensor beside `placement`, and cast floats or integers to its type. Text stays."""
+def as_input(
+    value: Any, placement: Tensor, floats: bool, integers: bool, narrow: torch.dtype | None = None
+) -> Any:
+    """Make an array a tensor beside `placement`. Cast floats or integers to `narrow`, or else to its type."""
     if not isinstance(value, Tensor):
         if not hasattr(value, "__array__") or isinstance(value, np.generic):
             return value
@@ -160,7 +164,7 @@ def as_input(value: Any, placement: Tensor, floats: bool, integers: bool) -> Any
             value = value.astype(np.float64)
         value = to_tensor(value, placement.dtype if value.dtype.kind == "f" else None, placement.device)
     casts = floats if value.is_floating_point() else integers and not value.is_complex()
-    dtype = placement.dtype if casts and placement.is_floating_point() else value.dtype
+    dtype = (narrow or placement.dtype) if casts and placement.is_floating_point() else value.dtype
     device = placement.device if value.is_cpu else value.device
     if value.dtype is dtype and value.device == device:
         return value

@@ -115,7 +115,7 @@ class Embedding(Layer):
         return *input_shape, self.output_dim
 
     def compute_output_dtype(self, input_dtype: str) -> str:
-        return self.dtype
+        return self.compute_dtype
 
 
 def _is_one_matrix(weights: Any) -> bool:
@@ -131,6 +131,7 @@ class Masking(Elementwise):
     """
 
     makes_mask = True
+    may_mix = False
 
     def __init__(self, mask_value: Any = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -39,7 +39,7 @@ class _Wrapper(Layer):
         return super().compute_output_shape(input_shape) if self.output_shape is None else self.output_shape
 
     def compute_output_dtype(self, input_dtype: str) -> str:
-        return self.dtype
+        return self.compute_dtype
 
 
 @register("layers")

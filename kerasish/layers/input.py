@@ -16,6 +16,7 @@ class InputLayer(Layer):
     """The layer behind `Input`. Its `output` is the symbolic tensor."""
 
     not_in_config = (*Layer.not_in_config, "shape", "batch_size", "activity_regularizer", "trainable")
+    may_mix = False
 
     def __init__(
         self,

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import regularizers, tags, tree
-from kerasish.layers import calling, probing, symbolic
+from kerasish import fusion, regularizers, tags, tree
+from kerasish.layers import calling, precision, probing, symbolic
 from kerasish.layers.calling import Signature, context
 from kerasish.layers.weighted import WeightedModule, all_modules
+from kerasish.mixed_precision import Policy
 from kerasish.naming import suggestion
 from kerasish.registry import is_builtin
 from kerasish.tensors import DType, Shape, to_tensor
@@ -63,7 +64,7 @@ class Layer(WeightedModule):
         *,
         activity_regularizer: Any = None,
         trainable: bool = True,
-        dtype: DType | None = None,
+        dtype: Policy | DType | None = None,
         autocast: bool = True,
         name: str | None = None,
         input_shape: Shape | None = None,
@@ -135,7 +136,7 @@ class Layer(WeightedModule):
     def compute_output_dtype(self, input_dtype: str) -> str:
         """Return the output's type, for a layer that states its output's shape."""
         passes_through = self._is_builtin and not self.casts_integers and "float" not in input_dtype
-        return input_dtype if passes_through else self.dtype
+        return input_dtype if passes_through else self.compute_dtype
 
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
         """Return the output's mask: by default the input's, if `supports_masking` is set."""
@@ -180,6 +181,7 @@ class Layer(WeightedModule):
                 type(inputs) is Tensor
                 and self.built
                 and self._is_builtin
+                and self._narrow is None is context.narrow
                 and inputs.dtype is self._placement.dtype
                 and inputs.is_cpu is self._placement.is_cpu
                 and not (self._modules or self.makes_mask or self.activity_regularizer is not None)
@@ -217,10 +219,17 @@ class Layer(WeightedModule):
             return self._run_forward(args, kwargs, mask)
 
     def _as_input(self, value: Any) -> Any:
-        return calling.as_input(value, self._placement, self.autocast, self.autocast and self.casts_integers)
+        casts_integers, narrow = self.autocast and self.casts_integers, self._own_narrow()
+        return calling.as_input(value, self._placement, self.autocast, casts_integers, narrow)
 
     def _as_extra(self, value: Any) -> Any:
-        return calling.as_input(value, self._placement, self.autocast, False)
+        return calling.as_input(value, self._placement, self.autocast, False, self._own_narrow())
+
+    def _own_narrow(self) -> torch.dtype | None:
+        """The 16-bit type of the layer's inputs and outputs. None if a layer inside it needs them unrounded."""
+        narrow = self._narrow
+        is_alike = narrow and all(vars(m).get("_narrow", narrow) is narrow for m in all_modules(self))
+        return narrow if is_alike else None
 
     def _pass_masks(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[str, Any]) -> Tree:
         """Fill in `mask` and `<argument>_mask` where `call` takes them, and return the first input's mask."""
@@ -244,12 +253,15 @@ class Layer(WeightedModule):
             self._honour_foreign_flags()
         context.depth += 1
         try:
-            outputs = _call_module(self, *args, **kwargs)
+            if self._narrow is None is context.narrow:
+                outputs = _call_module(self, *args, **kwargs)
+            else:
+                outputs = self._call_mixed(args, kwargs)
         finally:
             context.depth -= 1
         if self.activity_regularizer is not None:
             for output in tree.flatten(outputs):
-                self.add_loss(self.activity_regularizer(output) / output.shape[0])
+                self.add_loss(self.activity_regularizer(precision.widened(output)) / output.shape[0])
         if mask is None and not self.makes_mask:
             return outputs
         if not self.supports_masking:
@@ -257,6 +269,14 @@ class Layer(WeightedModule):
                 self._warn_of_lost_mask()
             return outputs
         return calling.masked(outputs, self.compute_mask(args[0], mask))
+
+    def _call_mixed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with precision.computing_in(self._narrow, self.device):
+            outputs = _call_module(self, *args, **kwargs)
+        # Autocast leaves some results in float32. A user's code may mean that, and ours does not.
+        if self.leaves_inputs_alone and (narrow := self._own_narrow()):
+            return tree.map_structure(lambda output: precision.as_type(output, narrow), outputs)
+        return outputs
 
     def _warn_of_lost_mask(self) -> None:
         if context.probed_buffers is None and not torch.compiler.is_compiling():
@@ -286,6 +306,8 @@ class Layer(WeightedModule):
 
     def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Build for the real or symbolic arguments of a call."""
+        if not self._is_builtin:
+            fusion.refuse_recording("a user's layer is built")
         shapes = self._shape_arguments(self._build_signature, args, kwargs)
         if self._build_signature is None:
             self._finish_build(shapes)

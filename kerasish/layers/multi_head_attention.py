@@ -131,7 +131,7 @@ class MultiHeadAttention(BaseAttention):
     def _add_projection(self, attribute: str, name: str, inputs: Shape, outputs: Shape) -> None:
         # The last projection's activity is this layer's own.
         penalty = self.activity_regularizer if name in ("query", "key", "value") else None
-        projection = Projection(name=name, dtype=self.dtype, activity_regularizer=penalty)
+        projection = Projection(name=name, dtype=self.dtype_policy, activity_regularizer=penalty)
         setattr(self, attribute, projection)
         projection.add_weights(self, inputs, outputs)
 

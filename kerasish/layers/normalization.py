@@ -252,7 +252,9 @@ class GroupNormalization(_Affine):
         # The kernel's backward pass cannot do a bias without a weight.
         gamma = torch.ones_like(self.beta) if self.gamma is None and self.beta is not None else self.gamma
         groups = x.shape[1] if self.groups == -1 else self.groups
-        return torch.group_norm(x, groups, gamma, self.beta, self.epsilon).movedim(1, self.axis)
+        # Flat, since with one channel an image counts as channels-last anyway, and that backward pass can crash.
+        y = torch.group_norm(x.flatten(min(2, x.ndim - 1)), groups, gamma, self.beta, self.epsilon)
+        return y.view(x.shape).movedim(1, self.axis)
 
 
 @register("layers")
@@ -268,9 +270,8 @@ class RMSNormalization(_Normalization):
         self.scale = self.add_weight(self._fix_axes(input_shape, has_weights=True), "ones", name="scale")
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self._with_axes_last(
-            lambda x, sizes: torch.rms_norm(x, sizes, self.scale, self.epsilon), inputs
-        )
+        scale = self.scale.to(inputs.dtype)  # The fused kernel takes one type, also under a mixed policy.
+        return self._with_axes_last(lambda x, sizes: torch.rms_norm(x, sizes, scale, self.epsilon), inputs)
 
 
 @register("layers")

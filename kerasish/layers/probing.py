@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from kerasish import config, tags, tree
+from kerasish.layers import precision
 from kerasish.layers.calling import context, masks_of
 from kerasish.layers.spec import Spec
-from kerasish.layers.weighted import all_modules
+from kerasish.layers.weighted import WeightedModule, all_modules
 from kerasish.random import SeedGenerator
 from kerasish.tensors import dtype_name
 from kerasish.tree import Tree
@@ -50,7 +51,11 @@ def run_on_zeros(
     args, kwargs = tree.map_structure(
         lambda leaf: leaf.zeros(batch, length, device) if isinstance(leaf, Spec) else leaf, (args, kwargs)
     )
-    return operation(*args, **kwargs)
+    types = {getattr(leaf, "dtype", None) for leaf in tree.flatten(args)} & {torch.float16, torch.bfloat16}
+    if not types or isinstance(operation, WeightedModule):
+        return operation(*args, **kwargs)
+    with precision.computing_in(types.pop(), device):  # As the mixed model around it will run it.
+        return operation(*args, **kwargs)
 
 
 def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree, mask: Tree = None) -> Tree:

@@ -28,7 +28,7 @@ class TimeDistributed(Layer):
         if not isinstance(layer, nn.Module):
             raise TypeError(f"TimeDistributed takes a layer or a torch module, but got {layer!r}.")
         if isinstance(layer, Layer):  # It casts its inputs itself.
-            kwargs.setdefault("dtype", layer.dtype)
+            kwargs.setdefault("dtype", layer.dtype_policy)
             kwargs.setdefault("autocast", False)
         super().__init__(**kwargs)
         self.layer: Any = layer

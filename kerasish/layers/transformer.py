@@ -82,7 +82,7 @@ class TransformerBlock(Layer):
         seeds = [None if self.seed is None else self.seed + offset for offset in range(3)]
 
         def part(kind: Callable[..., Any], name: str, shapes: list[Shape], *args: Any, **kwargs: Any) -> Any:
-            layer = kind(*args, name=f"{self.name}_{name}", dtype=self.dtype, **kwargs)
+            layer = kind(*args, name=f"{self.name}_{name}", dtype=self.dtype_policy, **kwargs)
             layer.build(*shapes)
             return layer
 

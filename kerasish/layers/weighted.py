@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kerasish import config, constraints, fusion, initializers, regularizers, tree
 from kerasish.layers import allocation, foreign
+from kerasish.mixed_precision import MIXED, Policy, as_policy
 from kerasish.naming import unique_name
 from kerasish.registry import Configurable, is_builtin
 from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
@@ -22,8 +23,11 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 class WeightedModule(Configurable, nn.Module):
     """A torch module with Keras's view of weights. It starts in eval mode."""
 
+    # False for a layer that handles raw data, which 16 bits would round: a mixed policy leaves it in float32.
+    may_mix = True
+
     def __init__(
-        self, *, trainable: bool = True, dtype: DType | None = None, name: str | None = None
+        self, *, trainable: bool = True, dtype: Policy | DType | None = None, name: str | None = None
     ) -> None:
         super().__init__()
         if name is not None and (not isinstance(name, str) or "/" in name):
@@ -31,7 +35,11 @@ class WeightedModule(Configurable, nn.Module):
         vars(self).update(training=False, name=name or unique_name(type(self).__name__))
         self._trainable = bool(trainable)
         # An empty tensor that `.to()` moves with the weights, so that weights made later follow.
-        self._placement = torch.empty(0, dtype=torch_dtype(dtype), device=config.default_device())
+        policy = as_policy(dtype)
+        self._placement = torch.empty(
+            0, dtype=torch_dtype(policy.variable_dtype), device=config.default_device()
+        )
+        self._narrow = policy.narrow if self.may_mix else None
         self._moved = False
         self._unnamed: set[str] = set()
         self._from_containers: set[str] = set()
@@ -40,14 +48,31 @@ class WeightedModule(Configurable, nn.Module):
 
     @property
     def dtype(self) -> str:
-        """The name of the type that the layer stores and computes in."""
+        """The name of the type that the layer keeps its weights in."""
         return dtype_name(self._placement.dtype)
 
-    compute_dtype = variable_dtype = dtype
+    variable_dtype = dtype
+
+    @property
+    def compute_dtype(self) -> str:
+        """The name of the type that the layer computes in: `dtype`, unless its policy is a mixed one."""
+        return dtype_name(self._narrow or self._placement.dtype)
+
+    @property
+    def dtype_policy(self) -> Policy:
+        """Both types, as the `dtype` argument or the global policy chose them."""
+        return Policy(next((name for name in MIXED if MIXED[name] is self._narrow), self._placement.dtype))
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments that make an equal layer."""
+        settings = super().get_config()
+        return (
+            settings | {"dtype": self.dtype_policy.name} if self._narrow and "dtype" in settings else settings
+        )
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        """The same type as a `torch.dtype`."""
+        """The weights' type as a `torch.dtype`."""
         return self._placement.dtype
 
     @property
@@ -206,6 +231,8 @@ class WeightedModule(Configurable, nn.Module):
         for key, variable in state.items():
             self._buffers[key] = variable.holding(getattr(self, key))
         self._placement, self._moved = fn(self._placement), True
+        if self._placement.dtype is not torch.float32:
+            self._narrow = None
         return self
 
     def __setattr__(self, key: str, value: Any) -> None:

@@ -115,6 +115,9 @@ class Model(Persistence):
                 values[index] = declared.with_dtype_of(tensor, values[index], self._placement.dtype)
         return values
 
+    def _own_narrow(self) -> None:
+        """A model rounds nothing itself: its layers do."""
+
     def _as_input(self, value: Any) -> Any:
         value = super()._as_input(value)
         # Bytes are pixels, on which a subclass's arithmetic would wrap around. Wider integers may be ids.

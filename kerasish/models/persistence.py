@@ -85,6 +85,8 @@ class Persistence(Loops):
                     config.pop("layers", None)
                 return config
             own = {"name": self.name, "trainable": self.trainable}
+            if self._narrow is not None:
+                own["dtype"] = self.dtype_policy.name
             if self.activity_regularizer is not None:
                 own["activity_regularizer"] = self.activity_regularizer
             if is_builtin(type(self).get_config):

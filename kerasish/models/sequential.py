@@ -130,7 +130,7 @@ class Sequential(Model):
     def _structure_config(self, given: dict[str, Any]) -> dict[str, Any] | None:
         if given.pop("layers", None) is None and not self._passes_arguments_on():
             return None
-        config = {"dtype": self.dtype, "layers": registry.serialize(self.layers)}
+        config = {"dtype": self.dtype_policy.name, "layers": registry.serialize(self.layers)}
         if self._stages and self._checks_shapes:
             config["layers"].insert(0, graph_config.input_record(self._stages[0].node.operation, self))
         elif self._stages:

@@ -9,6 +9,7 @@ from kerasish import registry
 from kerasish.optimizers import schedules
 from kerasish.optimizers.adam import Adam, Adamax, AdamW, Nadam
 from kerasish.optimizers.adaptive import Adadelta, Adagrad, RMSprop
+from kerasish.optimizers.loss_scale import LossScaleOptimizer
 from kerasish.optimizers.minimize import minimize
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.second_order import LevenbergMarquardt, Newton

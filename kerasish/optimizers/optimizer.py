@@ -38,7 +38,7 @@ PLANS_KEPT = 8
 _ADVICE = {
     "lr": "Write `learning_rate`.",
     "decay": "For that decay, pass `learning_rate=schedules.InverseTimeDecay(rate, 1, decay)`.",
-    "loss_scale_factor": "Loss scaling is not supported.",
+    "loss_scale_factor": "Wrap the optimizer in `LossScaleOptimizer`.",
 }
 
 
@@ -131,6 +131,10 @@ class Optimizer(OptimizerState):
         if name == "lr" and registry.is_builtin(self):  # It would be stored and have no effect.
             raise AttributeError(f"{type(self).__name__} has no `lr`. {_ADVICE['lr']}")
         super().__setattr__(name, value)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """Return the loss to differentiate. Only a `LossScaleOptimizer` changes it."""
+        return loss
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> Variable:
         """Make one step from (gradient, weight) pairs, and return `iterations`."""

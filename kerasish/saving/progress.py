@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import arguments, random, registry
-from kerasish.optimizers import Optimizer
+from kerasish.optimizers import LossScaleOptimizer, Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
 from kerasish.saving import values
 from kerasish.saving.containers import Contents
@@ -25,6 +25,8 @@ def _adapted(part: Any) -> Any:
 
 
 def _kind(part: Any) -> str:
+    if isinstance(part, LossScaleOptimizer):
+        return f"LossScaleOptimizer({_kind(part.inner_optimizer)})"
     held = part.optimizer if isinstance(part, TorchOptimizer) else part
     return f"{'' if isinstance(held, Optimizer) else 'torch.'}{type(held).__name__}"
 
@@ -53,6 +55,9 @@ def capture_optimizers(layout: Layout, contents: Contents) -> None:
             listed = [w for w in _listed_weights(layout, path, optimizer) if optimizer.built and w in places]
             if optimizer.built or registry.is_builtin(optimizer):
                 put_group(contents.arrays, path, optimizer.state_in_keras_order(listed))
+            if isinstance(optimizer, LossScaleOptimizer):  # Keras looks for the slots in both places.
+                slots = optimizer.inner_optimizer.state_in_keras_order(listed)
+                put_group(contents.arrays, join(path, "inner_optimizer"), slots)
         state = part.state_dict() if listed is None else optimizer.exact_state(weights)
         described[path] = {
             "class": _kind(part),

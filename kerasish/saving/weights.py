@@ -163,7 +163,7 @@ class Assignment:
 
     def _is_optimizer(self, path: str, arrays: list[np.ndarray]) -> bool:
         if self.contents.extra is not None:
-            return path in self.contents.extra.get("optimizers", ())
+            return path.removesuffix("/inner_optimizer") in self.contents.extra.get("optimizers", ())
         begins_with_count = arrays[0].ndim == 0 and arrays[0].dtype.kind == "i"
         return begins_with_count and path not in self.layout.layers
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kerasish import arguments, losses, metrics, tags, tree
 from kerasish.data import Block
+from kerasish.layers.precision import widened
 from kerasish.losses import Loss
 from kerasish.metrics import Mean, Metric
 from kerasish.training.naming import in_order_of
@@ -234,7 +235,7 @@ class CompiledMetrics(Metric):
         if not self.is_matched:
             self.match(y_true, y_pred)
         assert self._objective.outputs is not None
-        targets, predictions = self._objective.targets(y_true), tree.flatten(y_pred)
+        targets, predictions = self._objective.targets(y_true), list(map(widened, tree.flatten(y_pred)))
         weights = self._objective.outputs.each_or_shared(sample_weight, "sample weights")
         for position, metric, is_weighted in self._entries.values():
             whole = targets[position], predictions[position], weights[position] if is_weighted else None

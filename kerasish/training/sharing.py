@@ -255,8 +255,8 @@ class _GradientBuffer:
 
     def averaged(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         missing = [place for place, gradient in enumerate(gradients) if gradient is None]
-        pairs = [pair for pair in zip(self._views, gradients, strict=True) if pair[1] is not None]
-        foreach_copy_(*zip(*pairs, strict=True))
+        pairs = [(view, g) for view, g in zip(self._views, gradients, strict=True) if g is not None]
+        foreach_copy_([view for view, _ in pairs], [gradient for _, gradient in pairs])
         self._unreached.zero_()
         for place in missing:
             self._views[place].zero_()

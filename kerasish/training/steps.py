@@ -65,6 +65,7 @@ class Steps(Layer):
         run_eagerly: bool = False,
         steps_per_execution: int = 1,
         jit_compile: bool | str = "auto",
+        auto_scale_loss: bool = True,
     ) -> None:
         """Choose how to train. This is Keras's `compile`; `torch.compile(model)` works too.
 
@@ -78,6 +79,7 @@ class Steps(Layer):
             steps_per_execution: Call the batch hooks of callbacks once in so many steps.
             jit_compile: By default a recorded step runs as generated code. False keeps torch's kernels. True
                 records your own layers and losses too, whose Python then runs only once.
+            auto_scale_loss: Wrap the optimizer in a `LossScaleOptimizer` if any layer is "mixed_float16".
         """
         given = {
             "loss": loss,
@@ -96,9 +98,12 @@ class Steps(Layer):
             CompiledMetrics(metrics, weighted_metrics, objective, self.output_names) if has_metrics else None
         )
         self.optimizer = None if optimizer is None else optimizers.get(optimizer)
+        given |= {} if auto_scale_loss else {"auto_scale_loss": False}
         vars(self)["loss"] = loss  # Not through `setattr`: a torch loss must not become a child.
         self._refresh_all()
         modules = all_modules(self)
+        if auto_scale_loss and any(vars(module).get("_narrow") is torch.float16 for module in modules):
+            self.optimizer = _with_loss_scale(self.optimizer)
         flags = {module: bool(getattr(module, "trainable", True)) for module in modules}
         self._compiled = Compiled(given, objective, compiled_metrics, flags)
         for inner in modules[1:]:
@@ -154,13 +159,15 @@ class Steps(Layer):
     @contextlib.contextmanager
     def being_recorded(self, training: bool) -> Iterator[None]:
         """Set the mode for a recording, and refuse one that changes what it reads."""
-        before = self.assumptions().key
+        before = self.assumptions()
         try:
             with self.in_mode(training):
                 yield
         finally:
             self.clear_losses()
-        if self.assumptions().key != before:
+            if has_changed := self.assumptions().key != before.key:
+                before.restore_containers()
+        if has_changed:
             raise replay.Unrecordable("the model changed something that it reads")
 
     def weights_to_train(self) -> list[Tensor]:
@@ -269,9 +276,10 @@ class Steps(Layer):
     ) -> tuple[list[Tensor | None], Measurement, Tree]:
         with torch.enable_grad():
             measurement, y_pred = self._measure(x, y, sample_weight)
+            loss = self._required_optimizer().scale_loss(measurement.total)
         gradients: Any = ()
-        if measurement.total.requires_grad:
-            gradients = torch.autograd.grad(measurement.total, weights, allow_unused=True)
+        if loss.requires_grad:
+            gradients = torch.autograd.grad(loss, weights, allow_unused=True)
         if all(gradient is None for gradient in gradients):
             raise ValueError(
                 f"The loss of model '{self.name}' does not depend on any trainable weight. Look for a step "
@@ -368,6 +376,12 @@ class Steps(Layer):
             yield
         finally:
             _set_trainable(now)
+
+
+def _with_loss_scale(optimizer: Optimizer | None) -> Optimizer | None:
+    if optimizer is None or optimizer.needs_closure or isinstance(optimizer, optimizers.LossScaleOptimizer):
+        return optimizer
+    return optimizers.LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
 
 
 def _set_trainable(flags: dict[Any, bool]) -> None:

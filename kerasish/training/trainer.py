@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kerasish.data import Block
 from kerasish.layers.probing import leaving_no_trace
+from kerasish.optimizers import LossScaleOptimizer
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.checks import Divergence, FiniteGuard
 from kerasish.training.objective import block_of
@@ -91,7 +92,8 @@ class Trainer:
             native = kind == self._usual and self._model.may_generate_code()
             record = functools.partial(self._record, block, weights, native)
             compiled = self._model._required_compiled()
-            variant = kind, native, compiled.share and compiled.share.key
+            scaler = isinstance(optimizer := self._model.optimizer, LossScaleOptimizer) and optimizer
+            variant = kind, native, compiled.share and compiled.share.key, scaler
             step = compiled.steps.get(assumptions, variant, record)
             if step is None:
                 return None, None

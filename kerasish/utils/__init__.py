@@ -11,7 +11,6 @@ from kerasish.data import (
 )
 from kerasish.data import PyDataset as Sequence
 from kerasish.data.pictures import array_to_img, img_to_array, load_img, save_img
-from kerasish.naming import reset_names as clear_session
 from kerasish.random import set_random_seed
 from kerasish.registry import (
     custom_object_scope,
@@ -21,6 +20,7 @@ from kerasish.registry import (
 )
 from kerasish.registry import custom_object_scope as CustomObjectScope
 from kerasish.saving import deserialize_keras_object, serialize_keras_object
+from kerasish.session import clear_session
 from kerasish.utils.download import get_file
 from kerasish.utils.numerical import normalize, to_categorical
 from kerasish.utils.plotting import plot_model

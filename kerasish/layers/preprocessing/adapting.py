@@ -19,6 +19,8 @@ from kerasish.layers.layer import Layer
 class Adaptable(Layer):
     """A layer that is useless until it has state. A model refuses to run it so; a direct call warns."""
 
+    may_mix = False
+
     _lacks: ClassVar[str]
 
     def _has_state(self) -> bool:

@@ -218,6 +218,7 @@ class CategoryEncoding(Layer):
     [[2.0, 0.0, 1.0]]
     """
 
+    may_mix = False
     input_dtype = "int64"
 
     def __init__(self, num_tokens: int | None = None, output_mode: str = "multi_hot", **kwargs: Any) -> None:

@@ -17,6 +17,7 @@ _MOST_COLOURS = 4
 class ImageLayer(Layer):
     """Takes a batch of images or a single one. `transform` sees a batch in torch's order of axes."""
 
+    may_mix = False
     casts_integers = True
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:

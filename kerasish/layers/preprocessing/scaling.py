@@ -47,6 +47,8 @@ class Rescaling(Elementwise):
     [-1.0, 0.0, 1.0]
     """
 
+    may_mix = False
+
     _scale: Tensor
     _offset: Tensor
 

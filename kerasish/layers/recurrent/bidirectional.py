@@ -43,7 +43,7 @@ class Bidirectional(Layer):
         for given in (layer, layer if backward_layer is None else backward_layer):
             if not isinstance(given, RNN):
                 raise TypeError(f"Bidirectional takes a recurrent layer such as LSTM, but got {given!r}.")
-        kwargs.setdefault("dtype", layer.dtype)
+        kwargs.setdefault("dtype", layer.dtype_policy)
         super().__init__(weights=weights, **kwargs)
         self.declared_shape = self.declared_shape or layer.declared_shape
         self.merge_mode = arguments.one_of("merge_mode", merge_mode, _MERGES)

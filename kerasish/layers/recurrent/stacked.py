@@ -76,7 +76,7 @@ class StackedRNNCells(Layer):
             raise ValueError("StackedRNNCells needs at least one cell.")
         for cell in cells:
             require_cell(cell)
-        kwargs.setdefault("dtype", getattr(cells[0], "dtype", None))
+        kwargs.setdefault("dtype", getattr(cells[0], "dtype_policy", None))
         super().__init__(**kwargs)
         self._length = len(cells)
         for position, cell in enumerate(cells):
