@@ -1,0 +1,134 @@
+"""Finding files, rewriting them, and saying what was done."""
+
+import ast
+import difflib
+import itertools
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import libcst as cst
+from libcst.metadata import PositionProvider
+
+from kerasish.files import atomic_write
+from kerasish.migrate import imports
+from kerasish.migrate.context import Context, Note
+from kerasish.migrate.documents import Notebook, Script
+from kerasish.migrate.rewriter import Rewriter
+from kerasish.migrate.survey import Survey, names_read
+
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages", "dist-packages")
+
+
+def _tree(modules: dict[int, cst.Module]) -> ast.Module:
+    return ast.Module([line for module in modules.values() for line in ast.parse(module.code).body], [])
+
+
+def migrated(documents: Sequence[Script], era: str | None = None) -> Iterator[tuple[bytes, list[Note]]]:
+    """Yield the new contents of each file of a project, and the notes on it."""
+    with warnings.catch_warnings(action="ignore"):  # Old programs are full of invalid escapes.
+        surveys = [Survey(_tree(document.modules)) for document in documents]
+        is_keras_project = any(survey.uses_keras for survey in surveys)
+        for document, survey in zip(documents, surveys, strict=True):
+            context = Context(survey, [other for other in surveys if other is not survey], era or survey.era)
+            is_concerned = survey.uses_keras or survey.uses_kerasish or is_keras_project
+            try:
+                data = (
+                    document.holding(_rewritten(context, document.modules)) if is_concerned else document.data
+                )
+            except (RecursionError, cst.CSTValidationError, SyntaxError) as error:
+                data, context.notes = (
+                    document.data,
+                    {Note(*context.place, f"Could not be rewritten: {error}", True)},
+                )
+            yield data, sorted({*document.notes, *context.notes})
+
+
+def _rewritten(context: Context, originals: dict[int, cst.Module]) -> dict[int, cst.Module]:
+    modules, positions = {}, {}
+    for cell, module in originals.items():
+        positions[cell] = cst.MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
+        modules[cell] = module.visit(Rewriter(context, cell, positions[cell]))
+    if places := [*context.needed_at, *context.imported_at.values()]:
+        read, (cell, line) = names_read(_tree(modules)), min(places)
+        earlier = sum(positions[cell][statement].end.line < line for statement in originals[cell].body)
+        modules[cell] = imports.with_room(modules[cell], earlier)
+        if context.survey.uses_keras:
+            translator = imports.Imports(context, read)
+            modules = {number: module.visit(translator) for number, module in modules.items()}
+        modules[cell] = imports.with_additions(context, modules[cell])
+    _tree(modules)  # What does not parse is never written.
+    return modules
+
+
+def _files(paths: Sequence[Path]) -> Iterator[Path]:
+    """Each named file, and the scripts and notebooks in each folder, outside environments and links."""
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        for folder, folders, files in os.walk(path):
+            folders[:] = sorted(
+                name
+                for name in folders
+                if not (
+                    name.startswith(".")
+                    or name in _SKIPPED_FOLDERS
+                    or Path(folder, name, "pyvenv.cfg").exists()
+                )
+            )
+            found = (Path(folder, name) for name in sorted(files) if name.endswith((".py", ".ipynb")))
+            yield from (file for file in found if file.is_file() and not file.is_symlink())
+
+
+def _replace(path: Path, old: bytes, new: bytes) -> None:
+    if not os.access(path, os.W_OK):
+        raise PermissionError("it is read-only")
+    endings = itertools.chain([".orig"], (f".orig.{number}" for number in itertools.count(2)))
+    backup = next(name for ending in endings if not os.path.lexists(name := f"{path}{ending}"))
+    with atomic_write(backup) as temporary:
+        shutil.copymode(path, temporary)
+        temporary.write_bytes(old)
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(new)
+
+
+def _show_diff(path: Path, old: bytes, new: bytes) -> None:
+    name = os.fsencode(path)
+    lines = difflib.diff_bytes(difflib.unified_diff, old.splitlines(True), new.splitlines(True), name, name)
+    for line in lines:
+        sys.stdout.buffer.write(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
+    sys.stdout.buffer.flush()
+
+
+def run(paths: Sequence[Path], only_show: bool, era: str | None) -> int:
+    """Migrate files and folders. Return 1 if something is left to do by hand, and otherwise 0."""
+    report = sys.stderr if only_show else sys.stdout  # A diff can be piped to `patch`.
+    documents: dict[Path, Script] = {}
+    changed = left = 0
+    for path in {file.resolve(): file for file in _files(paths)}.values():
+        try:
+            documents[path] = (Notebook if path.suffix == ".ipynb" else Script)(path.read_bytes())
+        except OSError as error:
+            print(f"{path}: cannot be read: {error}", file=report)
+            left += 1
+    for (path, document), (data, notes) in zip(
+        documents.items(), migrated([*documents.values()], era), strict=True
+    ):
+        try:
+            if data != document.data:
+                (_show_diff if only_show else _replace)(path, document.data, data)
+                print(f"{path}: {'would be ' if only_show else ''}rewritten", file=report)
+                changed += 1
+        except OSError as error:
+            print(f"{path}: cannot be written: {error}", file=report)
+            left += 1
+        for note in notes:
+            place = f"{path}:{f'cell {note.cell}:' if note.cell else ''}{note.line}"
+            print(f"{place}: {'by hand' if note.left else 'note'}: {note.text}", file=report)
+            left += note.left
+    verb = "to rewrite" if only_show else "rewritten"
+    print(f"{changed} of {len(documents)} files {verb}, {left} things left to do by hand.", file=report)
+    return int(left > 0)

@@ -1,0 +1,388 @@
+"""What has to be known about a whole program before any line of it is rewritten."""
+
+import ast
+import builtins
+import collections
+import functools
+import re
+from collections.abc import Iterator
+from typing import TypeVar
+
+from kerasish.migrate import names, table
+
+Node = TypeVar("Node", bound=ast.AST)
+_METRIC_KEY = re.compile(
+    rf"(\w+_)??({'|'.join([*table.METRIC_SPELLINGS, *table.METRIC_SPELLINGS.values()])})"
+)
+_MODEL_MAKERS = r"(models\.|saving\.)?(Model|Sequential|load_model|model_from_json|clone_model)"
+
+
+def names_read(tree: ast.AST) -> set[str]:
+    """Return every name whose value is used."""
+    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store)}
+
+
+def names_bound(tree: ast.AST) -> collections.Counter[str]:
+    """Count how often each name is bound by anything but an import."""
+    bound: collections.Counter[str] = collections.Counter()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(name, ast.Store()) | ast.arg(name) | ast.FunctionDef(name) | ast.ClassDef(name):
+                bound[name] += 1
+    return bound
+
+
+def imports_in(tree: ast.AST) -> Iterator[tuple[str, str]]:
+    """Yield each name that an import binds, with the path that it stands for."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                root = alias.name.partition(".")[0]
+                yield (alias.asname, alias.name) if alias.asname else (root, root)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield alias.asname or alias.name, f"{'.' * node.level}{node.module}.{alias.name}"
+
+
+def metric_in(key: object) -> str | None:
+    """Return the metric that a key such as "val_acc" or "out_mae" ends in, if it had two spellings."""
+    match = _METRIC_KEY.fullmatch(key) if isinstance(key, str) else None
+    return match[2] if match and not re.search("(binary|categorical|root)_", match[0]) else None
+
+
+class Survey:
+    """A program's names and habits. It does not follow the order in which statements run."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
+        self._nodes = list(ast.walk(tree))
+        self.read, self.bound = names_read(tree), names_bound(tree)
+        self.strings = {node.value for node in self.all(ast.Constant) if isinstance(node.value, str)}
+        self.attributes = {node.attr for node in self.all(ast.Attribute)}
+        self.functions = {node.name: node for node in self.all(ast.FunctionDef)}
+        self.values: dict[str, list[ast.expr]] = collections.defaultdict(list)
+        for node in self.all(ast.Assign):
+            for target in node.targets:
+                self.values[ast.unparse(target)].append(node.value)
+        imported = list(imports_in(tree))
+        self.imported = {name for name, _ in imported}
+        self.stars = [path.removesuffix(".*") for name, path in imported if name == "*"]
+        ours = [(name, path) for name, path in imported if names.today(path) is not None]
+        self.uses_keras = any(names.is_under(names.rerooted(path), "keras") for _, path in ours) or (
+            "keras" in self.attributes and any(names.is_under(path, "tensorflow") for _, path in ours)
+        )
+        self.uses_kerasish = any(names.is_under(path, "kerasish") for _, path in ours)
+        # What each name stands for. A doubtful one also has another meaning somewhere in the program.
+        self.paths = {name: path for name, path in ours if name != "*"}
+        self.doubtful = {*self.bound, *(name for name, path in imported if names.today(path) is None)}
+        self.starred = self.from_stars(self.read)
+        self.paths |= {name: path for name, path in self.starred.items() if name not in self.functions}
+        for name, values in list(self.values.items()):
+            meanings = set(map(self.old_path, values))
+            is_alias = self.bound[name] == len(values) and name not in self.paths and len(meanings) == 1
+            if is_alias and (path := meanings.pop()):
+                self.paths[name] = path
+                self.doubtful.discard(name)
+
+    def all(self, kind: type[Node]) -> list[Node]:
+        """Return every node of one kind."""
+        return [node for node in self._nodes if isinstance(node, kind)]
+
+    def from_stars(self, wanted: set[str]) -> dict[str, str]:
+        """Return the paths of those names that a star import from Keras provides."""
+        stars = [star for star in self.stars if names.is_under(names.rerooted(star), "keras")]
+        found = {}
+        for name in sorted(wanted - self.imported - set(dir(builtins))) if stars else ():
+            is_free = name not in self.bound and len(stars) == len(self.stars)
+            for star in stars:
+                path, home = f"{star}.{name}", names.today(star)
+                new = names.today(path) or ""
+                if (
+                    new in table.HELPERS
+                    or (callable(names.find(new)) and (is_free or new.rpartition(".")[0] == home))
+                    or name not in self.bound
+                    and isinstance(names.find(new), type(ast))
+                    and home == "datasets"
+                ):
+                    found[name] = path
+            if name not in found and name not in self.bound and name in table.LEAKED_BY_STAR:
+                found[name] = table.LEAKED_BY_STAR[name]
+        return found
+
+    def resolve(self, dotted: str) -> str | None:
+        """Return the full old path of a dotted name that leads into Keras, TensorFlow or kerasish."""
+        root, dot, rest = dotted.partition(".")
+        path = self.paths[root] + dot + rest if root in self.paths else None
+        return path if path and names.today(path) is not None else None
+
+    def old_path(self, node: ast.AST) -> str | None:
+        """The same for a node."""
+        is_dotted = isinstance(node, (ast.Name, ast.Attribute)) and re.fullmatch(r"[\w.]+", ast.unparse(node))
+        return self.resolve(ast.unparse(node)) if is_dotted else None
+
+    def callee(self, node: ast.AST) -> str:
+        """Return today's path of what a call calls, or ""."""
+        path = self.old_path(node.func) if isinstance(node, ast.Call) else None
+        return (path and names.today(path)) or ""
+
+    def method_calls(self, *methods: str) -> Iterator[tuple[ast.expr, ast.Call]]:
+        """Yield the receiver and the call, for each call of one of these methods."""
+        for call in self.all(ast.Call):
+            if isinstance(call.func, ast.Attribute) and call.func.attr in methods:
+                yield call.func.value, call
+
+    def keyword_values(self, *keywords: str) -> Iterator[ast.AST]:
+        """Yield every node inside the values of these keywords."""
+        return (part for n in self.all(ast.keyword) if n.arg in keywords for part in ast.walk(n.value))
+
+    @functools.cached_property
+    def used(self) -> set[str]:
+        """Today's path of everything that the program calls."""
+        return set(map(self.callee, self.all(ast.Call)))
+
+    @functools.cached_property
+    def era(self) -> str:
+        """Whose defaults the program seems to expect: one of `table.ERAS`."""
+        keywords = {node.arg for node in self.all(ast.keyword)}
+        if (
+            any(names.is_under(path, "ops", "random", "saving", "config") for path in self.used)
+            or any(text.endswith((".keras", ".weights.h5")) for text in self.strings)
+        ) and "lr" not in keywords:
+            return "3"
+        through_tensorflow = [*self.paths.values(), *self.stars, *map(self.old_path, self.all(ast.Attribute))]
+        is_later = "utils.set_random_seed" in self.used or any(
+            keyword.arg == "learning_rate"
+            for call in self.all(ast.Call)
+            if names.is_under(self.callee(call), "optimizers")
+            for keyword in call.keywords
+        )
+        is_tf = any(re.match(r"tensorflow\..*keras|tf_keras", path or "") for path in through_tensorflow)
+        return "tf" if is_tf or is_later else "2"
+
+    @functools.cached_property
+    def models(self) -> set[str]:
+        """The source of each expression that holds a Keras model, and never anything else that is made here."""
+        makers = {
+            name
+            for name, function in self.functions.items()
+            if any(re.fullmatch(_MODEL_MAKERS, self.callee(node)) for node in ast.walk(function))
+        }
+        made = {
+            target: {
+                bool(re.fullmatch(_MODEL_MAKERS, self.callee(value))) or ast.unparse(value.func) in makers
+                for value in values
+                if isinstance(value, ast.Call)
+            }
+            for target, values in self.values.items()
+        }
+        used_as_one = {
+            ast.unparse(receiver)
+            for receiver, call in self.method_calls(
+                "compile", "load_weights", "train_on_batch", "fit_generator"
+            )
+            if ast.unparse(receiver) not in self.imported
+        }
+        mixed = {target for target, kinds in made.items() if len(kinds) > 1}
+        return (used_as_one | {target for target, kinds in made.items() if kinds == {True}}) - mixed
+
+    @functools.cached_property
+    def outputs(self) -> set[str]:
+        """The variables that only ever hold what a call of a model returned."""
+        return {
+            name
+            for name, values in self.values.items()
+            if self.bound[name] == len(values)
+            and all(
+                isinstance(value, ast.Call) and ast.unparse(value.func) in self.models for value in values
+            )
+        }
+
+    def endings(self, node: ast.expr, depth: int = 0) -> set[str]:
+        """Return the texts that a file name may end in. "" stands for one that only a run would tell."""
+        match node:
+            case ast.Constant(str(text)):
+                return {text}
+            case ast.BinOp(part, ast.Mod()) | ast.Call(ast.Attribute(part, "format")):
+                return self.endings(part, depth)
+            case ast.BinOp(right=part) | ast.JoinedStr([*_, part]):
+                return self.endings(part, depth)
+            case ast.Call(function, [*_, part]) if re.search(r"(join|Path|str)$", ast.unparse(function)):
+                return self.endings(part, depth)
+        values = self.values.get(ast.unparse(node), []) if depth < 5 else []
+        return {text for value in values for text in self.endings(value, depth + 1)} or {""}
+
+    @functools.cached_property
+    def model_files(self) -> set[str]:
+        """The source of each name under which a model is saved or loaded."""
+        verbs = r"\b(save|(save|load)_(weights|model)|ModelCheckpoint)$"
+        calls = [call for call in self.all(ast.Call) if re.search(verbs, ast.unparse(call.func))]
+        paths = [*(arg for call in calls for arg in call.args[:1]), *self.keyword_values("filepath")]
+        return {
+            ast.unparse(path)
+            for path in paths
+            if isinstance(path, ast.expr)
+            and not any(text.endswith((".npy", ".png")) for text in self.endings(path))
+        }
+
+    def is_number(self, node: ast.expr, depth: int = 0) -> bool:
+        """Whether an expression is surely one number."""
+        match node:
+            case ast.Constant(int()) | ast.Call(ast.Name("len")):
+                return True
+            case ast.Subscript(ast.Attribute(attr="shape"), index):
+                return not isinstance(index, ast.Slice)
+            case ast.BinOp(left, _, right):
+                return self.is_number(left, depth) and self.is_number(right, depth)
+        name = ast.unparse(node)
+        values = self.values.get(name, []) if depth < 5 else []
+        return 0 < len(values) == self.bound[name] and all(
+            self.is_number(value, depth + 1) for value in values
+        )
+
+    def may_be_tuple(self, source: str) -> bool:
+        """Whether an expression, or anything that is assigned to it, is written as a tuple or a list."""
+        values = [ast.parse(source, mode="eval").body, *self.values.get(source, [])]
+        return any(isinstance(value, (ast.Tuple, ast.List)) for value in values)
+
+    def is_log(self, node: ast.expr) -> bool:
+        """Whether an expression holds a History's values, or a callback's logs."""
+        sources = [node, *self.values.get(ast.unparse(node), [])]
+        return any(re.search(r"\w\.history\b|[\])]\.history\b|^logs$", ast.unparse(one)) for one in sources)
+
+    @functools.cached_property
+    def metrics_given(self) -> set[str]:
+        """The strings that name metrics for `compile`."""
+        listed = (
+            value for name, values in self.values.items() if "metric" in name.lower() for value in values
+        )
+        nodes = [
+            *self.keyword_values("metrics", "weighted_metrics"),
+            *(n for v in listed for n in ast.walk(v)),
+        ]
+        return {
+            node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        }
+
+    @functools.cached_property
+    def metrics_read(self) -> set[str]:
+        """The spellings under which the program looks for metrics in a history or in logs."""
+        keys = list(self.keyword_values("monitor"))
+        keys += [node.slice for node in self.all(ast.Subscript) if self.is_log(node.value)]
+        keys += [arg for log, call in self.method_calls("get") if self.is_log(log) for arg in call.args[:1]]
+        sure = {key.value for key in keys if isinstance(key, ast.Constant)}
+        sure |= {field for text in self.strings if "{epoch" in text for field in re.findall(r"{(\w+)", text)}
+        own = {key.value for node in self.all(ast.Dict) for key in node.keys if isinstance(key, ast.Constant)}
+        likely = {text for text in (self.strings | self.attributes) - own if text.startswith("val_")}
+        return set(filter(None, map(metric_in, sure))) or set(filter(None, map(metric_in, likely)))
+
+    @functools.cached_property
+    def sessions(self) -> set[str] | None:
+        """The variables that hold a TensorFlow session or its settings, or None if it runs anything."""
+        held = {
+            name
+            for name, values in self.values.items()
+            if all(self.callee(v) in table.SESSIONS for v in values)
+        }
+        outside = [
+            statement
+            for statement in self.all(ast.stmt)
+            if not hasattr(statement, "body") and not self.is_set_up(statement, held)
+        ]
+        return None if any(held & names_read(statement) for statement in outside) else held
+
+    def is_set_up(self, statement: ast.stmt, sessions: set[str] | None) -> bool:
+        """Whether a statement only sets TensorFlow or Keras up, or checks its version."""
+        match statement:
+            case ast.Assert(test):
+                paths = map(self.old_path, ast.walk(test))
+                return any(
+                    re.match(r"(tensorflow|keras)\b.*(__version__|VERSION)", path or "") for path in paths
+                )
+            case ast.Expr(ast.Call(ast.Attribute(ast.Call() as inner))):
+                return self.callee(inner) in table.SET_UP
+            case ast.Expr(call):
+                return self.callee(call) in table.SET_UP
+            case ast.Assign([ast.Attribute(attr="input_spec")], value):
+                return "InputSpec" in ast.unparse(value)
+            case ast.Assign([target]):
+                return ast.unparse(target).partition(".")[0] in (sessions or ())
+        return False
+
+    @functools.cached_property
+    def overrides(self) -> set[str]:
+        """The names of the methods of classes that derive from one of Keras's."""
+        classes = [node for node in self.all(ast.ClassDef) if any(map(self.old_path, node.bases))]
+        return {
+            member.name for node in classes for member in node.body if isinstance(member, ast.FunctionDef)
+        }
+
+    @functools.cached_property
+    def initializers(self) -> set[str]:
+        """The names that are passed as a layer's initializer."""
+        given = [
+            n.value for n in self.all(ast.keyword) if re.fullmatch(table.INITIALIZER_KEYWORDS, n.arg or "")
+        ]
+        return {node.id for node in given if isinstance(node, ast.Name)}
+
+    @functools.cached_property
+    def layers(self) -> set[str]:
+        """The variables that hold a layer."""
+        loops = [node for node in self._nodes if isinstance(node, (ast.For, ast.comprehension))]
+        looped = {
+            name for loop in loops if ".layers" in ast.unparse(loop.iter) for name in names_bound(loop.target)
+        }
+        return looped | {name for name, values in self.values.items() if all(map(self.makes_layer, values))}
+
+    def makes_layer(self, node: ast.expr) -> bool:
+        """Whether an expression makes a layer, or takes one from a model."""
+        is_taken = re.search(r"(\.layers\[[^]]*\]|\.get_layer\(.*\))$", ast.unparse(node))
+        return bool(is_taken or re.match(r"layers\.(?!Input$)[A-Z]", self.callee(node)))
+
+    @functools.cached_property
+    def read_alone(self) -> set[str]:
+        """The names that are used other than in front of a dot."""
+        owners = {node.value for node in self.all(ast.Attribute)}
+        return {node.id for node in self.all(ast.Name) if node not in owners}
+
+    @functools.cached_property
+    def taken_from_others(self) -> set[str]:
+        """The names that the program uses without binding them, as after `from other_file import *`."""
+        has_own_star = any(names.today(star) is None for star in self.stars)
+        return self.read - set(self.bound) - self.imported - set(self.starred) if has_own_star else set()
+
+    @functools.cached_property
+    def tensor_functions(self) -> dict[str, set[str]]:
+        """The functions that compute with tensors, each with the symbolic outputs that it reads from outside."""
+        passed = [*self.keyword_values("loss", "metrics")]
+        passed += [
+            node for _, call in self.method_calls("compile") for arg in call.args for node in ast.walk(arg)
+        ]
+        passed += [
+            arg for call in self.all(ast.Call) if self.callee(call) == "layers.Lambda" for arg in call.args
+        ]
+        wanted = {node.id for node in passed if isinstance(node, ast.Name)}
+        layers = [
+            node
+            for node in self.all(ast.ClassDef)
+            if any(
+                re.fullmatch(r"(layers\.)?Layer", names.today(self.old_path(b) or "") or "")
+                for b in node.bases
+            )
+        ]
+        methods = {member for node in layers for member in node.body}
+        symbolic = {
+            name
+            for name, values in self.values.items()
+            if all(isinstance(v, ast.Call) and names.is_under(self.callee(v.func), "layers") for v in values)
+        }
+        found: dict[str, set[str]] = collections.defaultdict(set)
+        for function in self.all(ast.FunctionDef):
+            is_named = (
+                function.name in wanted or function.name == "call" or "y_pred" in names_bound(function.args)
+            )
+            if is_named or function in methods:
+                is_pure = not any(names.is_under(self.callee(n), "layers") for n in ast.walk(function))
+                outer = names_read(function) - set(names_bound(function))
+                outer |= {ast.unparse(node) for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+                found[function.name] |= symbolic & outer if is_pure else set()
+        return dict(found)
