@@ -79,7 +79,7 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
                     or Path(folder, name, "pyvenv.cfg").exists()
                 )
             )
-            found = (Path(folder, name) for name in sorted(files) if name.endswith((".py", ".ipynb")))
+            found = (Path(folder, name) for name in sorted(files) if name.lower().endswith((".py", ".ipynb")))
             yield from (file for file in found if file.is_file() and not file.is_symlink())
 
 
@@ -110,7 +110,7 @@ def run(paths: Sequence[Path], only_show: bool, era: str | None) -> int:
     changed = left = 0
     for path in {file.resolve(): file for file in _files(paths)}.values():
         try:
-            documents[path] = (Notebook if path.suffix == ".ipynb" else Script)(path.read_bytes())
+            documents[path] = (Notebook if path.suffix.lower() == ".ipynb" else Script)(path.read_bytes())
         except OSError as error:
             print(f"{path}: cannot be read: {error}", file=report)
             left += 1

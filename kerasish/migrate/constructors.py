@@ -43,7 +43,7 @@ def translate(context: Context, call: Call, old: str, new: str) -> cst.BaseExpre
     translate_keywords(context, call, new)
     if isinstance(order := value_of(call.get("data_format")), str) and order in table.DIM_ORDERINGS:
         call.set("data_format", syntax.build(repr(table.DIM_ORDERINGS[order])))
-    if family == "layers":
+    if family == "layers" or new == "Input":
         _layer(context, call, name, old)
     elif family == "optimizers" and name[0].isupper():
         _optimizer(context, call, name)

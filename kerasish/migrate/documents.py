@@ -74,7 +74,7 @@ class Notebook(Script):
         except (ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
             self.modules, self.notes = (
                 {},
-                [Note(0, 1, f"Not a notebook, so it was left alone: {error!r}.", True)],
+                [Note(0, 1, f"Not a notebook, so it was left alone: {type(error).__name__}: {error}.", True)],
             )
 
     def _read(self, sources: Sequence[tuple[str, str | list[str]]]) -> None:

@@ -143,7 +143,7 @@ def _batch_size(context: Context, generator: cst.BaseExpression) -> cst.BaseExpr
         size = Call(generator).get("batch_size", 2 if is_flow else None)
         return size or (cst.Integer("32") if ".flow" in syntax.code(generator.func) else None)
     values = context.survey.values.get(syntax.code(generator), [])
-    is_flow = values and all(".flow" in ast.unparse(value) for value in values)
+    is_flow = bool(values) and all(".flow" in ast.unparse(value) for value in values)
     return context.build("{0}.batch_size", generator) if is_flow else None
 
 

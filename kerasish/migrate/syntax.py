@@ -143,7 +143,7 @@ class Call:
         """Return the call as it now stands."""
         if self.args == list(self._node.args):
             return self._node.with_changes(func=self.function)
-        args = []
+        args: list[cst.Arg] = []
         for arg, gap in zip(self.args, self._gaps[1:], strict=True):
             if len(args) < len(self.args) - 1 or self._ends_in_comma:
                 comma = arg.comma if isinstance(arg.comma, cst.Comma) else cst.Comma()

@@ -205,7 +205,7 @@ GONE_ATTRIBUTES = {
 # The keys of KEYWORDS and DROPPED are patterns for today's path, or for ".method".
 _RECURRENT = r"layers\.(SimpleRNN|LSTM|GRU|ConvLSTM\dD)(Cell)?"
 _LOOPS = r"\.(fit|evaluate|predict)"
-KEYWORDS = {
+KEYWORDS: dict[str, dict[str, str]] = {
     r"layers\..*": {
         "init": "kernel_initializer",
         "W_regularizer": "kernel_regularizer",
@@ -278,7 +278,7 @@ DROPPED = {
 
 # Keywords that are dropped too: the values at which they did nothing, and what is lost otherwise.
 _OFF = (0, False, None)
-LOST = {
+LOST: dict[str, dict[str, tuple[tuple[object, ...], str]]] = {
     r"callbacks\.TensorBoard": {
         "write_images": (_OFF, "weights are not logged as images"),
         "write_grads": (_OFF, "gradients are not logged"),
