@@ -42,7 +42,10 @@ def bind(call: Call) -> Binding:
 def _candidates(call: Call) -> Iterator[Binding]:
     name = call.op.__name__.partition(".")[0]
     functions = [getattr(space, name) for space in torch_private.BINDING_SPACES if hasattr(space, name)]
-    if not call.changes and all(isinstance(result, Operand) for result in tree.flatten(call.results)):
+    # Any other `out` form is code of its own: batch norm's misreads some layouts, and a loss's moves its result.
+    is_one_kernel = torch.Tag.pointwise in call.op.tags or torch_private.is_structured(call.op)
+    results = tree.flatten(call.results)
+    if is_one_kernel and not call.changes and all(isinstance(result, Operand) for result in results):
         yield from (Binding(function, keyword) for keyword in ("out", "grad_input") for function in functions)
     yield from map(Binding, functions)
 

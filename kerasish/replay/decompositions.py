@@ -227,7 +227,7 @@ def _embedding_backward(
 
 def _cells(x: Tensor, size: Sequence[int], stride: Sequence[int], *rest: Any) -> Tensor | None:
     """View images as (batch, channels, row, cell's row, column, cell's column) for small windows side by side."""
-    padding, dilation, ceil_mode = [*rest, *[(0,), (1,), False][len(rest) :]]
+    padding, dilation, ceil_mode = rest + ((0,), (1,), False)[len(rest) :]
     is_plain = (
         not any(padding) and set(dilation) == {1} and not ceil_mode and list(stride or size) == list(size)
     )

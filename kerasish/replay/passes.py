@@ -58,8 +58,9 @@ def with_addends(calls: list[Call], survivors: set[Memory]) -> list[Call]:
     products: dict[Operand, Call] = {}
     replaced: dict[Call, Call | None] = {}
     for index, call in enumerate(calls):
-        if call.name == "mm" and readers[call.results.memory] == 1 and call.results.memory not in survivors:
-            if all(last_write.get(operand.memory, 0) <= index for operand in call.uses):
+        if call.name == "mm" and not call.kwargs and readers[call.results.memory] == 1:
+            is_movable = all(op.numel and last_write.get(op.memory, 0) <= index for op in call.uses)
+            if is_movable and call.results.memory not in survivors:
                 products[call.results] = call
         elif call.name == "add" and not call.kwargs and len(call.args) == len(call.uses) == 2:
             for term, addend in (call.args[::-1], call.args):
@@ -74,19 +75,21 @@ def with_addends(calls: list[Call], survivors: set[Memory]) -> list[Call]:
 
 
 def without_copies(
-    calls: list[Call], fixed: set[Memory], writes_anywhere: Callable[[Call], bool]
+    calls: list[Call], fixed: set[Memory], inputs: set[Memory], takes_any_strides: Callable[[Call], bool]
 ) -> list[Call]:
     """Make a tensor that is copied into a piece of another, as `cat` does, in that piece from the start."""
     operands: dict[Memory, set[Operand]] = collections.defaultdict(set)
     writers: dict[Memory, list[int]] = collections.defaultdict(list)
+    users: dict[Memory, list[Call]] = collections.defaultdict(list)
     for index, call in enumerate(calls):
         for operand in (*call.uses, *call.writes):
             operands[operand.memory].add(operand)
+            users[operand.memory].append(call)
         for out in call.writes:
             writers[out.memory].append(index)
     assembled = {
         memory for memory in writers if _is_assembled(memory, [calls[index] for index in writers[memory]])
-    }
+    } - inputs
     moved: dict[Operand, Operand] = {}
     dropped = set()
     for index, call in reversed(list(enumerate(calls))):
@@ -102,8 +105,10 @@ def without_copies(
             or made_by[-1] >= index
         ):
             continue
+        if source.numel * source.dtype.itemsize != source.memory.size or not source.numel:
+            continue
         places = {operand: _relocated(operand, source, target) for operand in operands[source.memory]}
-        if None not in places.values() and all(writes_anywhere(calls[writer]) for writer in made_by):
+        if None not in places.values() and all(map(takes_any_strides, users[source.memory])):
             moved |= {operand: place for operand, place in places.items() if place is not None}
             dropped.add(call)
     return [
@@ -136,7 +141,7 @@ def _relocated(view: Operand, source: Operand, target: Operand) -> Operand | Non
             axes[-1] = axes[-1][0], axes[-1][1] * size, axes[-1][2]
         else:
             axes.append((old, size, new))
-    if not axes or source.numel * source.dtype.itemsize != source.memory.size:
+    if not axes:
         return None
     reached = [view.offset // old % size for old, size, _ in axes]
     offset, strides = (

@@ -54,13 +54,13 @@ class Program:
             if self._takes_addresses:
                 names = [f"bases[{1 + index}]" for index in range(len(slices))]
                 calls = _reading_in_place(copies_in, calls, survivors) + copies_out
-                _write(writer, calls, survivors | set(passed), native)
+                _write(writer, calls, survivors | set(passed), set(), native)
             else:
                 writer.lines += [
                     f"{writer.expression(op)}.copy_({name})"
                     for op, name in zip(recording.inputs, names, strict=False)
                 ]
-                _write(writer, calls, survivors | inputs, native)
+                _write(writer, calls, survivors | inputs, inputs, native)
                 writer.lines += [
                     f"{name}.copy_({writer.expression(op)})"
                     for op, name in zip(kept, names[len(copies_in) :], strict=True)
@@ -123,12 +123,16 @@ def _reading_in_place(copies: list[Call], calls: list[Call], survivors: set[Memo
     ]
 
 
-def _write(writer: Writer, calls: list[Call], survivors: set[Memory], native: bool) -> None:
+def _write(
+    writer: Writer, calls: list[Call], survivors: set[Memory], inputs: set[Memory], native: bool
+) -> None:
     if not native:
         return writer.write(list(calls), survivors, {})
     from kerasish.replay.native import machine  # Loading LLVM takes a moment, and CUDA never needs it.
 
-    calls = passes.without_copies(passes.with_addends(calls, survivors), survivors, schedule.is_native)
+    calls = passes.without_copies(
+        passes.with_addends(calls, survivors), survivors, inputs, schedule.is_native
+    )
     items = schedule.schedule(calls, survivors)
     return writer.write(
         items, survivors, machine.compile_all(item.recipe for item in items if isinstance(item, Kernel))

@@ -28,8 +28,11 @@ _ESCAPES = {
     "apply_",
     "map_",
     "register_hook",
+    "__float__",
+    "__index__",
 }
-_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+# These read the numbers out of tensors that they are given in a list, as `torch.tensor([a, b])` does.
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 MOST_CALLS = 40_000
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
@@ -53,6 +56,9 @@ def record(
 
     With `decompose`, composite float32 kernels are written down as the simple ones that they are made of.
     """
+    if torch.is_inference_mode_enabled():  # In that mode, tensors do not count their changes.
+        with torch.inference_mode(False), torch.no_grad():
+            return record(function, inputs, decompose, largest_tensor)
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
     recorder = _Recorder(DECOMPOSITIONS if decompose else {}, largest_tensor)
     operands = [recorder.fresh(tensor) for tensor in inputs]
@@ -71,15 +77,23 @@ class _NoEscape(torch.overrides.TorchFunctionMode):
     """Refuses the ways to a tensor's values that pass no kernel."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        # `torch.tensor([a, b])` reads the numbers out of tensors.
-        is_unpacked = name in _CONSTRUCTORS and any(
-            isinstance(arg, (list, tuple)) and any(isinstance(leaf, Tensor) for leaf in tree.flatten(arg))
-            for arg in args
-        )
-        if name in _ESCAPES or is_unpacked:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        read = _read_directly(name, [*args, *kwargs.values()])
+        if name in _ESCAPES or any(isinstance(leaf, Tensor) for leaf in tree.flatten(read)):
             raise Unrecordable(f"{name} reads the values in a tensor")
-        return function(*args, **(kwargs or {}))
+        if torch_private.inside_func_transform():
+            raise Unrecordable("torch.func wraps its tensors")
+        return function(*args, **kwargs)
+
+
+def _read_directly(name: str, arguments: Sequence[Any]) -> tree.Tree:
+    if name == "tensor_split":
+        return arguments[1:]
+    if name in ("__getitem__", "__setitem__"):
+        arguments = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+    elif name not in _CONSTRUCTORS:
+        return None
+    return [argument for argument in arguments if isinstance(argument, (list, tuple))]
 
 
 class _Recorder(torch_private.DispatchMode):
@@ -121,6 +135,8 @@ class _Recorder(torch_private.DispatchMode):
         name = op.__name__.partition(".")[0]
         if name == "lift_fresh":  # A literal, which the function may go on to change.
             op, name = aten.clone.default, "clone"
+        elif name == "_efficientzerotensor":  # Zeros without any memory.
+            op, name = aten.zeros.default, "zeros"
         if composite := torch_private.composite_of(op):  # Autograd spells these out, but is off in here.
             with self:
                 return composite(*args, **kwargs)
@@ -129,7 +145,7 @@ class _Recorder(torch_private.DispatchMode):
         if op.is_view:
             self.operands(args[0])  # A view of something unknown is external too.
             return op(*args, **kwargs)
-        if (result := self._decomposed(name, args, kwargs)) is not NotImplemented:
+        if (result := self._decomposed(op, name, args, kwargs)) is not NotImplemented:
             return result
         changed = _changed_tensors(op, name, args, kwargs)
         call = Call(op, self.operands(args), self.operands(kwargs), None, tuple(self.operands(changed)))
@@ -141,6 +157,8 @@ class _Recorder(torch_private.DispatchMode):
         result = op(*args, **kwargs)
         if not all(_is_plain(leaf) for leaf in tree.flatten(result) if isinstance(leaf, Tensor)):
             raise Unrecordable(f"{op} makes a sparse or complex tensor")
+        if tuple(self.operands(changed)) != call.changes:
+            raise Unrecordable(f"{op} resizes a tensor")
         is_new = tree.map_structure(self._is_new, result)
         call.results = tree.map_structure(lambda leaf, new: self.fresh(leaf) if new else None, result, is_new)
         if (call.writes or result is None) and name not in _ALLOCATIONS:
@@ -151,7 +169,7 @@ class _Recorder(torch_private.DispatchMode):
             raise TooLarge
         return result
 
-    def _decomposed(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _decomposed(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name not in self._decompositions or name in self._being_decomposed or "out" in kwargs:
             return NotImplemented
         first = tree.flatten(args)[0]
@@ -160,9 +178,22 @@ class _Recorder(torch_private.DispatchMode):
         self._being_decomposed.append(name)
         try:
             with self:
-                return self._decompositions[name](*args, **kwargs)
+                results = self._decompositions[name](*args, **kwargs)
         finally:
             self._being_decomposed.pop()
+        if results is NotImplemented or "backward" in name:
+            return results
+        # The caller may rely on the kernel's own checks, and on its layout for views and for random draws.
+        expected = op(*args, **kwargs)
+        with self:
+            return tree.map_structure(_laid_out_as, results, expected)
+
+
+def _laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
+    axes = zip(model.shape, tensor.stride(), model.stride(), strict=True)
+    if tensor.dtype is model.dtype and all(size == 1 or own == other for size, own, other in axes):
+        return tensor
+    return tensor.new_empty_strided(model.shape, model.stride(), dtype=model.dtype).copy_(tensor)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -200,10 +231,11 @@ def _obstacle(op: Any, name: str, args: Any) -> str | None:
 
 def _lowered(call: Call, name: str) -> Call:
     """Restate an operation that can only allocate its result as the one that it is made of."""
-    result = call.results
+    if (result := call.results) is None:
+        return call
     if name in _FILLS or name in _FILLS_WITH_LAST_ARGUMENT:
         return Call(aten.fill_.Scalar, (result, _FILLS.get(name, call.args[-1])), changes=(result,))
-    if name in _COPIES and result is not None:
+    if name in _COPIES:
         return Call.copy(result, call.args[0])
     if name == "relu":
         return Call(aten.clamp_min.default, (call.args[0], 0), results=result)

@@ -20,7 +20,8 @@ class PoolBeforeRelu(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.max_pool2d and args and (scores := self._before_relu(args[0])) is not None:
-            return torch.relu(function(scores, *args[1:], **(kwargs or {})))
+            # A copy, since the caller may change it and the ReLU's backward pass reads it.
+            return torch.relu(function(scores, *args[1:], **(kwargs or {}))).clone()
         result = function(*args, **(kwargs or {}))
         if function is torch.relu and args:
             self._last_relu = args[0], result, torch_private.version(args[0])
@@ -40,4 +41,5 @@ class PoolBeforeRelu(torch.overrides.TorchFunctionMode):
             moved.stride(),
             moved.storage_offset(),
         )
-        return scores.movedim(-1, 1) if is_moved and x.requires_grad == result.requires_grad else None
+        is_tracked_alike = x.requires_grad == result.requires_grad == scores.requires_grad
+        return scores.movedim(-1, 1) if is_moved and is_tracked_alike else None

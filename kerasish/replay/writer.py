@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kerasish import tree
+from kerasish.fusion import Unrecordable
 from kerasish.replay import passes
 from kerasish.replay.binding import bind
 from kerasish.replay.native.kernel import Kernel
@@ -51,6 +52,8 @@ class Writer:
     def _storage(self, memory: Memory) -> torch.UntypedStorage:
         if memory.storage is not None:
             return memory.storage
+        if memory in self._base_of:
+            raise Unrecordable("a kernel of torch's needs a tensor of which only the address is known")
         if memory not in self._buffers:
             # The buffer that was used last is the likeliest to be in the cache.
             spare = self._spare[memory.device, memory.size]
@@ -59,8 +62,11 @@ class Writer:
 
     def _allocate(self, memory: Memory) -> torch.UntypedStorage:
         self.allocated += memory.size
-        self.namespace["buffers"].append(torch.empty(memory.size, dtype=torch.uint8, device=memory.device))
-        return self.namespace["buffers"][-1].untyped_storage()
+        buffer = torch.empty(memory.size, dtype=torch.uint8, device=memory.device)
+        if buffer.is_cpu:
+            buffer.numpy()  # From now on torch refuses to move it, which generated code would not notice.
+        self.namespace["buffers"].append(buffer)
+        return buffer.untyped_storage()
 
     def _real(self, value: tree.Tree) -> tree.Tree:
         return tree.map_structure(

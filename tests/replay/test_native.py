@@ -196,7 +196,9 @@ def test_decompositions(name):
 
 
 def test_a_label_out_of_range_is_no_loss_of_zero():
-    assert native(F.cross_entropy, torch.randn(2, 3), torch.tensor([0, 3]), only_native=False).isnan()
+    scores, labels = torch.randn(2, 3), torch.tensor([0, 2])
+    recording = replay.record(lambda *xs: ([], F.cross_entropy(*xs)), [scores, labels], decompose=True)
+    assert replay.Program(recording, native=True).run([scores, labels + 1], 1, len).isnan()
 
 
 def test_the_number_of_threads_changes_nothing():

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from kerasish.replay.native.ir import Vector
 
 _LN2_HIGH = 355 / 512  # Short enough that its multiples are exact.
@@ -155,8 +157,8 @@ CHOICES: dict[str, Callable[..., Any]] = {
     "gt": operator.gt,
     "ge": operator.ge,
     "logical_not": lambda x: x.equals(0),
-    "logical_and": lambda x, y: x.to("i1") & y.to("i1"),
-    "logical_or": lambda x, y: x.to("i1") | y.to("i1"),
+    "logical_and": lambda x, y: x.to("i1") & x.kernel.as_dtype(y, torch.bool),
+    "logical_or": lambda x, y: x.to("i1") | x.kernel.as_dtype(y, torch.bool),
 }
 # What the bitwise operations mean for booleans.
 ON_BOOLEANS = {"bitwise_not": "logical_not", "bitwise_and": "logical_and", "bitwise_or": "logical_or"}

@@ -67,7 +67,8 @@ class Loop:
         step = Step(name, tuple(args), tuple(call.kwargs.items()), out).with_operands(
             lambda op: op.expanded(out.shape)
         )
-        if any(isinstance(arg, Operand) and arg != out and may_overlap(arg, out) for arg in step.args):
+        others = [arg for arg in step.args if isinstance(arg, Operand) and arg != out]
+        if call.changes and any(may_overlap(arg, out) for arg in others):
             return None
         return cls._ordered(step, out, None)
 
@@ -190,10 +191,19 @@ def _is_elementwise(name: str, args: Sequence[Any], keywords: dict[str, Any], ou
         takes_floats = any(
             isinstance(arg, float) or getattr(arg, "dtype", None) is torch.float32 for arg in args
         )
-        return not takes_floats or out.dtype in (torch.float32, torch.bool)
+        return out.dtype in (torch.float32, torch.bool) if takes_floats else not _may_wrap(args)
     return (
         name in ARITHMETIC and out.dtype is torch.float32 and (name != "pow" or args[1] in elementwise.POWERS)
     )
+
+
+def _may_wrap(args: Sequence[Any]) -> bool:
+    """Whether torch could cut a single integer down to the narrower type of a tensor that it meets."""
+    tensors = [arg for arg in args if isinstance(arg, Operand) and arg.dtype is not torch.bool]
+    if len({op.dtype for op in tensors}) > 1 and not all(op.shape for op in tensors):
+        return True
+    limits = [torch.iinfo(op.dtype) for op in tensors]
+    return any(type(arg) is int and not kind.min <= arg <= kind.max for arg in args for kind in limits)
 
 
 def _common_split(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:

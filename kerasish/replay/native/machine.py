@@ -1,9 +1,10 @@
 """Compile kernels for this CPU, and run lists of them with one call from Python."""
 
+import collections
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -138,18 +139,27 @@ def compile_all(recipes: Iterable[Recipe]) -> dict[Recipe, Compiled]:
         return {recipe: _compiled[cpu, recipe] for recipe in wanted}
 
 
+def _machine() -> Any:
+    cpu, target = host(), llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu.name, cpu.features, jit=True)
+
+
 def _engine(source: str) -> Any:
-    cpu, context = host(), llvm.create_context()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu.name, cpu.features, jit=True
-    )
-    module = llvm.parse_assembly(source, context)
-    module.verify()
-    # The loops are written as they should run, so all that is left is to keep variables in registers.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    engine = llvm.create_mcjit_compiler(module, machine)
+    """Return the loaded code. It is compiled apart, since an engine would hold on to a megabyte of compiler."""
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+        _machine() as machine,
+    ):
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # The loops are written as they should run, so all that is left is to keep variables in registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        code = machine.emit_object(module)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 
@@ -194,12 +204,7 @@ class Job:
         is_threaded = shared >= max(WORK_TO_WAKE_THREADS, 0.6 * sum(launch.work for launch in launches))
         arguments = _array([number for launch in launches for number in launch.arguments])
         rows, address = [], ctypes.addressof(arguments)
-        running: list[Launch] = []
-        for launch in launches:
-            # The first thread does all that is not shared, so such kernels need not wait for one another.
-            rivals = [other for other in running if launch.is_shared or other.is_shared]
-            waits = any(launch.written & other.touched or launch.touched & other.written for other in rivals)
-            running = [*(running if is_threaded and not waits else []), launch]
+        for launch, waits in zip(launches, _barriers(launches), strict=True):
             rows += [launch.code.address, address, launch.code.shares if launch.is_shared else 1, waits]
             address += 8 * len(launch.arguments)
         table = _array(rows)
@@ -209,6 +214,23 @@ class Job:
 
     def __call__(self) -> None:
         self._run()
+
+
+def _barriers(launches: Sequence[Launch]) -> Iterator[bool]:
+    """Yield whether each kernel has to wait for those before it."""
+    # What the shared kernels and the others have touched and written since the last wait.
+    touched: dict[bool, set[int]] = collections.defaultdict(set)
+    written: dict[bool, set[int]] = collections.defaultdict(set)
+    for launch in launches:
+        # The first thread does all that is not shared, so such kernels need not wait for one another.
+        rivals = (True, False) if launch.is_shared else (True,)
+        waits = any(launch.written & touched[kind] or launch.touched & written[kind] for kind in rivals)
+        if waits:
+            touched.clear()
+            written.clear()
+        touched[launch.is_shared] |= launch.touched
+        written[launch.is_shared] |= launch.written
+        yield waits
 
 
 def _array(numbers: Sequence[int]) -> Any:

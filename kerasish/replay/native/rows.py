@@ -1,6 +1,7 @@
 """Add rows into a table by their numbers, which is an embedding's gradient."""
 
 import dataclasses
+import math
 
 import torch
 
@@ -39,9 +40,12 @@ class _RowSum:
         with f.loop(0, self.count) as index:
             number = f.value(f"load {kind}, ptr {f.at(numbers, kind, [(index, self.strides[1])])}")
             number = number if kind == "i64" else f.value(f"sext {kind} {number} to i64")
-            # The forward pass has refused a number out of range. Even so, nothing is written outside the table.
+            # torch would raise for a number out of range, so it must not pass as a row that adds nothing.
             is_inside = f.value(f"icmp ult i64 {number}, {self.table_rows}")
-            with f.loop(0, f.value(f"zext i1 {is_inside} to i64")):
+            turns = f.value(f"zext i1 {is_inside} to i64")
+            with f.loop(turns, 1):
+                f.store(f.constant(math.nan, "float"), table, FLOAT, 1, 1)
+            with f.loop(0, turns):
                 for column, count in f.tiles(self.width, f.lanes):
                     target = f.at(table, "float", [(number, self.strides[0]), (column, 1)])
                     source = f.at(rows, "float", [(index, self.strides[2]), (column, 1)])
