@@ -1,6 +1,8 @@
 """Everything that a recording of a model takes for granted, as a value that can be compared."""
 
+import argparse
 import collections
+import dataclasses
 import functools
 import inspect
 import operator
@@ -13,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import config, torch_private
+from kerasish import config, torch_private, tree
+from kerasish.layers.layer import Layer
+from kerasish.layers.symbolic import is_symbolic
 from kerasish.layers.weighted import WeightedModule, all_modules
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
@@ -22,7 +26,7 @@ from kerasish.training import purity
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, range})
 _BOOKKEEPING = frozenset({dict, collections.OrderedDict, set, list})
-# The methods of a user's object that a step may call.
+# The members of an object that a step may hand to user code, or call without naming them in it.
 _ENTRIES = (
     "forward",
     "call",
@@ -30,7 +34,9 @@ _ENTRIES = (
     "compute_mask",
     "compute_loss",
     "get_initial_state",
-    "convolution_op",
+    "losses",
+    "arguments",
+    *("__getitem__", "__iter__", "__len__", "__bool__", "__contains__"),
 )
 _INTERCEPTORS = ("__getattr__", "__getattribute__", "train")
 _LARGEST_CONTAINER = 1000
@@ -59,21 +65,29 @@ class Assumptions:
         self.has_hooks = survey.has_hooks or torch_private.has_global_hooks()
         # The objects are kept, so that no others can take their ids.
         self._objects, self._globals = survey.objects, _global_settings()
-        self.key: Hashable = frozenset(
-            [(self._globals, *survey.facts, *map(id, survey.objects))]
-        )  # Hashed only once.
+        self.key: Hashable = frozenset([(self._globals, *survey.facts)])  # Hashed only once.
+        self._containers = [(item, item.copy()) for item in survey.containers]
 
         modules = [owner for owner in survey.owners.values() if isinstance(owner, nn.Module)]
         self._tensors = [tensor for tensor in survey.objects if isinstance(tensor, Tensor)]
-        tables = [*map(vars, survey.owners.values()), *map(vars, self._tensors)]
-        self._tables = [
-            table.values() for table in (*tables, *(t for m in modules for t in torch_private.tables_of(m)))
-        ]
+        tables = [*map(vars, survey.owners.values()), *map(vars, self._tensors), *survey.containers]
+        tables += [table for module in modules for table in torch_private.tables_of(module)]
+        self._tables = [table.values() if isinstance(table, dict) else table for table in tables]
         self._values, self._tensor_facts = list(chain.from_iterable(self._tables)), self._describe_tensors()
         self._is_complete = not self.has_user_code and all(map(is_builtin, modules))
 
     def _describe_tensors(self) -> list[Any]:
-        return [(t.data_ptr(), t.requires_grad, torch_private.has_gradient_hooks(t)) for t in self._tensors]
+        return [
+            (t.data_ptr(), t.shape, t.stride(), t.requires_grad, torch_private.has_gradient_hooks(t))
+            for t in self._tensors
+        ]
+
+    def restore_containers(self) -> None:
+        """Undo what user code has done since to the lists and dicts within its reach."""
+        for container, contents in self._containers:
+            if list(map(id, _members(container))) != list(map(id, _members(contents))):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(contents)
 
     def still_hold(self) -> bool:
         """A quick look, which says True only if nothing that built-in parts read has been touched."""
@@ -87,25 +101,33 @@ class Assumptions:
 
 
 def _global_settings() -> tuple[Any, ...]:
-    return config.epsilon(), config.floatx(), torch_private.has_global_hooks()
+    ours = config.epsilon(), config.floatx(), config.image_data_format()
+    return *ours, torch.get_default_dtype(), torch_private.has_global_hooks()
 
 
 class _Survey:
     def __init__(self) -> None:
         self.facts: list[Any] = []
         self.objects: list[Any] = []
+        self.containers: list[Any] = []
         self.has_user_code = self.has_hooks = False
         # The objects whose attributes user code could read, by id, and the functions that a step calls.
         self.owners: dict[int, Any] = {}
         self._callables: list[Any] = []
         self._names, self._seen = set(_ENTRIES), set[int]()
-        self._is_barred = self._changes_containers = self._reaches_containers = False
+        self._is_barred = False
+
+    def _keep(self, value: Any) -> None:
+        self.objects.append(value)
+        self.facts.append(id(value))
 
     def add_modules(self, root: nn.Module) -> None:
         for module in all_modules(root):
             self.has_hooks |= torch_private.has_call_hooks(module)
             self.has_user_code |= getattr(type(module), "computes_with_user_code", _is_users)(module)
             self._add_attributes(module)
+            for constant in _constants_in_graph(module):
+                self.add_setting(constant)
             for weight in (*module._parameters.values(), *module._buffers.values()):
                 if weight is not None:
                     self._add_tensor(weight)
@@ -115,39 +137,39 @@ class _Survey:
         if tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
             self._is_barred = self.has_user_code = True
             return
-        self.objects.append(tensor)
-        self.facts += (
-            tensor.data_ptr(),
-            tensor.shape,
-            tensor.requires_grad,
-        )
+        self._keep(tensor)
+        self.facts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
         self.has_hooks |= torch_private.has_gradient_hooks(tensor)
 
     def _add_attributes(self, owner: Any) -> None:
-        self.objects.append(owner)
+        self._keep(owner)
         self.owners[id(owner)] = owner
-        is_ours = is_builtin(owner) or _is_stock(type(owner))
+        is_ours = _is_library(type(owner))
+        if not is_ours:
+            self._names |= _overrides_in(owner.__class__)
         for name, value in vars(owner).items():
-            if type(value) not in _BOOKKEEPING and _matters(name):
-                if type(value) in _PLAIN:
-                    self.facts.append(value)
-                elif is_ours or name in _settings_of(type(owner)):
-                    self.add_setting(value)
+            if not _matters(name):
+                continue
+            self.facts.append(name)
+            if type(value) in _PLAIN:
+                self.facts.append(value)
+            elif (is_ours and type(value) not in _BOOKKEEPING) or name in _settings_of(owner.__class__):
+                self.add_setting(value)
 
     def add_setting(self, value: Any) -> None:
         """Note a value that our own code reads or calls."""
         if type(value) in _PLAIN or isinstance(value, np.generic):
             self.facts.append(value)
-        elif type(value) is tuple:
-            for item in value:
+        elif type(value) is tuple or (type(value) is list and len(value) <= _LARGEST_CONTAINER):
+            for item in self._items_of(value):
                 self.add_setting(item)
         elif isinstance(value, Tensor):
             self._add_tensor(value)
         elif isinstance(value, Configurable) and is_builtin(value) and not isinstance(value, nn.Module):
             self._add_attributes(value)
         else:
-            self.objects.append(value)
-            if callable(value) and not is_builtin(value):
+            self._keep(value)
+            if callable(value) and not _is_ours(value):
                 self.has_user_code = True
                 self._callables.append(value)
 
@@ -155,60 +177,61 @@ class _Survey:
         """Note all that user code can reach, and return whether all of it is harmless."""
         for value in self._callables:
             self._reach(value)
-        visited: set[tuple[int, str]] = set()
+        visited: set[tuple[int, int, str]] = set()
         progress = None
-        while not self._is_barred and progress != (progress := (len(self._names), len(self.owners))):
+        while progress != (progress := (len(self._names), len(self.owners))):
             for owner in list(self.owners.values()):
-                classes = [
-                    vars(kind)
-                    for kind in type(owner).__mro__[:-1]
-                    if not (is_builtin(kind) or _is_stock(kind))
-                ]
+                classes = [vars(kind) for kind in type(owner).__mro__[:-1] if not _is_library(kind)]
                 self._is_barred |= any(name in members for members in classes for name in _INTERCEPTORS)
                 for members in (vars(owner), *classes):
                     for name in sorted(self._names & members.keys()):
-                        if (id(members[name]), name) not in visited:
-                            visited.add((id(members[name]), name))
+                        if (id(owner), id(members[name]), name) not in visited:
+                            visited.add((id(owner), id(members[name]), name))
                             self._reach(members[name])
-        return not self._is_barred and not (self._changes_containers and self._reaches_containers)
+        return not self._is_barred
 
     def _reach(self, value: Any) -> None:
         if type(value) in _PLAIN or isinstance(value, (np.generic, Tensor)):
             return self.add_setting(value)
         if id(value) in self._seen or id(value) in self.owners or purity.is_harmless(value):
-            return self.objects.append(value)
+            return self._keep(value)
         if type(value) is not tuple:
             self._seen.add(id(value))
-            self.objects.append(value)
+            self._keep(value)
         for part in self._parts_of(value):
             self._reach(part)
         return None
 
+    def _items_of(self, container: Any) -> list[Any]:
+        self.facts.append(len(container))
+        if type(container) is not tuple:
+            self.containers.append(container)
+        return _members(container)
+
     def _parts_of(self, value: Any) -> Iterable[Any]:
         if type(value) in (tuple, list, dict) and len(value) <= _LARGEST_CONTAINER:
-            items = list(value.values() if isinstance(value, dict) else value)
-            self.facts.append(len(items))
-            is_of_layers = items and all(isinstance(item, nn.Module) for item in items)
-            self._reaches_containers |= type(value) is not tuple and not is_of_layers
-            return [*items, *value] if isinstance(value, dict) else items
-        if isinstance(value, types.FunctionType):
+            return self._items_of(value)
+        # Barred code is read on for `jit_compile=True`, but not into the depths of an installed package.
+        if inspect.isfunction(value) and not (self._is_barred and "-packages" in value.__code__.co_filename):
             reading = purity.read(value.__code__)
             self._is_barred |= reading.is_barred
-            self._changes_containers |= reading.changes_containers
             self._names |= reading.attribute_names
-            self.objects.append(value.__code__)
+            self._keep(value.__code__)
+            self.owners[id(value)] = value
             return purity.outside_values(value)
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
         if isinstance(value, functools.partial):
             return value.func, *value.args, *value.keywords.values()
-        if isinstance(value, (property, staticmethod)):
+        if isinstance(value, (property, staticmethod, classmethod)):
             return [value.fget if isinstance(value, property) else value.__func__]
         if isinstance(value, nn.Module):  # One outside the model, whose mode the loop does not set.
             self.add_modules(value)
             self.facts += [module.training for module in all_modules(value)]
             return list(self._callables)
-        if isinstance(value, Configurable) and not isinstance(value, (Metric, Optimizer)):
+        if _is_record(value) or (
+            isinstance(value, Configurable) and not isinstance(value, (Metric, Optimizer))
+        ):
             self._add_attributes(value)
             return list(self._callables)
         # `super()` names the class of an object that is being read anyway.
@@ -218,22 +241,54 @@ class _Survey:
         return ()
 
 
+def _members(container: Any) -> list[Any]:
+    return [*container, *(container.values() if isinstance(container, dict) else ())]
+
+
 def _is_users(module: nn.Module) -> bool:
     return not is_builtin(module) and type(module) not in (nn.ModuleList, nn.ModuleDict)
 
 
-def _is_stock(kind: type) -> bool:
-    return kind.__module__.startswith("torch.nn.modules.")
+def _constants_in_graph(module: Any) -> list[Any]:
+    nodes = module._graph.nodes if vars(module).get("_endpoints") else ()
+    leaves = tree.flatten([(node.args, node.kwargs) for node in nodes if node.kwargs or len(node.args) > 1])
+    return [leaf for leaf in leaves if not is_symbolic(leaf)]
 
 
-@functools.cache
+def _is_ours(value: Any) -> bool:
+    return is_builtin(value) and (not inspect.isfunction(value) or purity.is_harmless(value))
+
+
+def _is_library(kind: type) -> bool:
+    is_plain_holder = kind in (types.FunctionType, types.SimpleNamespace)
+    return is_plain_holder or is_builtin(kind) or kind.__module__.startswith("torch.nn.modules.")
+
+
+def _is_record(value: Any) -> bool:
+    """Whether this is an object of the kind that people keep a model's settings in."""
+    is_dataclass = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    return is_dataclass or type(value) in (types.SimpleNamespace, argparse.Namespace)
+
+
+@functools.lru_cache(maxsize=1024)
+def _overrides_in(kind: type) -> frozenset[str]:
+    """The members of a user's class that stand in for those with which a library class computes."""
+    own = {name for base in kind.__mro__ if not _is_library(base) for name in vars(base)}
+    # What a model adds to a layer serves the loop.
+    bases = [base for base in kind.__mro__ if _is_library(base) and not hasattr(base, "train_step")]
+    inherited = {name for base in bases for name in vars(base) if not name.startswith(("__", "reset_"))}
+    return frozenset((own & inherited).difference(dir(Layer)))
+
+
+@functools.lru_cache(maxsize=1024)
 def _settings_of(kind: type) -> frozenset[str]:
     """The constructor arguments of the library classes that a user's class stands on."""
-    bases = [
-        base for base in kind.__mro__ if (is_builtin(base) or _is_stock(base)) and "__init__" in vars(base)
-    ]
+    bases = [base for base in kind.__mro__ if _is_library(base) and "__init__" in vars(base)]
     return frozenset(
-        {"seed_generator", *(name for base in bases for name in inspect.signature(base.__init__).parameters)}
+        {
+            "seed_generator",
+            *(name for base in bases for name in inspect.signature(vars(base)["__init__"]).parameters),
+        }
     )
 
 
@@ -241,7 +296,7 @@ def _settings_of(kind: type) -> frozenset[str]:
 def _matters(attribute: str) -> bool:
     """Whether a forward pass could read an attribute. The loop sets the mode, and the rest serve the loop."""
     loop_state = ("training", "optimizer", "loss", "history", "stop_training", "_compiled", "_run", "_given")
-    is_derived = attribute in ("graph", "_graph", "_endpoints")
+    is_derived = attribute in ("_graph", "_endpoints")
     return (
         attribute not in loop_state
         and not is_derived

@@ -82,9 +82,10 @@ class Forward:
             if len(costs) >= _MOST_COSTS_KEPT:
                 costs.clear()
             costs[key] = None
-            with contextlib.suppress(replay.Unrecordable), torch.no_grad(), model.in_mode(False):
+            with contextlib.suppress(replay.Unrecordable), torch.no_grad():
                 if all(isinstance(leaf, Tensor) for leaf in leaves):
-                    recording = replay.record(lambda *inputs: model(tree.pack_as(first.x, inputs)), leaves)
+                    with model.being_recorded(training=False):
+                        recording = replay.record(lambda *xs: model(tree.pack_as(first.x, xs)), leaves)
                     largest = max(recording.largest_result, *(leaf.nbytes for leaf in leaves), 1)
                     costs[key] = _Cost(
                         sum(call.work for call in recording.calls), len(recording.calls), largest

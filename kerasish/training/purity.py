@@ -7,27 +7,17 @@ import builtins
 import dis
 import functools
 import inspect
+import itertools
 import types
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from kerasish import torch_private
 from kerasish.registry import is_builtin
 
 _WRITES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_BUILD_CLASS"}
-_ITEM_WRITES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
-_CONTAINER_METHODS = {
-    "append",
-    "extend",
-    "insert",
-    "pop",
-    "popitem",
-    "remove",
-    "clear",
-    "update",
-    "setdefault",
-    "sort",
-    "reverse",
-}
 # Ways from torch or from a layer to state that a recording does not see, or to the world outside.
 _BARRED_NAMES = {
     *(
@@ -73,13 +63,14 @@ _BARRED_NAMES = {
         "summary",
         "datasets",
     ),
-    *("autocast", "amp", "backends", "profiler", "jit", "func", "vmap", "callbacks", "saving"),
+    *("autocast", "amp", "backends", "profiler", "jit", "callbacks", "saving"),
 }
 _HARMLESS_BUILTINS = frozenset(
     getattr(builtins, name)
     for name in (
         "abs all any bool dict divmod enumerate float int isinstance len list map max min pow range reversed round "
-        "slice sorted str sum super tuple zip AssertionError NotImplementedError RuntimeError TypeError ValueError"
+        "slice sorted str sum super tuple zip callable filter hasattr iter next set type "
+        "AssertionError Exception IndexError KeyError NotImplementedError RuntimeError TypeError ValueError"
     ).split()
 )
 _HARMLESS_PACKAGES = ("math", "torch", "kerasish")
@@ -90,8 +81,8 @@ class Reading(NamedTuple):
     """What a piece of code, with the functions defined inside it, may touch."""
 
     is_barred: bool
-    changes_containers: bool
-    global_names: frozenset[str]
+    # Each global name, with the attribute that is taken from it at once, or "".
+    global_paths: tuple[tuple[str, str], ...]
     attribute_names: frozenset[str]
 
 
@@ -99,17 +90,21 @@ class Reading(NamedTuple):
 def read(code: types.CodeType) -> Reading:
     """Look through a function's instructions."""
     instructions = [instruction for part in _with_inner(code) for instruction in dis.get_instructions(part)]
-    operations = {instruction.opname for instruction in instructions}
+    operations = [instruction.opname for instruction in instructions]
 
     def names(*kinds: str) -> frozenset[str]:
         return frozenset(instruction.argval for instruction in instructions if instruction.opname in kinds)
 
-    attributes, outer = (
-        names("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"),
-        names("LOAD_GLOBAL", "LOAD_NAME"),
-    )
+    attributes = names("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+    paths = {
+        (load.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else "")
+        for load, then in itertools.pairwise(instructions)
+        if load.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    }
     is_barred = (
-        operations & _WRITES
+        _WRITES.intersection(operations)
+        # An `except` is a branch on what happened in one step.
+        or operations.count("PUSH_EXC_INFO") > operations.count("WITH_EXCEPT_START")
         or names("STORE_DEREF", "DELETE_DEREF") & set(code.co_freevars)
         or attributes & _BARRED_NAMES
         or any(
@@ -117,9 +112,7 @@ def read(code: types.CodeType) -> Reading:
             for name in attributes
         )
     )
-    return Reading(
-        bool(is_barred), bool(operations & _ITEM_WRITES or attributes & _CONTAINER_METHODS), outer, attributes
-    )
+    return Reading(bool(is_barred), tuple(sorted(paths)), attributes)
 
 
 def _with_inner(code: types.CodeType) -> list[types.CodeType]:
@@ -137,10 +130,12 @@ def _with_inner(code: types.CodeType) -> list[types.CodeType]:
 def outside_values(function: types.FunctionType) -> list[Any]:
     """Return what a function takes from its module, its closure and its defaults, as they are now."""
     scope, missing = function.__globals__, object()
-    named = [
-        scope.get(name, getattr(builtins, name, missing))
-        for name in sorted(read(function.__code__).global_names)
-    ]
+    reading, named = read(function.__code__), []
+    for name, attribute in reading.global_paths:
+        value = scope.get(name, getattr(builtins, name, missing))
+        # Of any other module, only the members that are named count: `np.pi` is just a number.
+        is_opened = attribute and isinstance(value, types.ModuleType) and not is_harmless(value)
+        named.append(vars(value).get(attribute, missing) if is_opened else value)
     try:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # A cell that is still empty.
@@ -153,9 +148,19 @@ def is_harmless(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
         package, *path = value.__name__.split(".")
         return package in _HARMLESS_PACKAGES and not _BARRED_NAMES.intersection(path)
+    if isinstance(value, np.ufunc) or any(
+        value is function for function in (np.prod, np.float32, np.float64)
+    ):
+        return vars(np).get(value.__name__) is value
+    if inspect.ismethod(value):  # Of these, only what `@torch.no_grad()` calls.
+        return type(value.__self__) in (torch.no_grad, torch.enable_grad)
     if not (inspect.isroutine(value) or inspect.isclass(value)):
         return False
     module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
+    # `functools.wraps` gives a user's function the name of a library's.
+    home = value.__globals__.get("__name__", "") if inspect.isfunction(value) else "torch"
+    if home.partition(".")[0] not in _HARMLESS_PACKAGES:
+        return False
     if name in _BARRED_NAMES or name.startswith("set_") or _BARRED_NAMES.intersection(module.split(".")):
         return False
     is_torchs = module in _HARMLESS_FUNCTIONS_IN or module.startswith(

@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+import types
 
 import numpy as np
 import pytest
@@ -33,6 +34,7 @@ class Probe(layers.Layer):
         self.rng, self.array, self.tensor = np.random.default_rng(0), np.ones(4, "float32"), torch.ones(4)
         self.parts, self.mean = [layers.Dense(4), nn.Linear(4, 4)], kerasish.metrics.Mean(name="seen")
         self.parts[0].build((None, 4))
+        self.config, self.func = types.SimpleNamespace(gain=1.0), torch.tanh
 
     @property
     def doubled(self):
@@ -60,7 +62,36 @@ def grows_a_list(self, x):
     return x * sum(gains)
 
 
+def fills_a_local_list(self, x):
+    outputs = []
+    for gain in self.gains:
+        outputs.append(x * gain)
+    return outputs[0]
+
+
+def catches(self, x):
+    try:
+        return x * x.mean().item()
+    except:  # noqa: E722
+        return x
+
+
+def has_a_gain(x):
+    return x * has_a_gain.gain
+
+
+@torch.no_grad()
+def spread(x):
+    return x.std()
+
+
 PURE = {
+    "decorated": lambda self, x: x / spread(x),
+    "local list": fills_a_local_list,
+    "settings object": lambda self, x: x * self.config.gain,
+    "function's attribute": lambda self, x: has_a_gain(x),
+    "numpy on numbers": lambda self, x: self.func(x) / np.sqrt(np.pi * np.prod(x.shape[1:])),
+    "questions": lambda self, x: x.to(next(self.parameters()).dtype) * (1 + hasattr(self, "flag")),
     "attribute": lambda self, x: x * self.gain,
     "class attribute": lambda self, x: x * self.class_gain,
     "property": lambda self, x: x * self.doubled,
@@ -75,6 +106,10 @@ PURE = {
     "partial": functools.partial(lambda self, x, power: x**power, power=2),
 }
 IMPURE = {
+    "list grown in place": grows_a_list,
+    "handler": catches,
+    "disguise": functools.wraps(torch.relu)(lambda self, x: x * random.random()),
+    "seeded layer": lambda self, x: layers.Dropout(0.5, seed=1)(x, training=self.training),
     "counter": lambda self, x: x * self.count(),
     "own log": lambda self, x: x * (self.training and (self.seen.append(1) or len(self.seen)) or 1) / 9,
     "global log": lambda self, x: x * (self.training and (LOG.append(1) or len(LOG)) or 1) / 9,
@@ -101,7 +136,10 @@ def run(function, monkeypatch, **options):
 
     def change(gain):
         probe.gain = probe.gains[0] = probe.holder.gain = SETTINGS["gain"] = probe.array[:] = gain
+        probe.config.gain = has_a_gain.gain = gain
         probe.tensor = torch.full((4,), gain)
+        if gain < 1:
+            probe.flag = []
         monkeypatch.setattr(Probe, "class_gain", gain)
         monkeypatch.setitem(globals(), "SCALE", gain)
 
@@ -125,8 +163,84 @@ def test_the_result_is_that_of_eager_steps(name, monkeypatch):
     assert eager_steps == (0 if name in PURE else 18)
 
 
-def test_a_change_that_reading_the_code_misses_is_seen_while_recording(monkeypatch):
-    assert run(grows_a_list, monkeypatch)[1] == 18
+class NoisyConvolution(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight * random.random(), bias)
+
+
+class Applies(layers.Layer):
+    def call(self, inputs, function):
+        return function(inputs)
+
+
+class BuiltLate(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.inner = layers.Dense(4)
+
+    def call(self, inputs, training=False):
+        return self.inner(inputs) + torch.randn_like(inputs) if training else inputs
+
+
+def gain_of(layer, gain):
+    if isinstance(layer, layers.Lambda):
+        layer.arguments["gain"] = gain
+    else:
+        layer.padding = [1, 0] if gain < 1 else [0, 1]
+
+
+GRAPHS = {
+    "lambda's generator": layers.Lambda(lambda x, draw: x * draw(), arguments={"draw": random.random}),
+    "lambda's number": layers.Lambda(lambda x, gain: x * gain, arguments={"gain": 1.0}),
+    "a list as a setting": nn.ZeroPad1d(1),
+    "a method that the base class calls": lambda x: NoisyConvolution(1, 1, 1)(x[:, None])[:, 0],
+    "a function as an argument": lambda x: Applies()(x, function=lambda x: x * random.random()),
+    "weights made in training": lambda x: BuiltLate()(x),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_code_and_settings_are_found_wherever_they_are(name):
+    def trained(**options):
+        def change(gain):
+            if name in ("lambda's number", "a list as a setting"):
+                gain_of(GRAPHS[name], gain)
+
+        kerasish.utils.set_random_seed(0)
+        change(1.0)
+        inputs = kerasish.Input((4,))
+        model = kerasish.Model(inputs, layers.Dense(1)(GRAPHS[name](layers.Dense(4)(inputs))))
+        model.compile("sgd", "mse", **options)
+        hook = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: change(0.5))
+        model.fit(X, X[:, 0], 8, epochs=2, verbose=0, callbacks=[hook])
+        return model.get_weights()
+
+    assert_close(trained(), trained(run_eagerly=True))
+
+
+def test_jit_compile_still_watches_what_the_code_reads(monkeypatch):
+    def function(self, x):
+        return print(end="") or x * self.tensor * self.config.gain
+
+    result, eager_steps = run(function, monkeypatch, jit_compile=True)
+    assert eager_steps == 0
+    assert_close(result, run(function, monkeypatch)[0])
+
+
+def test_measuring_a_prediction_leaves_no_trace():
+    probe = Probe(lambda self, x: (self.seen.append(1), x)[1])
+    model = kerasish.Sequential([kerasish.Input((4,)), probe])
+    probe.seen.clear()
+    model.predict(X, 4, verbose=0)
+    model.predict(X[:1], verbose=0)
+    assert len(probe.seen) == 13
+
+
+def test_a_weight_given_another_view_of_its_memory_is_seen():
+    model = kerasish.Sequential([kerasish.Input((4,)), dense := layers.Dense(4)])
+    model.predict(X[:1], verbose=0)
+    dense.kernel.data = dense.kernel.data.T
+    assert_close(model.predict(X[:1], verbose=0), X[:1] @ dense.kernel.numpy())
 
 
 def test_jit_compile_records_what_cannot_be_shown_to_be_pure(monkeypatch):
