@@ -100,3 +100,10 @@ def test_other_channels_are_refused(name):
 def test_axes_that_do_not_fit_are_refused(layer, message):
     with pytest.raises(ValueError, match=message):
         layer(Input((None, 4)))
+
+
+def test_group_normalization_of_grey_images_has_a_gradient():
+    layer, images = layers.GroupNormalization(1), torch.randn(8, 8, 9, 1)
+    outputs = layer(images)
+    (gradient,) = torch.autograd.grad(outputs, layer.gamma, images)
+    torch.testing.assert_close(gradient, (outputs * images).sum().view(1))
