@@ -11,9 +11,7 @@ from kerasish import activations, arguments, registry
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.network import Network
-
-# Rows whose effects on one another are worked out together. Their Gram matrix costs this much a row.
-BLOCK = 32
+from kerasish.classic.row_by_row import correct_errors
 
 
 @registry.register("classic")
@@ -46,7 +44,9 @@ class MPNeuron(Network):
         self.threshold = self.add_weight(threshold.shape, threshold, trainable=False, name="threshold")
 
     def call(self, x: Tensor) -> Tensor:
-        return activations.unit_step(x @ self.kernel - self.threshold)
+        # Decimal weights can meet the threshold exactly on paper, as 0.1 + 0.7 does 0.8.
+        rounding = torch.finfo(x.dtype).eps * (x.abs() @ self.kernel.abs())
+        return activations.unit_step(x @ self.kernel - self.threshold + rounding)
 
     def fit(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("An MPNeuron's weights are set by hand. To learn them, use a Perceptron.")
@@ -140,20 +140,8 @@ class Adaline(BiasedLayer):
         self._alarming_loss = 2 * max(float(self.measure(x, y)["loss"]), float(y.square().mean()))
 
     def learn(self, x: Tensor, y: Any) -> Logs:
-        # A block's errors solve (I + rate * (X Xᵀ below the diagonal)) E = Y - X W.
-        rate, errors = self.learning_rate, []
-        kernel = self.kernel.T.contiguous()  # Few long rows multiply faster than many short ones.
-        whole = len(x) - len(x) % BLOCK
-        groups = x[:whole].reshape(-1, BLOCK, self.features), x[None, whole:]
-        grams = (gram for group in groups for gram in (group @ group.mT).add_(int(self.use_bias)).mul_(rate))
-        for rows, wanted, effects in zip(x.split(BLOCK), y.split(BLOCK), grams, strict=False):
-            misses = (wanted if self.bias is None else wanted - self.bias) - (kernel @ rows.T).T
-            errors.append(torch.linalg.solve_triangular(effects, misses, upper=False, unitriangular=True))
-            kernel.addmm_(errors[-1].T, rows, alpha=rate)
-            if self.bias is not None:
-                self.bias.add_(errors[-1].sum(0), alpha=rate)
-        self.kernel.copy_(kernel.T)
-        return {"loss": torch.cat(errors).double().square().mean()}
+        errors = correct_errors(x, y, self.kernel, self.bias, self.learning_rate, False)
+        return {"loss": errors.double().square().mean()}
 
     def end_epoch(self, x: Tensor, y: Any, logs: Logs) -> Logs:
         is_risky = self.learning_rate > self._stable_below and bool(self.kernel.isfinite().all())

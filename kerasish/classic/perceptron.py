@@ -1,4 +1,4 @@
-"""The perceptron, and two exact ways to apply its rule without a Python step for every row."""
+"""The perceptron."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from kerasish import registry
 from kerasish.callbacks.base import Logs
-from kerasish.classic.linear import BLOCK, BiasedLayer
+from kerasish.classic.linear import BiasedLayer
+from kerasish.classic.row_by_row import correct_errors
 from kerasish.tensors import to_numpy
 
 
@@ -55,16 +56,8 @@ class Perceptron(BiasedLayer):
         return (y[:, None] == units).to(self.torch_dtype) * 2 - 1
 
     def learn(self, x: Tensor, y: Any) -> Logs:
-        # Each row waits for the one before, so the cost of a call counts most, and NumPy's is the lowest.
-        kernel, signs = to_numpy(self.kernel).copy(), to_numpy(self._signs(y))
-        bias = np.zeros_like(kernel[0]) if self.bias is None else to_numpy(self.bias).copy()
-        rule = _from_mistake_to_mistake if kernel.shape[1] == 1 else _block_by_block
-        with np.errstate(all="ignore"):
-            mistakes = rule(to_numpy(x), signs, kernel, bias, self.learning_rate, float(self.use_bias))
-        self.kernel.copy_(torch.from_numpy(kernel))
-        if self.bias is not None:
-            self.bias.copy_(torch.from_numpy(bias))
-        return {"error_rate": mistakes / len(x)}
+        errors = correct_errors(x, self._signs(y), self.kernel, self.bias, self.learning_rate, True)
+        return {"error_rate": errors.any(1).double().mean()}
 
     def end_epoch(self, x: Tensor, y: Any, logs: Logs) -> Logs:
         self.converged = logs["error_rate"] == 0 and not self.stop_training
@@ -93,49 +86,3 @@ class Perceptron(BiasedLayer):
 
     def measure(self, x: Tensor, y: Any) -> Logs:
         return {"accuracy": (self.call(x) == y).double().mean()}
-
-
-def _from_mistake_to_mistake(
-    x: np.ndarray, signs: np.ndarray, kernel: np.ndarray, bias: np.ndarray, rate: float, bias_input: float
-) -> int:
-    """Train one unit in place: score the rows ahead, and jump to the first that is wrong."""
-    weights, signs, offset = kernel[:, 0], signs[:, 0], float(bias[0])
-    start = mistakes = 0
-    while start < len(x):
-        stop = start + 8 + min(start // (2 * mistakes + 1), 256)  # Half the usual gap wastes few products.
-        wrong = (x[start:stop].dot(weights) + offset) * signs[start:stop] <= 0
-        if wrong[first := wrong.argmax()]:
-            stop, step = start + int(first) + 1, rate * float(signs[start + first])
-            weights += step * x[stop - 1]
-            offset += step * bias_input
-            mistakes += 1
-        start = stop
-    bias[0] = offset
-    return mistakes
-
-
-def _block_by_block(
-    x: np.ndarray, signs: np.ndarray, kernel: np.ndarray, bias: np.ndarray, rate: float, bias_input: float
-) -> int:
-    """Train several units in place: guess a block's mistakes, and correct the guess by its own effects.
-
-    A row feels only earlier rows, so each round settles at least one more, and the end is the exact result.
-    """
-    mistakes, earlier = 0, np.tri(BLOCK, k=-1, dtype=x.dtype) * rate
-    for start in range(0, len(x), BLOCK):
-        rows, wanted = x[start : start + BLOCK], signs[start : start + BLOCK]
-        net = rows.dot(kernel) + bias
-        steps = (net * wanted <= 0) * wanted
-        if not steps.any():
-            continue
-        effects = (rows.dot(rows.T) + bias_input) * earlier[: len(rows), : len(rows)]
-        for _ in rows:
-            guess, steps = steps, ((effects.dot(steps) + net) * wanted <= 0) * wanted
-            if guess.tobytes() == steps.tobytes():
-                break
-        wrong = steps.any(1)
-        steps = steps[wrong] * rate
-        kernel += rows[wrong].T.dot(steps)
-        bias += steps.sum(0) * bias_input
-        mistakes += len(steps)
-    return mistakes
