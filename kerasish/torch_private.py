@@ -43,6 +43,11 @@ def standard_gamma(alpha: Tensor, generator: torch.Generator | None) -> Tensor:
     return torch._standard_gamma(alpha, generator)
 
 
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `left @ right + bias` for float32 matrices on the CPU, by oneDNN and without autograd."""
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
 # Kernels that update a list of tensors in one call.
 foreach_abs_ = torch._foreach_abs_
 foreach_add_ = torch._foreach_add_

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from kerasish import arguments
+from kerasish import arguments, torch_private
 from kerasish.callbacks.base import Logs
 from kerasish.classic.network import Network
 from kerasish.registry import register
@@ -16,6 +16,21 @@ from kerasish.tensors import to_numpy
 MOST_ENUMERATED = 24
 _BATCHES_OF_A_STEP = 64
 _ROWS_TO_LOG = 500
+_WORK_FOR_ONEDNN = 2**20
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """torch leaves products to MKL, which has half of oneDNN's speed on AMD's CPUs."""
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_large = len(left) * right.numel() >= _WORK_FOR_ONEDNN
+    return is_large and left.is_cpu and left.dtype is torch.float32 and bool(is_on)
+
+
+def _chances(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    is_watched = torch.is_grad_enabled() or torch_private.operations_are_intercepted()
+    if is_watched or torch.compiler.is_compiling() or not _suits_onednn(left, right):
+        return torch.addmm(bias, left, right).sigmoid()
+    return torch_private.onednn_product(left, right, bias).sigmoid_()
 
 
 class Machine(NamedTuple):
@@ -27,11 +42,11 @@ class Machine(NamedTuple):
 
     def up(self, visible: Tensor) -> Tensor:
         """Return each hidden unit's chance of being on."""
-        return torch.addmm(self.hidden_bias, visible, self.kernel).sigmoid()
+        return _chances(self.hidden_bias, visible, self.kernel)
 
     def down(self, hidden: Tensor) -> Tensor:
         """Return each visible unit's chance of being on."""
-        return torch.addmm(self.visible_bias, hidden, self.kernel.T).sigmoid()
+        return _chances(self.visible_bias, hidden, self.kernel.T)
 
     def free_energy(self, visible: Tensor) -> Tensor:
         """Return -log Σ_h exp(-E(v, h))."""
@@ -137,7 +152,10 @@ class BoltzmannStack(Network):
             if self.persistent:
                 chains[:rows] = self._drawn(hidden[rows:])
             hidden[rows:].neg_()
-            machine.kernel.addmm_(visible.T, hidden, alpha=rate)
+            if _suits_onednn(visible.T, hidden):
+                machine.kernel.add_(torch_private.onednn_product(visible.T, hidden, None), alpha=rate)
+            else:
+                machine.kernel.addmm_(visible.T, hidden, alpha=rate)
             machine.hidden_bias.add_(hidden.sum(0), alpha=rate)
             machine.visible_bias.add_((batch - visible[rows:]).sum(0), alpha=rate)
 
