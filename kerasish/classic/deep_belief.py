@@ -1,5 +1,6 @@
 """The deep belief network."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,15 @@ class DBN(BoltzmannStack):
     def end_epoch(self, x: Tensor, y: Tensor | None, logs: Logs) -> Logs:
         level = self._turns.pop(0)[-1]
         return {"level": level} | self.level_logs(level, x)
+
+    def end_fit(self, x: Tensor, y: Tensor | None) -> None:
+        last = self.history.history["level"][-1] if self.history else 0
+        if last < len(self.units) - 1:
+            warnings.warn(
+                f"Training stopped at machine {last} of the DBN, so this `fit` left those above it untrained. "
+                "A callback such as EarlyStopping ends the whole `fit`, not one machine's turn.",
+                stacklevel=4,
+            )
 
     def measure(self, x: Tensor, y: Tensor | None) -> Logs:
         return {"reconstruction_error": (self._through_and_back(x) - x).square().mean()}

@@ -61,7 +61,7 @@ def fault_tolerance(
     model: Model,
     x: Any,
     y: Any = None,
-    shares: Sequence[float] = (0.0, 0.1, 0.2, 0.3, 0.5, 0.7),
+    shares: float | Sequence[float] = (0.0, 0.1, 0.2, 0.3, 0.5, 0.7),
     of: str = "units",
     layers: Any = None,
     trials: int = 5,
@@ -73,7 +73,7 @@ def fault_tolerance(
     """
     if isinstance(x, Iterator):
         raise TypeError("The data is read many times, so an iterator will not do. Pass arrays or a dataset.")
-    if not len(shares):
+    if not np.size(shares):
         raise ValueError("`shares` is empty. Give at least one share of failures, such as [0.1].")
     trials, stream = arguments.integer("trials", trials), random.SeedGenerator(seed)
 
@@ -82,7 +82,7 @@ def fault_tolerance(
             _fail(model, share, of, layers, stream)
             return model.evaluate(x, y, verbose=0, return_dict=True)
 
-    results = [[trial(share) for _ in range(trials)] for share in shares]
+    results = [[trial(share) for _ in range(trials)] for share in np.ravel(shares).tolist()]
     return {name: np.array([[logs[name] for logs in row] for row in results]) for name in results[0][0]}
 
 

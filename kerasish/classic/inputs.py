@@ -11,6 +11,7 @@ from kerasish import tree
 from kerasish.data import BatchSource, Block, open_source
 from kerasish.data.convert import is_array, is_instance_of, stack_rows
 from kerasish.data.frames import Columns
+from kerasish.data.labels import require_every_class_trained
 from kerasish.data.samples import open_table
 from kerasish.tensors import to_numpy
 
@@ -109,6 +110,26 @@ def _joined(pieces: list[Tensor], name: str) -> Tensor:
             "shape, or pass them one at a time."
         )
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def split(x: Tensor, y: Tensor | None, fraction: float, labelled: bool) -> tuple[Any, Any]:
+    """Return the pair (x, y) for training, and that of the last `fraction` of the rows, as a model would."""
+    with contextlib.closing(open_source(torch.empty(len(x)), None)) as source:
+        cut = source.split(fraction)[0].rows or 0
+    if labelled and y is not None:
+        require_every_class_trained([y], "y", cut)
+    return (x[:cut], None if y is None else y[:cut]), (x[cut:], None if y is None else y[cut:])
+
+
+def classes_in(labels: np.ndarray) -> list[Any]:
+    """Return the distinct labels in order, unless they look like quantities."""
+    found = np.unique(labels)
+    if found.dtype.kind == "f" and len(found) > max(10, len(labels) / 2) and (found != found.round()).any():
+        raise ValueError(
+            f"y must hold class labels, but its {len(labels)} rows have {len(found)} different values, with "
+            "fractions. To fit quantities use an Adaline or an RBFNetwork. If they are labels, pass `classes=`."
+        )
+    return found.tolist()
 
 
 def class_numbers(labels: np.ndarray, classes: list[Any]) -> Tensor:

@@ -39,8 +39,13 @@ def _coding_of(patterns: Tensor, name: str, known: Coding | None) -> Coding:
 def _to_bipolar(values: Tensor, coding: Coding) -> Tensor:
     """Map the coding to -1 and 1. Its midpoint becomes 0, which is "unknown"."""
     low, high = coding or BIPOLAR
-    if low >= 0 and (values.abs() == 1).all() and (values < 0).any():
-        raise ValueError(f"The patterns were stored as {low:g} and {high:g}, but the cue is in -1 and 1.")
+    # A cue in one of the usual codings would be misread if the patterns were in another.
+    if ((values == 0) | (values.abs() == 1)).all():
+        off, is_all_off = int(values.min()), (low + high) / 2 > 1 and low != 1 and (values == 1).any()
+        if off < 0 <= low or is_all_off:
+            raise ValueError(
+                f"The patterns were stored as {low:g} and {high:g}, but the cue is in {min(off, 0)} and 1."
+            )
     states = ((values - low) / (high - low) * 2 - 1).clamp(-1, 1)
     return states.where(states.abs() > 1e-6, 0)
 

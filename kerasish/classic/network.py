@@ -16,6 +16,8 @@ from kerasish.classic.state import NetworkState
 from kerasish.tensors import Shape, to_numpy, to_tensor
 from kerasish.training.checks import Divergence
 
+Pair = tuple[Tensor, Tensor | None]
+
 
 class Network(NetworkState):
     """A torch module with a learning rule, and `Model`'s data handling, callbacks, History and files.
@@ -103,7 +105,7 @@ class Network(NetworkState):
         data = inputs.read_all(x, None, self.torch_dtype, self._run.columns, "data", labelled=False)
         return self._admitted(data.x.to(self.device), None)[0]
 
-    def _read_pair(self, x: Any, y: Any, what: str, trains: bool) -> tuple[Tensor, Tensor | None]:
+    def _read_pair(self, x: Any, y: Any, what: str, trains: bool) -> Pair:
         kind, labelled = type(self).__name__, self.targets == "labels"
         if y is not None and self.targets == "none":
             raise ValueError(f"{kind} learns without targets here, so `y` must be left out.")
@@ -114,18 +116,39 @@ class Network(NetworkState):
             raise ValueError(f"{kind} needs targets: pass `y`, or let the dataset give (x, y).")
         shapes = self.row_shape(x), None if y is None or labelled else self.row_shape(y)
         if labelled:
-            self.classes = self.classes or np.unique(y).tolist()
+            self.classes = self.classes or inputs.classes_in(y)
             y, shapes = inputs.class_numbers(y, self.classes), (shapes[0], (len(self.classes),))
         x, y = self._admitted(x.to(self.device), None if y is None else y.to(self.device))
         if trains:
             self._run.columns = columns or self._run.columns
             self._run.take_up_random_state(self.device)
-            if not self.built:
-                self.build_for(*shapes)
-                self.start(x, y)
+            self.build_for(*shapes)
         return x, y
 
-    def _admitted(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _begin(
+        self, x: Any, y: Any, epochs: int | None, validation_data: Any = None, validation_split: float = 0.0
+    ) -> tuple[Pair, Pair | None]:
+        """Read the data for training and for validation, and get ready to learn."""
+        is_new, held_out = not self.built, None
+        pair = self._read_pair(x, y, "training data", trains=True)
+        if validation_data is not None:
+            if validation_split:
+                raise ValueError("Pass either `validation_data` or `validation_split`, not both.")
+            # Without targets, a list holds rows.
+            is_pair = isinstance(validation_data, tuple if pair[1] is None else (tuple, list))
+            parts = validation_data if is_pair else (validation_data,)
+            if len(parts) not in (1, 2):
+                raise ValueError(f"`validation_data` must be x or (x, y), but has {len(parts)} parts.")
+            held_out = self._read_pair(parts[0], (*parts, None)[1], "validation data", trains=False)
+        elif validation_split:
+            pair, held_out = inputs.split(*pair, validation_split, self.targets == "labels")
+        if is_new:
+            self.start(*pair)
+        self.stop_training = self.converged = False
+        self.begin_fit(*pair, epochs)
+        return pair, held_out
+
+    def _admitted(self, x: Tensor, y: Tensor | None) -> Pair:
         x = self.shaped(x, "x", self.input_shape)
         if y is not None and self.targets != "labels":
             y = self.shaped(y, "y", self.target_shape)
@@ -155,6 +178,7 @@ class Network(NetworkState):
         epochs: int = 1,
         verbose: int | str = "auto",
         callbacks: Any = None,
+        validation_split: float = 0.0,
         validation_data: Any = None,
         shuffle: bool | None = None,
     ) -> History:
@@ -167,6 +191,7 @@ class Network(NetworkState):
             epochs: The most passes to make. A rule that has converged stops sooner.
             verbose: 0 is silent, 1 draws a bar where it can, and 2 prints a line an epoch.
             callbacks: A list of `Callback`s.
+            validation_split: The share of the rows, from the end, to keep for validation.
             validation_data: `(x, y)` or x alone, to `evaluate` after each epoch.
             shuffle: Whether each epoch takes the rows in a new order. None leaves it to the network.
 
@@ -177,15 +202,8 @@ class Network(NetworkState):
         hooks = CallbackList([callbacks, history], self, verbose=verbose, epochs=epochs)
         self._require_trainable(hooks)
         with self.undone_on_error(), torch.no_grad():
-            x, y = self._read_pair(x, y, "training data", trains=True)
-            held_out = None
-            if validation_data is not None:
-                pair = validation_data if isinstance(validation_data, tuple) else (validation_data,)
-                if len(pair) not in (1, 2):
-                    raise ValueError(f"`validation_data` must be x or (x, y), but has {len(pair)} parts.")
-                held_out = self._read_pair(pair[0], (*pair, None)[1], "validation data", trains=False)
-            self.history, self.stop_training, self.converged = history, False, False
-            self.begin_fit(x, y, epochs)
+            (x, y), held_out = self._begin(x, y, epochs, validation_data, validation_split)
+            self.history = history
         size, shuffle = self.step_rows or len(x), self.shuffles if shuffle is None else shuffle
         hooks.params["steps"] = steps = -(-len(x) // size)
         logs: Logs = {}
@@ -231,9 +249,7 @@ class Network(NetworkState):
         hooks = CallbackList(after_step and LambdaCallback(on_train_batch_end=lambda *_: after_step()))
         self._require_trainable(hooks)
         with self.undone_on_error(), torch.no_grad():
-            x, y = self._read_pair(x, y, "training data", trains=True)
-            self.stop_training = self.converged = False
-            self.begin_fit(x, y, None)
+            (x, y), _ = self._begin(x, y, None)
             logs = self._epoch(x, y, step_rows or len(x), False, hooks, ProgressBar(0, None))
         self._run.keep_random_state(self.device)
         return logs
@@ -290,11 +306,14 @@ class Network(NetworkState):
             )
         return logs
 
-    def evaluate(self, x: Any, y: Any = None) -> Logs:
+    def evaluate(self, x: Any, y: Any = None, verbose: int | str = 0) -> Logs:
         """Return the network's measures of quality on this data, by name."""
         self.require_built()
-        with torch.no_grad():
-            return _plain(self.measure(*self._read_pair(x, y, "data", trains=False)))
+        with torch.no_grad(), ProgressBar(verbose, 1) as bar:
+            logs = _plain(self.measure(*self._read_pair(x, y, "data", trains=False)))
+            bar.advance(1)
+            bar.finish(logs)
+        return logs
 
     def predict(self, x: Any, verbose: int | str = "auto") -> np.ndarray:
         """Return the network's answer for each row, as a NumPy array."""

@@ -14,6 +14,7 @@ from kerasish.registry import register
 
 _ROWS = 4096
 _MOST_ITERATIONS = 50
+_NEGLIGIBLE_MISS = 1e-8  # A mean squared error, as a share of the targets' variance.
 # Interpolation solves a dense system with a row for each row of the data.
 MOST_POINTS = 20_000
 
@@ -50,7 +51,8 @@ class RBFNetwork(ReadoutNetwork):
     Args:
         units: How many centers k-means places. None puts one on each row and interpolates, as SciPy's
             `RBFInterpolator` does with `smoothing=ridge`.
-        width: By default twice the mean distance from a center to its nearest neighbour. `sigma` holds it.
+        width: By default twice the mean distance from a center to its nearest neighbour. Interpolation tries a
+            larger one first, which suits unevenly spread rows, and keeps it if it meets y. `sigma` holds it.
         ridge: The penalty on the readout's squared weights.
         use_bias: Whether the readout has a constant term.
 
@@ -94,18 +96,28 @@ class RBFNetwork(ReadoutNetwork):
         if self._places_centers:
             self.forget_rows()
             self.resize(self.centers, x if self.units is None else k_means(x, self.units, self.generator))
-            self.sigma.fill_(self.width or 2 * self._spacing(x))
+            usual, wide = (self.width,) * 2 if self.width else self._widths(x)
+            self.sigma.fill_(usual)
         if self.units is None:
-            return {"loss": self._interpolate(self.hidden(x).double(), y.double())}
+            # Rough targets cannot be met with wide Gaussians.
+            for width in dict.fromkeys((wide, usual)):
+                self.sigma.fill_(width)
+                loss = self._interpolate(self.hidden(x).double(), y.double())
+                if loss <= _NEGLIGIBLE_MISS * y.var(0, correction=0).mean():
+                    break
+            return {"loss": loss}
         for rows, targets in zip(x.split(_ROWS), y.split(_ROWS), strict=True):
             self.add_rows(self.hidden(rows), targets)
         return {"loss": self.solve()}
 
-    def _spacing(self, x: Tensor) -> float:
+    def _widths(self, x: Tensor) -> tuple[float, float]:
+        """Return the usual width, and one that spans the holes between scattered centers, outliers apart."""
         distinct = self.centers.unique(dim=0)
         if len(distinct) == 1:
-            return float((x - distinct).norm(dim=1).mean()) or 1.0
-        return float(squared_distances(distinct, distinct).fill_diagonal_(torch.inf).amin(1).sqrt().mean())
+            return (2 * float((x - distinct).norm(dim=1).mean()) or 2.0,) * 2
+        gaps = squared_distances(distinct, distinct).fill_diagonal_(torch.inf).amin(1).sqrt()
+        usual = 2 * float(gaps.mean())
+        return usual, min(2 * float(gaps.max()), 4 ** (1 / self.features) * usual)
 
     def _interpolate(self, kernel: Tensor, y: Tensor) -> Tensor:
         """With a bias, the weights must sum to zero, which centering both sides of the kernel brings about."""

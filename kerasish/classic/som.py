@@ -47,6 +47,8 @@ class SOM(Network):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if np.ndim(shape) == 0:  # In `SOM(10, 10)`, the second number would become sigma.
+            raise ValueError(f"`shape` must be (rows, columns), as in `SOM((10, 10))`, but got {shape!r}.")
         self.shape = arguments.integers("shape", shape, 2)
         self.sigma = arguments.number("sigma", sigma, 0, bounds="()")
         self.learning_rate = arguments.number("learning_rate", learning_rate, 0, 1, "(]")

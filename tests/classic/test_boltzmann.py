@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 from sklearn.neural_network import BernoulliRBM
 
 from kerasish import layers
-from kerasish.callbacks import LearningRateScheduler
+from kerasish.callbacks import EarlyStopping, LearningRateScheduler
 from kerasish.classic import DBN, RBM
 from tests.layers.contract import assert_close
 
@@ -108,3 +108,23 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=reason):
             call()
+
+
+def test_large_float32_products_give_the_float64_weights():
+    x, found = np.random.default_rng(0).random((64, 200)), []
+    for dtype in ("float32", "float64"):
+        network, stream = RBM(170, batch_size=32, dtype=dtype), np.random.default_rng(1)
+        network.build_for((200,))
+        network.set_weights([stream.normal(0, 0.1, weight.shape) for weight in network.weights])
+        network.noise_like = lambda like, stream=stream: like.new_tensor(stream.random(like.shape))
+        network.fit(x, shuffle=False, verbose=0)
+        found.append([*network.get_weights(), network.predict(x)])
+    for single, double in zip(*found, strict=True):
+        np.testing.assert_allclose(single, double, atol=1e-5)
+    assert network.float()(x).requires_grad
+
+
+def test_a_dbn_that_is_stopped_early_says_what_is_untrained():
+    with pytest.warns(UserWarning, match="stopped at machine 0") as caught:
+        DBN((4, 3)).fit(X, epochs=5, verbose=0, callbacks=[EarlyStopping("reconstruction_error", 1)])
+    assert caught[0].filename == __file__

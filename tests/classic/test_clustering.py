@@ -177,3 +177,8 @@ def test_early_stopping_restores_fewer_templates():
     stopping = EarlyStopping("categories", mode="min", patience=9, restore_best_weights=True)
     counts = network.fit(x, epochs=9, verbose=0, callbacks=[stopping]).history["categories"]
     assert network.categories == counts[0] < counts[-1]
+
+
+def test_a_second_side_is_not_taken_for_sigma():
+    with pytest.raises(ValueError, match=r"SOM\(\(10, 10\)\)"):
+        SOM(10, 10)

@@ -58,6 +58,7 @@ def test_fit_reports_to_history_callbacks_and_stdout(case, capsys):
 
 
 @every_learner
+@pytest.mark.filterwarnings("ignore:Training stopped at machine")
 def test_a_callback_stops_training(case):
     network = case.make()
     stop = LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(network, "stop_training", True))

@@ -7,6 +7,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
 
+from kerasish import replay
 from kerasish.classic import Adaline, Hebb, MPNeuron, Perceptron
 
 BITS = np.array(list(itertools.product([0, 1], repeat=2)))
@@ -176,3 +177,31 @@ def test_ojas_rule_finds_the_leading_components(units):
     network.fit(x, epochs=5, verbose=0)
     kernel, components = network.kernel.numpy(), np.linalg.svd(x, full_matrices=False)[2][:units]
     assert_allclose(kernel @ kernel.T, components.T @ components, atol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:.*did not converge")
+@pytest.mark.parametrize("has_compiler", [True, False])
+@pytest.mark.parametrize(("features", "dtype"), [(1, "float64"), (64, "float32"), (301, "float64")])
+def test_both_rules_have_scikit_learns_weights_at_any_width(features, dtype, has_compiler, monkeypatch):
+    monkeypatch.setattr(replay, "HAS_COMPILER", has_compiler)
+    rng, same = np.random.default_rng(0), {"shuffle": False, "tol": None, "max_iter": 1}
+    x, y = np.asfortranarray(rng.integers(-8, 9, (130, features)) / 8), rng.integers(3, size=130)
+    perceptron, adaline = Perceptron(dtype=dtype), Adaline(0.004, dtype=dtype)
+    perceptron.fit(x, y, verbose=0)
+    assert_array_equal(perceptron.kernel.numpy().T, linear_model.Perceptron(**same).fit(x, y).coef_)
+    adaline.fit(x, np.eye(3)[y], verbose=0)
+    peer = linear_model.SGDRegressor(penalty=None, learning_rate="constant", eta0=0.004, **same)
+    assert_allclose(adaline.predict(x)[:, 2], peer.fit(x, y == 2).predict(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_decimal_weights_meet_their_threshold(dtype):
+    weights = np.array(list(itertools.product(range(-9, 10), repeat=2))).T
+    for gap, output in [(0, 1), (0.001, 0)]:
+        neurons = MPNeuron(weights / 10, weights.sum(0) / 10 + gap, dtype=dtype)
+        assert (neurons.predict([[1, 1]]) == output).all()
+
+
+def test_quantities_are_not_taken_for_classes():
+    with pytest.raises(ValueError, match="30 different values.*Adaline"):
+        Perceptron().fit(np.random.randn(30, 2), np.random.randn(30))

@@ -161,3 +161,11 @@ def test_the_bams_energy_never_rises(seed):
     energies = [network.energy(x, y) for x, y in zip(xs, ys, strict=True)]
     assert len(energies) > 1 and np.diff(energies, axis=0).max() <= 0
     assert_array_equal(energies[0], -((xs[0] @ network.kernel.numpy()) * ys[0]).sum(1))
+
+
+@pytest.mark.parametrize(("high", "cue"), [(255, [1, 1, 0, 0]), (1, [1, 0, -1, -1])])
+def test_a_cue_in_another_coding_is_refused(high, cue):
+    memory = holding(Hopfield(), [[high, high, 0, 0]])
+    with pytest.raises(ValueError, match=f"stored as 0 and {high}, but the cue is in {min(cue)} and 1"):
+        memory.predict([cue])
+    assert memory.predict([[high, high / 2, 0, 0]]).tolist() == [[high, high, 0, 0]]

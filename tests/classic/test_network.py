@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from kerasish import callbacks, saving
-from kerasish.classic import SOM, Adaline, FuzzyART, Hopfield, Network
+from kerasish.classic import SOM, Adaline, FuzzyART, Hopfield, Network, Perceptron
 
 X = np.random.default_rng(0).normal(size=(50, 3))
 Y = X @ [1, 2, 3]
@@ -139,3 +139,17 @@ def test_a_file_cannot_declare_more_templates_than_it_holds(tmp_path):
             new.writestr(name, data)
     with pytest.raises(ValueError, match="the file cannot hold"):
         saving.load_model(tmp_path / "huge.keras")
+
+
+def test_a_validation_split_keeps_the_last_rows_out_of_everything():
+    for make, data in [(Adaline, (X, Y)), (lambda: SOM((7, 7), seed=0), (X,))]:
+        head, tail = [part[:40] for part in data], [part[40:] for part in data]
+        expected = make().fit(*head, validation_data=tuple(tail), verbose=0).history
+        assert make().fit(*data, validation_split=0.2, verbose=0).history == expected
+    network = Adaline()
+    logs = network.fit(X, Y, validation_data=[X, Y], verbose=0).history
+    assert logs["val_loss"] == [network.evaluate(X, Y, verbose=0)["loss"]]
+    with pytest.raises(ValueError, match="sorted by class"):
+        Perceptron().fit(X, np.arange(50) // 10, validation_split=0.2)
+    with pytest.raises(ValueError, match="not both"):
+        Adaline().fit(X, Y, validation_split=0.2, validation_data=(X, Y))

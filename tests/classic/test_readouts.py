@@ -101,3 +101,16 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=reason):
             call()
+
+
+def test_the_default_width_spans_the_holes_between_scattered_rows():
+    sites, network = np.random.default_rng(0).uniform(0, 6, 300), RBFNetwork()
+    network.fit(sites, np.sin(sites), verbose=0)
+    between = np.linspace(sites.min(), sites.max(), 999)
+    assert abs(network.predict(between) - np.sin(between)).max() < 1e-2
+
+
+def test_the_default_width_still_meets_rough_targets():
+    (*sites, heights), network = np.random.default_rng(0).normal(size=(4, 200)), RBFNetwork()
+    network.fit(np.transpose(sites), heights, verbose=0)
+    assert abs(network.predict(np.transpose(sites)) - heights).max() < 0.05
