@@ -5,8 +5,8 @@ A matrix has one column for each element of each weight, in order. `chunk` backw
 
 import abc
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +58,18 @@ def _reaching(
             "such as rounding, `argmax`, NumPy code or `detach`."
         )
     return found
+
+
+def call_on_tensors(function: Callable[..., Any], *values: Any) -> Any:
+    """Call a user's plain function. If it fails, add what it was given and what it may use."""
+    try:
+        return function(*values)
+    except (RuntimeError, TypeError) as error:
+        error.add_note(
+            f"The function is called with {len(values)} argument(s), in which floats are float64 tensors. It must "
+            "use torch's operations rather than NumPy's, and constants such as `torch.tensor(a, dtype=x.dtype)`."
+        )
+        raise
 
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:

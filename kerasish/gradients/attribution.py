@@ -25,7 +25,7 @@ def saliency(
     target: Any = None,
     *,
     output: int | str | None = None,
-    layer: str | None = None,
+    layer: nn.Module | str | None = None,
     logits: bool = False,
     signed: bool = False,
     batch_size: int = 256,
@@ -38,7 +38,7 @@ def saliency(
         target: The unit on the output's last axis that is the score: one number, or one for each row. By
             default each row's largest. Other axes, such as time, are summed over.
         output: The name or position of the output, if the model has several.
-        layer: The name of a layer whose output stands in for `x`, such as the Embedding that reads word ids.
+        layer: A layer, or its name, whose output stands in for `x`, such as the Embedding that reads word ids.
         logits: Take the score from before the last sigmoid or softmax.
         signed: Keep the gradient's sign.
         batch_size: How many rows run at a time.
@@ -58,7 +58,7 @@ def integrated_gradients(
     baseline: Tree = 0.0,
     steps: int = 50,
     output: int | str | None = None,
-    layer: str | None = None,
+    layer: nn.Module | str | None = None,
     logits: bool = False,
     batch_size: int = 256,
 ) -> Tree:
@@ -136,13 +136,15 @@ def _for_all_rows(
     x: Any,
     target: Any,
     output: int | str | None,
-    layer: str | None,
+    layer: nn.Module | str | None,
     logits: bool,
     batch_size: int,
 ) -> Tree:
     batch, size = Batch.read(model, x), arguments.integer("batch_size", batch_size)
-    modules = {name: module for module, name in layer_names(model).items()}
-    module = None if layer is None else modules[arguments.one_of("layer", layer, modules)]
+    names = layer_names(model)
+    modules = {name: module for module, name in names.items()}
+    wanted: Any = names.get(layer, layer) if isinstance(layer, nn.Module) else layer
+    module = None if layer is None else modules[arguments.one_of("layer", wanted, modules)]
     pieces = []
     with batch.differentiating(False):
         for number, part in enumerate(batch.parts(size)):

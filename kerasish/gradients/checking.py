@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, tree
+from kerasish import arguments, curvature, tree
 from kerasish.data.block import named_leaves
 from kerasish.gradients import backpropagation
 from kerasish.gradients.batch import Batch, as_leaf, cloned, is_float, layer_names
@@ -195,7 +195,14 @@ def _check_function(function: Any, given: tuple[Any, ...], generator: torch.Gene
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         function = function.apply
     tensors = {f"argument {place}": value for place, value in enumerate(values) if is_float(value)}
-    run = _repeatable(lambda: function(*map(cloned, values)), Snapshot(nn.Module()), what)
+
+    def call() -> Tree:
+        result = curvature.call_on_tensors(function, *map(cloned, values))
+        if tensors and not any(map(is_float, tree.flatten(result))):
+            raise ValueError(f"{what} must return a tensor of floats to have a gradient, not {result!r:.80}.")
+        return result
+
+    run = _repeatable(call, Snapshot(nn.Module()), what)
     return GradientReport(what, compare(run, tensors, [list(tensors.values())], generator))
 
 

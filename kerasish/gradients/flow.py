@@ -81,7 +81,9 @@ class GradientFlow:
             return "exploding"
         # Large inputs can make up for a small delta.
         is_faint = (first.gradient or 0) <= max(last.gradient or 0, last.delta) / FACTOR
-        return "vanishing" if self.ratio < 1 / FACTOR and is_faint else "healthy"
+        # `delta` is taken at a layer's output, so it does not show what the layer's own activation stops.
+        is_stopped = self.ratio < 1 / FACTOR or (first.saturated or first.dead or 0) > 0.5
+        return "vanishing" if is_stopped and is_faint and self.loss != 0 else "healthy"
 
     def __repr__(self) -> str:
         titles = ("Layer", "Weights' gradient", "Output's gradient", "Saturated", "Dead")
@@ -96,6 +98,10 @@ class GradientFlow:
         ]
         first, last = self._trained()[0].name, self._trained()[-1].name
         finding = f"'{first}' gets {self.ratio:.2g} times the gradient that '{last}' gets."
+        if self.loss == 0:
+            finding = "the loss is zero, so nothing is left to learn."
+        elif self.verdict == "vanishing" and self.ratio >= 1 / FACTOR:
+            finding = f"the activation of '{first}' lets next to nothing through to its weights."
         if not all(math.isfinite(row.delta + (row.gradient or 0) + self.loss) for row in self.layers):
             finding = "the loss or a gradient is NaN or infinite."
         advice = {

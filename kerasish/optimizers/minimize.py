@@ -1,5 +1,7 @@
 """Any optimizer on a plain function."""
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, registry
-from kerasish.curvature import Point, Surface
+from kerasish.curvature import Point, Surface, call_on_tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.second_order import LevenbergMarquardt
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
@@ -28,7 +30,7 @@ class FunctionSurface(Surface):
 
     def evaluate(self) -> Point:
         with torch.enable_grad():
-            value = to_tensor(self._function(self.x.clone()), "float64", self.x.device)
+            value = to_tensor(call_on_tensors(self._function, self.x.clone()), "float64", self.x.device)
             if self.squares and value.ndim == 0:
                 raise ValueError(
                     "For LevenbergMarquardt, `f` must return the vector of errors, not one number."
@@ -42,6 +44,29 @@ class FunctionSurface(Surface):
 
     def stiffness(self, point: Point) -> Tensor:
         return point.loss.new_full((point.outputs[0].numel(),), 2.0)
+
+    def warn_of_missed_terms(self) -> None:
+        """Autograd silently skips `math.exp(x[0])` or `torch.tensor([x[0], x[1]])`, and differences do not."""
+        start, losses = self.x.detach().clone(), []
+        move = 1e-4 * start.abs().clamp(min=1e-2) * torch.arange(start.numel()).to(start).cos().view_as(start)
+        loss, (gradient,) = self()
+        for side in (-1, 1, 0):
+            self.x.assign(start + side * move)
+            try:
+                losses.append(self.evaluate().loss.item() - loss.item())
+            except (ValueError, RuntimeError):  # x0 may lie on the edge of f's domain.
+                losses.append(math.nan)
+        behind, ahead, again = losses
+        assert gradient is not None
+        found, terms = (ahead - behind) / 2, gradient * move
+        # Kinks and curvature show as unequal changes to the two sides.
+        doubt = 3 * abs(ahead + behind) + 1e-3 * float(terms.norm()) + 1e-6 * abs(float(loss)) + 1e-12
+        if again == 0 and abs(found - float(terms.sum())) > doubt:
+            warnings.warn(
+                "Autograd misses a part of `f`, so the path may not descend it. Look for `math`, NumPy, `float`, "
+                "`detach` or `torch.tensor([...])` on values of x, and use torch's functions or `torch.stack`.",
+                stacklevel=3,
+            )
 
 
 def minimize(f: Callable[[Tensor], Any], x0: Any, optimizer: Any = "sgd", steps: int = 100) -> np.ndarray:
@@ -64,6 +89,8 @@ def minimize(f: Callable[[Tensor], Any], x0: Any, optimizer: Any = "sgd", steps:
         surface = FunctionSurface(f, x0)
         descender = _optimizer_for(optimizer, surface.x)
         surface.squares = isinstance(descender, LevenbergMarquardt)
+        with torch.random.fork_rng([]):
+            surface.warn_of_missed_terms()
         path = [surface.x.numpy()]
         for step in range(steps):
             loss = descender.minimize_closure(surface, surface.weights)

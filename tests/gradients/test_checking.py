@@ -239,3 +239,9 @@ def test_bad_input():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             check(*arguments)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.sum().item(), lambda x: np.sin(x.detach().numpy())])
+def test_a_function_that_returns_no_tensor_does_not_pass(function):
+    with pytest.raises(ValueError, match="must return a tensor of floats"):
+        gradients.check_gradients(function, normal(3))

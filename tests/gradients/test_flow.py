@@ -77,3 +77,15 @@ def test_the_callback_records_without_changing_the_run():
         row.gradient for row in history.flows[4].layers
     ]
     plt.close("all")
+
+
+@pytest.mark.parametrize("activation", ["relu", "sigmoid"])
+def test_a_first_layer_that_stops_the_gradient_itself_is_not_healthy(activation):
+    flow = gradient_flow(
+        stack(Dense(4, activation, bias_initializer=initializers.Constant(-99)), Dense(3)), X, Y
+    )
+    assert flow.verdict == "vanishing" and "lets next to nothing through" in str(flow)
+
+
+def test_a_perfect_fit_is_healthy():
+    assert gradient_flow(stack(Dense(4), Dense(1)), 0 * X, 0 * X[:, :1]).verdict == "healthy"

@@ -126,3 +126,9 @@ def test_bad_input():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_a_layer_can_be_given_in_place_of_its_name():
+    model = stack(Dense(3), Dense(1))
+    found = gradients.saliency(model, normal(1, 4), layer=model.layers[0], signed=True)
+    assert_allclose(found, model.layers[1].kernel.numpy().T)

@@ -1,10 +1,14 @@
+import math
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
 from kerasish import registry
-from kerasish.optimizers import SGD, LevenbergMarquardt, Newton, minimize
+from kerasish.optimizers import SGD, LevenbergMarquardt, LossScaleOptimizer, Newton, minimize
+
+NEED_MORE = {"LevenbergMarquardt", "LossScaleOptimizer"}  # A vector of errors, and an inner optimizer.
 
 
 def bowl(x):
@@ -54,7 +58,8 @@ def test_levenberg_marquardt_on_rosenbrock():
 @pytest.mark.parametrize(
     "optimizer",
     [
-        *(kind.__name__ for kind in registry.members("optimizers") if kind is not LevenbergMarquardt),
+        *sorted({kind.__name__ for kind in registry.members("optimizers")} - NEED_MORE),
+        LossScaleOptimizer(SGD()),
         SGD,
         torch.optim.LBFGS,
         lambda x: torch.optim.Adam(x, lr=0.1),
@@ -80,3 +85,36 @@ def test_every_optimizer_descends(optimizer):
 def test_bad_input(f, optimizer, message):
     with pytest.raises((ValueError, TypeError, FloatingPointError), match=message):
         minimize(f, [1.0, 1.0], optimizer)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: math.exp(x[0]) + x[1] ** 2, lambda x: torch.tensor([x[0] - 1, x[1]]).norm() + x[0] ** 2]
+)
+def test_terms_that_autograd_misses_are_named(f):
+    with pytest.warns(UserWarning) as caught:
+        minimize(f, [1.0, 1.0], steps=1)
+    assert any("misses a part of `f`" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("x0", [[0.0, 0.0], [1.0, 1.0], [1e4, -1e-6]])
+def test_kinks_noise_and_float32_are_not_taken_for_missed_terms(x0):
+    for f in (
+        torch.abs,
+        torch.relu,
+        torch.sin,
+        lambda x: x**3,
+        torch.Tensor.float,
+        lambda x: x + torch.randn(2),
+    ):
+        assert minimize(lambda x, f=f: f(x).sum(), x0, steps=0).tolist() == [x0]
+
+
+def test_numpy_in_the_function_is_explained():
+    with pytest.raises(RuntimeError, match="torch's operations rather than NumPy's"):
+        minimize(lambda x: x @ np.eye(2) @ x, [1.0, 1.0])
+
+
+def test_a_start_on_the_edge_of_the_domain_is_not_refused():
+    path = minimize(lambda x: -torch.distributions.Exponential(1.0).log_prob(x) - 2 * x, 0.0, SGD(0.5), 1)
+    assert path.tolist() == [0, 0.5]
