@@ -20,6 +20,7 @@ _INERT: dict[str, tuple[Any, ...]] = {
     "renorm_momentum": (0.99,),
     "rms_scaling": (False,),
     "sparse": (False, None),
+    "synchronized": (False,),
 }
 
 

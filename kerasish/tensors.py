@@ -1,5 +1,7 @@
 """Conversion between torch tensors, NumPy arrays and the names of their types."""
 
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,6 +49,19 @@ def to_tensor(value: Any, dtype: DType | None = None, device: torch.device | Non
     if dtype is not None or tensor.is_floating_point():
         tensor = tensor.to(torch_dtype(dtype))
     return tensor.to(device or config.default_device())
+
+
+def constant(values: float | Sequence[float], like: Tensor) -> Tensor:
+    """Return settings as a tensor to read beside `like`. A card gets them once: each copy would wait for it."""
+    if like.is_cpu or torch.compiler.is_compiling():
+        return like.new_tensor(values)
+    return _uploaded(tuple(values) if isinstance(values, Iterable) else values, like.dtype, like.device)
+
+
+@functools.cache  # For good, since a CUDA graph keeps reading the address.
+def _uploaded(values: float | tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def to_numpy(value: Any) -> np.ndarray:

@@ -63,7 +63,9 @@ class EarlyStopping(MonitorCallback):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.verbose and self.stopped_epoch:
-            processes.say(f"Stopped early after epoch {self.stopped_epoch + 1}: {self.monitor} no longer improves.")
+            processes.say(
+                f"Stopped early after epoch {self.stopped_epoch + 1}: {self.monitor} no longer improves."
+            )
         if self.restore_best_weights and self.best_weights is not None:
             self.model.set_weights(self.best_weights)
             if self.verbose:

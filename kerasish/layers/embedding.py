@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, constraints, initializers, regularizers
+from kerasish.layers import id_checks
 from kerasish.layers.layer import Elementwise, Layer
 from kerasish.registry import register
-from kerasish.tensors import Shape, dtype_name, to_tensor
+from kerasish.tensors import Shape, constant, dtype_name, to_tensor
 from kerasish.tree import Tree
 
 
@@ -74,6 +75,7 @@ class Embedding(Layer):
             self._require_exact(inputs.dtype)
             # The lookup refuses -1, so a fraction is caught without reading any value here.
             ids = torch.where(ids == inputs, ids, -1)
+        ids = id_checks.guarded(self, inputs, ids, 0, self.input_dim - 1)
         try:
             return torch.embedding(self.embeddings, ids)
         except IndexError:
@@ -135,7 +137,7 @@ class Masking(Elementwise):
 
     def __init__(self, mask_value: Any = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        value = to_tensor(mask_value, "float64")
+        value = to_tensor(mask_value, "float64", torch.device("cpu"))
         if value.ndim > 1:
             raise ValueError(
                 f"`mask_value` must be a number, or one for each feature, but got {mask_value!r}."
@@ -152,5 +154,5 @@ class Masking(Elementwise):
 
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
         if isinstance(self.mask_value, tuple):
-            return ~torch.isclose(inputs, inputs.new_tensor(self.mask_value), 0, 0, equal_nan=True).all(-1)
+            return ~torch.isclose(inputs, constant(self.mask_value, inputs), 0, 0, equal_nan=True).all(-1)
         return (~inputs.isnan() if math.isnan(self.mask_value) else inputs != self.mask_value).any(-1)

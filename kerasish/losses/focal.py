@@ -11,7 +11,7 @@ from kerasish import arguments, config, registry
 from kerasish.losses.builtin import function_of
 from kerasish.losses.crossentropy import BinaryLoss, CategoricalLoss, SparseLoss, floored
 from kerasish.losses.loss import MEAN
-from kerasish.tensors import DType, to_numpy
+from kerasish.tensors import DType, constant, to_numpy
 
 
 def _focus(miss: Tensor, gamma: float) -> Tensor:
@@ -21,7 +21,7 @@ def _focus(miss: Tensor, gamma: float) -> Tensor:
 
 def _class_factors(alpha: float | Sequence[float], scores: Tensor) -> Tensor:
     """Return `alpha` with one value for each class."""
-    factors, classes = scores.new_tensor(alpha), scores.shape[-1]
+    factors, classes = constant(alpha, scores), scores.shape[-1]
     if factors.shape not in ((), (classes,)):
         raise ValueError(f"`alpha` must be one number or one for each of {classes} classes, but got {alpha}.")
     return factors.expand(classes)

@@ -11,7 +11,7 @@ from kerasish.losses import checks
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.metrics.confusion import Confusion, checked_thresholds
 from kerasish.metrics.task import Task
-from kerasish.tensors import DType, to_numpy
+from kerasish.tensors import DType, constant, to_numpy
 
 
 def _evenly_spaced(count: int) -> list[float]:
@@ -74,7 +74,7 @@ class AUC(Confusion):
         if self.multi_label:
             return actual.reshape(-1, labels), scores.reshape(-1, labels), weights.reshape(-1, labels)
         if self.label_weights is not None:
-            weights = weights * weights.new_tensor(self.label_weights)
+            weights = weights * constant(self.label_weights, weights)
         return super()._columns(actual, scores, weights)
 
     def result(self) -> Tensor:

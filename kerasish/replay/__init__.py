@@ -4,5 +4,6 @@
 way to call each kernel, and `program` puts the calls in a loop over buffers that are allocated once.
 """
 
+from kerasish.replay.graph import GraphProgram
 from kerasish.replay.program import HAS_COMPILER, Program
 from kerasish.replay.recorder import Recording, TooLarge, Unrecordable, record

@@ -8,10 +8,10 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from kerasish import activations, config, fusion, replay, tags, tree
+from kerasish import activations, config, devices, fusion, replay, tags, tree
 from kerasish.data import Block
 from kerasish.training.assumptions import Assumptions
-from kerasish.training.objective import Measurement, batch_of
+from kerasish.training.objective import Measurement, block_of
 from kerasish.tree import Tree
 
 MOST_PROGRAMS = 8
@@ -25,6 +25,7 @@ _MOST_COUNTED = 4096
 # A second thread costs more than it gives where no kernel has this many multiplications.
 WORK_FOR_TWO_THREADS = 2**21
 
+AnyProgram = replay.Program | replay.GraphProgram
 # From a batch (x, y, sample_weight) to the gradients, the loss and the predictions.
 Differentiate = Callable[[Tree, Tree, Tree], tuple[list[Tensor | None], Measurement, Tree]]
 
@@ -114,7 +115,7 @@ def _kind(part: Tree, batches: int) -> Hashable:
 class Replayed(Protocol):
     """Anything that holds a program."""
 
-    program: replay.Program
+    program: AnyProgram
 
 
 Kept = TypeVar("Kept", bound=Replayed)
@@ -180,9 +181,9 @@ class Recordings:
         return Recordings, ()
 
 
-def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) -> replay.Program:
+def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) -> AnyProgram:
     """Record a function of (x, y, sample_weight) on a block's first batch."""
-    first = Block(*batch_of(block[:3], 0, block.batches), batches=1)
+    first = block_of(block, 0)
     if not all(isinstance(leaf, Tensor) for leaf in _tensors(first)):
         raise replay.Unrecordable("the batch holds text")
 
@@ -190,6 +191,8 @@ def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) ->
         remaining = iter(tensors)
         return function(tree.map_structure(lambda leaf: None if leaf is None else next(remaining), first[:3]))
 
+    if devices.is_card(_tensors(first)[0].device):
+        return replay.GraphProgram(of_tensors, _tensors(first))
     if native:  # Generated code does best with recurrent layers and attention written out in full.
         with contextlib.suppress(replay.TooLarge), fusion.unfused():
             return replay.Program(replay.record(of_tensors, _tensors(first), True, LARGEST_UNFUSED), native)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments
+from kerasish.layers import id_checks
 from kerasish.layers.calling import context
 from kerasish.layers.layer import Layer
 from kerasish.layers.preprocessing.vocabulary import (
@@ -237,6 +238,7 @@ class CategoryEncoding(Layer):
 
     def call(self, inputs: Tensor, count_weights: Any = None) -> Tensor:
         indices = torch.as_tensor(inputs, device=self.device).long()
+        indices = id_checks.guarded(self, indices, indices, NO_TOKEN, self.num_tokens - 1)
         if count_weights is not None:
             count_weights = to_tensor(count_weights, self.torch_dtype, self.device)
             if self.output_mode != "count" or count_weights.shape != indices.shape:
@@ -244,7 +246,11 @@ class CategoryEncoding(Layer):
                     f"`count_weights` needs output_mode='count' and shape {tuple(indices.shape)}, "
                     f"but got {self.output_mode!r} and {tuple(count_weights.shape)}."
                 )
-        return encoded(indices, self.output_mode, self.num_tokens, self.torch_dtype, count_weights)
+        try:
+            return encoded(indices, self.output_mode, self.num_tokens, self.torch_dtype, count_weights)
+        except RuntimeError:
+            self.check_values(indices)
+            raise
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self.require_rank(input_shape)
