@@ -108,7 +108,7 @@ def outputs_and_gradients(model, data, training):
     ]
     rng = np.random.default_rng(2)
     total = sum(
-        (out * torch.tensor(rng.normal(size=tuple(out.shape)), dtype=out.dtype)).sum()
+        (out * out.new_tensor(rng.normal(size=tuple(out.shape)))).sum()
         for out in outputs
         if getattr(out, "requires_grad", False)
     )

@@ -74,6 +74,12 @@ def test_one_process_stops_all(ranks):
     assert first[1] == 3
 
 
+def test_all_skip_the_steps_that_overflow(ranks):
+    first, second = (results["loss_scaling"][0] for results in ranks)
+    assert_same(first, second, 0)
+    assert 0 < first[1] < 14
+
+
 def test_without_a_seed_the_first_process_decides(ranks):
     (together, alone), _, warned = ranks[0]["unseeded_weights_and_data"]
     assert_same(together, alone, 2e-6)

@@ -13,6 +13,7 @@ import torch
 
 import kerasish
 from kerasish import callbacks, layers, losses, metrics, ops, processes
+from tests.devices.helpers import cpu_as_card
 from tests.training.helpers import count_eager_steps
 
 # Scenarios whose results must be those of one process, and others that are only run under torchrun.
@@ -238,6 +239,20 @@ def errors_that_every_process_raises():
     return messages, model.get_weights()
 
 
+@among(SAME)
+def the_paths_of_a_card():
+    with cpu_as_card() if kerasish.config.default_device().type == "cpu" else contextlib.nullcontext():
+        return outcome(network(), *table(), batch_size=7, validation_split=0.2)
+
+
+@among(OTHERS)
+def loss_scaling():
+    model = network(
+        layers.Dense(6, dtype="mixed_float16"), optimizer=kerasish.optimizers.LossScaleOptimizer("sgd", 2**20)
+    )
+    return outcome(model, *table(), batch_size=7), int(model.optimizer.iterations)
+
+
 @among(OTHERS)
 def one_process_stops_all():
     model, steps = network(), []
@@ -269,7 +284,7 @@ def noise_and_local_statistics():
     model = kerasish.Sequential([kerasish.Input((5,)), normalization, *dropouts, layers.Dense(1)])
     for dropout in dropouts:
         dropout.register_forward_hook(
-            lambda layer, _, out: masks.append(out.detach().numpy() == 0) if layer.training else None
+            lambda layer, _, out: masks.append(out.numpy(force=True) == 0) if layer.training else None
         )
     model.compile("sgd", "mse")
     return outcome(model, x, y, batch_size=16, shuffle=False), masks[-4:]

@@ -1,0 +1,139 @@
+"""What only a real card can show. Run these with `pytest -m cuda`."""
+
+import numpy as np
+import pytest
+import torch
+
+import kerasish
+from kerasish import layers, losses, mixed_precision
+from tests.devices.helpers import default_device
+from tests.devices.test_training import data, network
+from tests.gradients.helpers import check
+from tests.layers.contract import all_cases, assert_close, outputs_and_gradients
+from tests.layers.test_contract import trained
+from tests.losses.cases import draw, each_case
+from tests.optimizers import cases as optimizer_cases
+from tests.training import test_parallel
+
+pytestmark = pytest.mark.cuda
+CARD = "cuda"
+each_layer = pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.id)
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    """cuDNN rounds float32 to TF32 by default, which would hide real faults behind a wide tolerance."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
+    kerasish.utils.clear_session()
+
+
+def on_both(make):
+    """A model on the CPU, and one with the same weights that was made on the card."""
+    with default_device("cpu"):
+        host = make()
+    card = make()
+    card.set_weights(host.get_weights())
+    assert card.device.type == CARD
+    return host, card
+
+
+@each_layer
+def test_layer_gives_the_cpu_result(case):
+    host, card = on_both(case.model)
+    for training in (False,) if case.is_random or case.unlike_keras else (False, True):
+        with default_device("cpu"):
+            expected = outputs_and_gradients(host, case.data(), training)
+        assert_close(outputs_and_gradients(card, case.data(), training), expected, 1e-4)
+        assert_close(card.get_weights(), host.get_weights(), 1e-4)
+
+
+@each_layer
+@pytest.mark.parametrize("policy", mixed_precision.MIXED)
+def test_layer_in_mixed_precision(case, policy):
+    exact = case.model()
+    mixed_precision.set_global_policy(policy)
+    model = case.model()
+    model.set_weights(exact.get_weights())
+    assert_close(*(outputs_and_gradients(m, case.data(), False)[0] for m in (model, exact)), 0.05)
+
+
+@each_layer
+def test_layer_passes_the_gradient_check(case):
+    model, inputs = case.model(), case.data()
+    if not model.trainable_weights and all(x.dtype.kind != "f" for x in inputs):
+        pytest.skip("nothing to differentiate")
+    assert (report := check(model, inputs)).ok, report
+
+
+@each_layer
+def test_layer_trains_in_a_graph_as_it_does_eagerly(case):
+    assert_close(trained(case, "sgd", jit_compile=True)[:2], trained(case, "sgd", run_eagerly=True)[:2], 1e-4)
+
+
+@each_case
+def test_loss_gives_the_cpu_result(name, form, settings):
+    loss, (y_true, y_pred) = (
+        getattr(losses, name)(**settings),
+        draw(form, (6, 4), settings.get("from_logits")),
+    )
+    assert_close(loss(y_true.to(CARD), y_pred.to(CARD)), loss(y_true, y_pred))
+
+
+@pytest.mark.parametrize(("name", "settings"), optimizer_cases.RULES)
+def test_optimizer_gives_the_cpu_result(name, settings):
+    host, card = optimizer_cases.make_weights(), optimizer_cases.make_weights()
+    for weight in card:
+        weight.data = weight.data.to(CARD)
+    for weights in (host, card):
+        optimizer_cases.train(getattr(kerasish.optimizers, name)(**settings), weights, range(5))
+    assert_close(card, host)
+
+
+@pytest.mark.parametrize(
+    ("make", "kernel"),
+    [
+        (lambda x: layers.LSTM(8)(x), "cudnn_rnn"),
+        (lambda x: layers.GRU(8)(x), "cudnn_rnn"),
+        (lambda x: layers.MultiHeadAttention(2, 8)(x, x), "efficient_attention"),
+    ],
+)
+def test_fused_kernels_are_used(make, kernel):
+    x = torch.randn(4, 6, 8, device=CARD)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        make(x)
+    assert any(kernel in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize("policy", mixed_precision.MIXED)
+def test_mixed_precision_learns(policy):
+    mixed_precision.set_global_policy(policy)
+    loss = network(layers.BatchNormalization()).fit(*data(), 8, 5, verbose=0).history["loss"]
+    assert loss[-1] < 0.8 * loss[0]
+
+
+def test_files_move_between_the_card_and_the_cpu(tmp_path):
+    model, path = network(layers.Dropout(0.5, seed=1)), tmp_path / "model.keras"
+    for device in ("cpu", CARD):
+        model.fit(*data(), verbose=0)
+        model.save(path)
+        with default_device(device):
+            loaded = kerasish.models.load_model(path)
+        assert {v.device.type for v in (*loaded.weights, *loaded.optimizer.variables[1:])} == {device}
+        assert_close(loaded.predict(data()[0], verbose=0), model.predict(data()[0], verbose=0))
+        model = loaded
+
+
+def test_a_real_lack_of_memory_says_what_to_change():
+    model = kerasish.Sequential([layers.RepeatVector(2**16), layers.Dense(2**16)])
+    with pytest.raises(torch.OutOfMemoryError, match="batch_size"):
+        model.predict(np.ones((128, 1)), batch_size=64)
+
+
+def test_two_cards_give_the_result_of_one(tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two cards")
+    first, _ = test_parallel.launch(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for name, scenario in test_parallel.script.SAME.items():
+        test_parallel.assert_same(first[name][0], test_parallel.script.run(scenario)[0], 1e-4)

@@ -1,0 +1,211 @@
+"""Training by the card's paths. Each test runs on the CPU posing as a card, and under `-m cuda` on a real one."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import kerasish
+from kerasish import callbacks, devices, layers, optimizers
+from kerasish.data import open_source, resident
+from kerasish.training.checks import FiniteGuard
+from tests.devices.helpers import HostReads, cpu_as_card, default_device
+from tests.layers.contract import assert_close
+from tests.training.helpers import count_eager_steps
+
+with_and_without_graphs = pytest.mark.parametrize("graphs", [False, True])
+
+
+@pytest.fixture(params=["posing", pytest.param("cuda", marks=pytest.mark.cuda)])
+def card(request):
+    """A context manager, outside of which everything is on the CPU."""
+    with default_device("cpu"):
+        yield cpu_as_card if request.param == "posing" else lambda: default_device("cuda")
+
+
+def data(rows=75):
+    x = np.random.default_rng(0).normal(size=(rows, 4)).astype("float32")
+    return x, x[:, :3].argmax(1)
+
+
+def network(*middle, graphs=False):
+    kerasish.utils.set_random_seed(0)
+    model = kerasish.Sequential([kerasish.Input((4,)), layers.Dense(6), *middle, layers.Dense(3, "softmax")])
+    rng = np.random.default_rng(1)  # Each device has generators of its own.
+    model.set_weights([rng.uniform(0.1, 0.5, weight.shape) for weight in model.weights])
+    optimizer = optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 50), momentum=0.9)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["acc"], jit_compile=graphs or "auto")
+    torch.manual_seed(0)
+    return model
+
+
+@with_and_without_graphs
+@pytest.mark.parametrize("fits", [True, False])
+def test_training_gives_the_cpu_result(card, fits, graphs, monkeypatch):
+    def trained():
+        model, (x, y) = network(layers.BatchNormalization(), graphs=graphs), data()
+        options = {"validation_split": 0.2, "class_weight": {0: 2.0}, "sample_weight": 1 + x[:, 0] ** 2}
+        history = model.fit(x, y, 8, 3, verbose=0, **options).history
+        return model.get_weights(), history, model.predict(x, verbose=0), model.evaluate(x, y, verbose=0)
+
+    expected = trained()
+    monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 0)
+    with card(), count_eager_steps() as eager:
+        assert_close(trained(), expected, 1e-4)
+    assert len(eager) == (0 if graphs else 24)  # Graphs are off unless they are asked for.
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_resident_arrays_give_the_same_batches(card, shuffle):
+    def batches(source):
+        source.start_pass(7, skip=1)
+        return [block[:2] for block in iter(source.read, None)]
+
+    with card():
+        for part in open_source(*data(), batch_size=8, shuffle=shuffle).split(0.3):
+            kept = resident.kept_on(kerasish.config.default_device(), part)
+            assert kept is not part
+            assert_close(batches(kept), batches(part), 0)
+        text = open_source(np.array(["a", "b"]))
+        assert resident.kept_on(kerasish.config.default_device(), text) is text
+
+
+@with_and_without_graphs
+@pytest.mark.parametrize("fits", [True, False])
+def test_no_step_waits_and_only_large_arrays_are_uploaded(card, fits, graphs, monkeypatch):
+    monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 0)
+    monkeypatch.setattr(FiniteGuard, "INTERVAL", 20)
+    with card(), mock.patch.object(devices, "upload", wraps=devices.upload) as upload:
+        model, counts = network(graphs=graphs), []
+        model.fit(*data(16), 8, verbose=0)
+        for steps in (10, 50):
+            upload.reset_mock()
+            with HostReads() as reads:
+                model.fit(*data(8 * steps), 8, verbose=0)
+            counts.append(reads.count)
+        assert counts[1] - counts[0] <= 2  # One for each `INTERVAL`.
+        if not fits:
+            assert sum(len(call.args[0][0]) for call in upload.call_args_list) == 8 * 50
+        elif model.device.type == "cuda":
+            assert upload.call_count == 0
+
+
+@with_and_without_graphs
+def test_dropout_draws_anew_and_resumes_exactly(card, graphs, tmp_path):
+    with card():
+        model = network(layers.Dropout(0.5), layers.Dropout(0.5, seed=1), graphs=graphs)
+        model.fit(*data(), 8, 2, verbose=0)
+        model.save(tmp_path / "model.keras")
+        model.fit(*data(), 8, 4, initial_epoch=2, verbose=0)
+        resumed = kerasish.models.load_model(tmp_path / "model.keras")
+        resumed.fit(*data(), 8, 4, initial_epoch=2, verbose=0)
+        assert_close(resumed.get_weights(), model.get_weights(), 0)
+        model.optimizer.learning_rate = lambda: 0.0
+        model.optimizer.momentum = 0.0
+        assert len({model.train_on_batch(*data(8))[0] for _ in range(4)}) == 4
+
+
+@with_and_without_graphs
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_divergence_stops_with_finite_weights(card, is_watched, graphs):
+    with card():
+        model, (x, y), seen = kerasish.Sequential([layers.Dense(1)]), data(), []
+        model.compile("sgd", "mse", jit_compile=graphs or "auto")
+        x[30] *= 1e30
+        hooks = [callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.append(step))]
+        with pytest.raises(FloatingPointError, match="The loss"):
+            model.fit(x, y, 8, shuffle=False, callbacks=hooks * is_watched, verbose=0)
+        assert all(np.isfinite(weight).all() for weight in model.get_weights())
+        assert seen == [0, 1, 2] * is_watched
+
+
+@with_and_without_graphs
+@pytest.mark.parametrize(
+    ("lookup", "bad", "message"),
+    [
+        (lambda: layers.Embedding(5, 2), 9, "got the id 10"),
+        (lambda: layers.Embedding(5, 2), -3, "got the id -2"),
+        (lambda: layers.Embedding(5, 2), 0.5, "got the id 1.5"),
+        (lambda: layers.CategoryEncoding(5, "count"), 9, "but got 10"),
+    ],
+)
+def test_a_bad_id_in_the_middle_of_a_graph_gets_our_error(card, lookup, bad, message, graphs):
+    with card():
+        ids = kerasish.Input((2,))
+        model = kerasish.Model(ids, layers.Dense(1)(layers.Flatten()(lookup()(ids + 1))))
+        model.compile("sgd", "mse", jit_compile=graphs or "auto")
+        x, y, before = np.ones((40, 2)), np.ones(40), model.get_weights()
+        x[30, 1] = bad
+        for call in (
+            lambda: model(x),
+            lambda: model.predict(x, 4),
+            lambda: model.fit(x, y, 4, shuffle=False),
+        ):
+            with pytest.raises(ValueError, match=message):
+                call()
+        assert_close(model.get_weights(), before, 0)
+        assert np.isfinite(model.fit(x[:30], y[:30], verbose=0).history["loss"][0])
+
+
+def test_a_bad_label_gets_our_error_also_in_a_loss_of_the_users(card):
+    class OwnLoss(kerasish.Sequential):
+        def compute_loss(self, **batch):
+            return 2 * super().compute_loss(**batch)
+
+    x, y = data()
+    y[70] = 3
+    with card():
+        for kind in (kerasish.Sequential, OwnLoss):
+            model = kind([layers.Dense(3, "softmax")])
+            model.compile("sgd", "sparse_categorical_crossentropy")
+            with pytest.raises(ValueError, match="from 0 to 2"):
+                model.fit(x, y, verbose=0)
+
+
+def test_code_that_a_graph_would_freeze_runs_eagerly(card):
+    with card(), count_eager_steps() as eager:
+        network(layers.Lambda(lambda x: x / max(1.0, x.max().item())), graphs=True).fit(*data(), verbose=0)
+    assert len(eager) == 3
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+def test_running_out_of_memory_says_what_to_change(method):
+    model = network()
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.layers[0].register_forward_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError, match=f"`{method}` ran out of memory.*batch_size"):
+        getattr(model, method)(*data()[: 1 if method == "predict" else 2], verbose=0)
+
+
+def test_a_file_with_the_state_of_a_card_loads_and_trains_on_the_cpu(tmp_path):
+    model = network(layers.Dropout(0.5, seed=1))
+    model.fit(*data(), verbose=0)
+    of_a_card = torch.arange(16, dtype=torch.uint8)  # A seed and an offset.
+    model._run.random_state["cuda"] = of_a_card
+    model.layers[1].seed_generator.set_state({"cuda": of_a_card})
+    model.save(tmp_path / "model.keras")
+    loaded = kerasish.models.load_model(tmp_path / "model.keras")
+    assert torch.equal(loaded._run.random_state["cuda"], of_a_card)
+    assert np.isfinite(loaded.fit(*data(), verbose=0).history["loss"][0])
+    assert torch.equal(loaded.layers[1].seed_generator.get_state()["cuda"], of_a_card)
+
+
+def test_uploads_run_beside_the_card_and_only_a_few_ahead(monkeypatch):
+    cuda = mock.MagicMock()
+    cuda.stream.side_effect = contextlib.nullcontext
+    marks = cuda.current_stream().record_event.side_effect = [mock.Mock() for _ in range(5)]
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(devices, "_side_stream", functools.cache(devices._side_stream.__wrapped__))
+    monkeypatch.setattr(devices, "_pinned_copy", lambda tensor: tensor.pinned)
+    for tensor in [mock.Mock() for _ in marks]:
+        (moved,) = devices.upload([tensor], "card")
+        tensor.pinned.to.assert_called_once_with("card", non_blocking=True)
+        moved.record_stream.assert_called_once_with(cuda.current_stream())
+    assert cuda.current_stream().wait_stream.call_args_list == [mock.call(cuda.Stream())] * 5
+    assert [mark.synchronize.called for mark in marks] == [True, True, False, False, False]
