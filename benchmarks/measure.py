@@ -23,6 +23,12 @@ KERAS_LIKE = {
     "keras jax": ("keras", "jax", {}),
     "keras jax x32": ("keras", "jax", {"steps_per_execution": 32}),
 }
+# Peer: arguments to `plain_torch.epochs`.
+TORCH_LOOPS = {
+    "torch loop": {},
+    "torch tuned": {"is_tuned": True},
+    "torch compile": {"is_tuned": True, "compile_mode": "reduce-overhead"},
+}
 SCIKIT_LEARN = {
     "seed": {
         "hidden_layer_sizes": [32],
@@ -79,10 +85,26 @@ def train(library, model, workload, x, y, end_epoch):
     model.fit(**options, epochs=EPOCHS, callbacks=callbacks, verbose=0)
 
 
-def keras_like(peer, workload, x, y, end_epoch):
+def require_card(library):
+    """Refuse to time a back end that was installed without CUDA, and would quietly use the CPU."""
+    backend = library.config.backend()
+    if backend == "jax":
+        has_card = importlib.import_module("jax").default_backend() == "gpu"
+    elif backend == "tensorflow":
+        has_card = importlib.import_module("tensorflow").config.list_physical_devices("GPU")
+    else:
+        has_card = importlib.import_module("torch").cuda.is_available()
+    if not has_card:
+        raise SystemExit(f"{backend} sees no CUDA card.")
+
+
+def keras_like(peer, workload, x, y, end_epoch, device):
     module, os.environ["KERAS_BACKEND"], options = KERAS_LIKE[peer]
     library = importlib.import_module(module)
+    if device == "cuda":
+        require_card(library)
     library.utils.set_random_seed(0)
+    library.mixed_precision.set_global_policy(workload.policy)
     inputs = library.Input(x.shape[1:], dtype=str(x.dtype))
     model = library.Model(inputs, workload.build(library.layers, inputs))
     loss = "binary_crossentropy" if y.ndim == 2 else "sparse_categorical_crossentropy"
@@ -120,10 +142,11 @@ def main(peer, name, folder, device):
         marks.append(time.perf_counter())
 
     if peer in KERAS_LIKE:
-        figures = keras_like(peer, workload, x, y, end_epoch)
+        figures = keras_like(peer, workload, x, y, end_epoch, device)
     else:
-        if peer == "torch loop":
-            epochs = importlib.import_module("plain_torch").epochs(name, workload, x, y, device)
+        if peer in TORCH_LOOPS:
+            loop = importlib.import_module("plain_torch")
+            epochs = loop.epochs(name, workload, x, y, device, **TORCH_LOOPS[peer])
         else:
             epochs = scikit_learn(name, workload, x, y)
         for loss in itertools.islice(epochs, EPOCHS):

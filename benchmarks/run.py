@@ -3,6 +3,7 @@
 python benchmarks/run.py                 # the seven main workloads
 python benchmarks/run.py seed mlp        # some of them
 python benchmarks/run.py --width         # other shapes, optimizers and interfaces
+python benchmarks/run.py --device cuda   # on a card, with a ResNet-18 and faster torch loops
 """
 
 import argparse
@@ -20,6 +21,7 @@ import workloads
 
 KERAS = ["keras torch", "keras tf", "keras jax"]
 PEERS = ["kerasish", *KERAS, "torch loop", "scikit-learn", "kerasish jit", "keras jax x32"]
+CARD_PEERS = ["torch tuned", "torch compile"]
 # Figure: (title, factor, format).
 TABLES = {
     "step": ("Training step, warm (microseconds)", 1e6, ",.0f"),
@@ -33,7 +35,8 @@ TABLES = {
 
 
 def can_run(peer, name):
-    only = {"torch loop": workloads.MAIN, "scikit-learn": measure.SCIKIT_LEARN}
+    only = dict.fromkeys(measure.TORCH_LOOPS, workloads.MAIN | workloads.CARD)
+    only["scikit-learn"] = measure.SCIKIT_LEARN
     return name in only.get(peer, workloads.ALL)
 
 
@@ -66,7 +69,11 @@ def speedup(figures, key):
 
 def print_table(results, key):
     title, factor, style = TABLES[key]
-    peers = [peer for peer in PEERS if any(key in figures.get(peer, {}) for figures in results.values())]
+    peers = [
+        peer
+        for peer in PEERS + CARD_PEERS
+        if any(key in figures.get(peer, {}) for figures in results.values())
+    ]
     ratios = {name: ratio for name, figures in results.items() if (ratio := speedup(figures, key))}
     print(f"\n{title}\n\n| | {' | '.join(peers)} |" + " best Keras / kerasish |" * bool(ratios))
     print("|---|" + "--:|" * (len(peers) + bool(ratios)))
@@ -81,12 +88,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="workload", help=", ".join(workloads.ALL))
     parser.add_argument("--width", action="store_true")
-    parser.add_argument("--peers", nargs="+", choices=PEERS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS + CARD_PEERS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     names = options.names or (workloads.WIDTH if options.width else workloads.MAIN)
     peers = options.peers or (["kerasish", *KERAS] if options.width else PEERS)
+    workloads.require(options.device)
+    if options.device == "cuda" and not options.width:
+        names = options.names or workloads.MAIN | workloads.CARD
+        peers = options.peers or [peer for peer in PEERS + CARD_PEERS if peer != "scikit-learn"]
     results = {name: time_workload(name, peers, options.device) for name in names}
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))

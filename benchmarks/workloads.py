@@ -16,6 +16,7 @@ class Workload:
     products: tuple[int, int] | None = None
     # How `fit` is reached: "arrays", "validated", "watched", "loader", "train_on_batch" or "call".
     interface: str = "arrays"
+    policy: str = "float32"
 
     @property
     def flops_per_step(self):
@@ -199,4 +200,28 @@ WIDTH = {
     "call": Workload(dense([128]), fashion(16_000), interface="call"),
 }
 
-ALL = MAIN | WIDTH
+
+def resnet18(L, inputs):
+    def convolved(x, filters, size, strides=1):
+        return L.BatchNormalization()(L.Conv2D(filters, size, strides, "same", use_bias=False)(x))
+
+    x = L.MaxPooling2D(3, 2, "same")(L.ReLU()(convolved(inputs, 64, 7, 2)))
+    for filters in (64, 64, 128, 128, 256, 256, 512, 512):
+        strides = 1 if filters == x.shape[-1] else 2
+        inner = convolved(L.ReLU()(convolved(x, filters, 3, strides)), filters, 3)
+        x = L.ReLU()(L.Add()([inner, x if strides == 1 else convolved(x, filters, 1, 2)]))
+    return L.Activation("softmax", dtype="float32")(L.Dense(10)(L.GlobalAveragePooling2D()(x)))
+
+
+def enlarged_fashion(rows, factor):
+    def load():
+        x, y = fashion(rows, (28, 28, 1))()
+        return x.repeat(factor, 1).repeat(factor, 2).repeat(3, 3), y
+
+    return load
+
+
+# Too heavy for a CPU, so `--device cuda` adds it to the main ones.
+CARD = {"resnet18": Workload(resnet18, enlarged_fashion(4096, 8), batch_size=128, policy="mixed_bfloat16")}
+
+ALL = MAIN | WIDTH | CARD
