@@ -18,8 +18,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from kerasish import processes
-from kerasish.files import PathLike, atomic_write
+from kerasish.files import PathLike, atomic_write, release_pages
 from kerasish.saving import hdf5, limits
+from kerasish.saving.checksums import crc32
 from kerasish.saving.limits import DamagedFileError
 
 FORMAT_VERSION = 1
@@ -56,19 +57,26 @@ class _Writer(io.BufferedWriter):
     def __init__(self, path: Path, worker: concurrent.futures.Executor) -> None:
         super().__init__(io.FileIO(path, "r+"))
         self._worker = worker
-        self._pending: concurrent.futures.Future[int] | None = None
+        self._pending: list[concurrent.futures.Future[Any]] = []
 
     def _wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.result()
+        while self._pending:
+            self._pending.pop(0).result()
 
     def write(self, piece: Any) -> int:
-        self._wait()
-        if len(piece) < 2**19:
-            return super().write(piece)
-        self._pending = self._worker.submit(super().write, piece)
+        if len(piece) >= 2**19:
+            self._wait()
+            self._pending.append(self._worker.submit(self._write_through, piece))
+        elif self._pending:
+            self._pending.append(self._worker.submit(super().write, piece))
+        else:
+            super().write(piece)
         return len(piece)
+
+    def _write_through(self, piece: Any) -> None:
+        """The disk starts now, which leaves little for the final `fsync`."""
+        start = super().tell()
+        release_pages(self.fileno(), start, super().write(piece))
 
     def tell(self) -> int:
         self._wait()
@@ -164,7 +172,7 @@ def _checked(data: memoryview) -> memoryview:
     body, trailer = data[: -_TRAILER.size], data[-_TRAILER.size :]
     if trailer[: len(_TRAILER_MARK)] != _TRAILER_MARK:
         return data
-    if zlib.crc32(body) != _TRAILER.unpack(trailer)[1]:
+    if crc32(body) != _TRAILER.unpack(trailer)[1]:
         raise DamagedFileError("Its checksum does not match its contents.")
     return body
 
@@ -215,6 +223,6 @@ def _member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, data: memoryview) 
         else:
             start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", data, entry.header_offset + 26))
             body = data[start : start + entry.file_size]
-    if zlib.crc32(body) != entry.CRC:
+    if crc32(body) != entry.CRC:
         raise zipfile.BadZipFile(f"the checksum of {entry.filename!r} does not match its contents")
     return body
