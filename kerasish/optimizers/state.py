@@ -217,14 +217,16 @@ class OptimizerState(registry.Configurable):
 
     def state_in_keras_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Return the arrays of a Keras file for these trainable weights. Slots are not copied."""
-        slots = [self._peek(weight, name) for weight, name in self._layout(weights)]
+        return self._around([self._peek(weight, name) for weight, name in self._layout(weights)])
+
+    def _around(self, slots: list[Tensor]) -> list[Tensor]:
         rate = [torch.tensor(self._rate(), dtype=torch.float32)] if self._schedule is None else []
         added = [variable.detach() for variable, _, _ in self._added]
         return [torch.tensor(self._calls[0]), *rate, *slots, *self._derived(), *added]
 
     def load_state_in_keras_order(self, weights: Sequence[Tensor], arrays: Sequence[Any]) -> None:
         """Take what `state_in_keras_order` or Keras wrote. Nothing changes unless all of it fits."""
-        current = self.state_in_keras_order(weights)
+        current = self._around([weight for weight, _ in self._layout(weights)])  # Slots are like weights.
         if len(arrays) != len(current):
             raise ValueError(
                 f"{type(self).__name__} keeps {len(current)} arrays for {len(weights)} trainable weights, "
