@@ -86,7 +86,11 @@ def load_model(
         DamagedFileError: If the file is cut short or has changed. Other faults raise a plain ValueError.
     """
     objects.require_safe_mode(safe_mode)
-    with containers.blaming(filepath), registry.custom_object_scope(custom_objects):
+    with (
+        containers.blaming(filepath),
+        registry.custom_object_scope(custom_objects),
+        rehearsal.keeping_draws(),
+    ):
         contents = containers.read(filepath)
         if contents.config is None and "model_config" not in contents.legacy.get("", {}):
             raise ValueError("It holds only weights. Build the model in code, and call its `load_weights`.")

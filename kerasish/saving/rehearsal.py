@@ -32,7 +32,12 @@ def require_loadable(layout: Layout, contents: Contents, members: list[tuple[Any
     if _passed.get(model) == signature:
         return
     try:
-        with _leaving_no_trace(), registry.custom_object_scope(custom_objects):
+        with (
+            keeping_draws(),
+            naming.keeping_numbers(),
+            warnings.catch_warnings(action="ignore"),
+            registry.custom_object_scope(custom_objects),
+        ):
             with limits.allowing(contents.numbers, defers=True):
                 twin, made = objects.construct(limits.parse_json(contents.config))
                 twin_outline = _outline(weights.built_like(twin, contents))
@@ -112,12 +117,12 @@ def _alike(first: Any, second: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """Constructors draw random numbers and use up default names, and saving must change nothing."""
+def keeping_draws() -> Iterator[None]:
+    """Undo what constructors draw, so that a save or a load does not change the run around it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(cards), naming.keeping_numbers(), warnings.catch_warnings(action="ignore"):
+        with torch.random.fork_rng(cards):
             yield
     finally:
         random.setstate(python_state)

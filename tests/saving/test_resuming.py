@@ -65,6 +65,13 @@ def test_a_seed_that_is_set_after_loading_wins():
     assert (results[0] == results[1]).all() and (results[0] != results[2]).any()
 
 
+def test_loading_draws_no_random_numbers():
+    noisy(0).save("model.keras")
+    before = torch.get_rng_state()
+    load_model("model.keras")
+    assert torch.get_rng_state().equal(before)
+
+
 class Gan(Model):
     """No `call`, children that are built by the first step, and two kinds of optimizer."""
 
