@@ -51,6 +51,7 @@ class ProgressBar:
         self.verbose = 1 if verbose in ("auto", True) else verbose and arguments.integer("verbose", verbose)
         self.verbose = 0 if processes.rank() else self.verbose
         self.steps, self.label, self.done = steps, label, 0
+        self._skipped = 0
         self._bar: tqdm[Any] | None = None
         self._started = self._last_step = self._last_drawn = time.perf_counter()
         self._draws = self.verbose == 1 and can_redraw()
@@ -60,6 +61,11 @@ class ProgressBar:
 
     def __exit__(self, *error: object) -> None:
         self._erase()
+
+    def skip(self, steps: int) -> None:
+        """Count steps that an earlier run made, and that took no time in this one."""
+        self.done += steps
+        self._skipped += steps
 
     def advance(self, steps: int, read_logs: Callable[[], Logs | None] = dict) -> None:
         """Count `steps` more steps as done. `read_logs` is called only when the bar is redrawn."""
@@ -79,7 +85,7 @@ class ProgressBar:
             self.label,
             f"{self.done} step{'' if self.done == 1 else 's'}",
             _duration(time.perf_counter() - self._started),
-            f"{_duration((self._last_step - self._started) / max(self.done, 1))}/step",
+            f"{_duration((self._last_step - self._started) / max(self.done - self._skipped, 1))}/step",
             *_described(logs),
         ]
         self._erase()

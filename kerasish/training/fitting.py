@@ -90,7 +90,7 @@ class Fitting:
             self.callbacks.on_epoch_begin(position.epoch)
         else:
             metric_state.put_back(model.metrics, self.run.metric_values or {})
-            bar.advance(position.step)
+            bar.skip(position.step)
         is_watched, trainer, compiled = (
             self.callbacks.watches_batches("train"),
             self.trainer,

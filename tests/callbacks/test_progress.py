@@ -65,3 +65,14 @@ def test_a_short_job_needs_no_tqdm(show, monkeypatch):
 def test_an_unknown_verbosity():
     with pytest.raises(ValueError, match="verbose"):
         ProgressBar("loud", 1)
+
+
+def test_the_time_per_step_leaves_out_skipped_steps(capsys, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    bar = ProgressBar(2, 10)
+    bar.skip(8)
+    now[0] = 4.0
+    bar.advance(2)
+    bar.finish({})
+    assert capsys.readouterr().out == "10 steps - 4.0s - 2.0s/step\n"
