@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from kerasish import config, tags, tree
 from kerasish.layers import precision
@@ -47,6 +48,27 @@ def run_on_zeros(
     operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch: int, length: int
 ) -> Tree:
     """Call `operation` with zeros in place of each Spec."""
+    try:
+        return _run(operation, args, kwargs, batch, length)
+    except torch.linalg.LinAlgError:
+        with _Invertible():
+            return _run(operation, args, kwargs, batch, length)
+
+
+class _Invertible(TorchFunctionMode):
+    """A matrix of zeros has no inverse. The identity gives a result of the same shape."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and function.__name__.removeprefix("linalg_") in ("inv", "inverse", "solve", "cholesky"):
+            matrix = torch.zeros_like(args[0])
+            matrix.diagonal(0, -2, -1).fill_(1)
+            args = matrix, *args[1:]
+        return function(*args, **(kwargs or {}))
+
+
+def _run(
+    operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch: int, length: int
+) -> Tree:
     device = _device_of(operation)
     args, kwargs = tree.map_structure(
         lambda leaf: leaf.zeros(batch, length, device) if isinstance(leaf, Spec) else leaf, (args, kwargs)
