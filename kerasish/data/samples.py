@@ -62,7 +62,7 @@ def _open_tree(data: Any, name: str, count: int | None, columns: Columns | None)
         return open_table(data, name)
     if data is None:
         return None
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not is_sparse(data):  # SciPy's DOK format is a dict.
         each = 1 if count is not None and len(data) >= count else None
         return {key: _open_tree(item, f"{name}[{key!r}]", each, columns) for key, item in data.items()}
     if not isinstance(data, (list, tuple)):
