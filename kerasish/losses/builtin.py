@@ -125,7 +125,11 @@ class BuiltinLoss(Loss):
         checks.check_softmax_width(y_pred)
         if self.from_logits and self._activation is not None:
             checks.check_raw_scores(y_pred, self.name, "pass `from_logits=False`", axis)
-        elif self._activation and not tags.get_logits(y_pred) and (found := checks.first_improbable(y_pred)):
+        elif self._activation and not tags.get_logits(y_pred):
+            found = checks.first_improbable(y_pred)
+            if not found and (axis is None or not checks.are_unbounded(y_pred)):
+                return
+            found = found or "nothing keeps the last layer's values in that range"
             option = ", or pass `from_logits=True` to the loss" if "from_logits" in vars(self) else ""
             raise ValueError(
                 f"'{self.name}' expects probabilities from 0 to 1, but in the outputs {found}. "

@@ -1,10 +1,15 @@
 """Checks that read the values of targets and outputs. They run outside the recorded step."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from kerasish import tags, torch_private
 from kerasish.losses.weighting import blanked
+
+_REARRANGING = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Clone", "ToCopy")
 
 
 def can_read(*tensors: Tensor) -> bool:
@@ -53,8 +58,50 @@ def final_activation(y_pred: Tensor) -> str | None:
     """Return "softmax" or "sigmoid" if the outputs are known to come straight from one, ours or torch's."""
     if (logits := tags.get_logits(y_pred)) is not None:
         return logits.activation
-    made_by = y_pred.grad_fn.name() if y_pred.grad_fn else ""
-    return {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}.get(made_by)
+    return {"Softmax": "softmax", "Sigmoid": "sigmoid"}.get(_last_step(y_pred)[0])
+
+
+def _last_step(y_pred: Tensor, skipped: tuple[str, ...] = ()) -> tuple[str, list[Any]]:
+    """The name and the operands of the last operation that autograd has seen change the values."""
+    node: Any = y_pred.grad_fn
+    while node is not None:
+        name, operands = node.name().partition("Backward")[0], [part for part, _ in node.next_functions]
+        if name not in _REARRANGING + skipped:
+            return name, operands
+        node = operands[0]
+    return "", []
+
+
+def are_unbounded(y_pred: Tensor) -> bool:
+    """Whether the outputs end in a trained bias, which nothing keeps from taking them out of [0, 1]."""
+    name, operands = _last_step(y_pred, ("Relu", "Tanh"))
+    weights = [operand.variable for operand in operands if hasattr(operand, "variable")]
+    return name in ("Add", "Addmm", "Convolution") and any(
+        isinstance(weight, torch.nn.Parameter) and weight.ndim == 1 for weight in weights
+    )
+
+
+class BroadcastError(ValueError):
+    """A user's loss pairs each target with the outputs of other rows."""
+
+
+class RefusingBroadcast(TorchFunctionMode):
+    """Watches for arithmetic between whole targets and whole outputs whose rows do not line up."""
+
+    def __init__(self, targets: list[Any], outputs: list[Any]) -> None:
+        super().__init__()
+        self.targets, self.outputs = set(map(id, targets)), set(map(id, outputs))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in ("sub", "subtract", "mul", "multiply", "mse_loss", "l1_loss"):
+            for target, output in (args[:2], args[1::-1]) if len(args) > 1 else ():
+                if id(target) in self.targets and id(output) in self.outputs and target.ndim != output.ndim:
+                    raise BroadcastError(
+                        f"The loss combines targets of shape {tuple(target.shape)} with outputs of shape "
+                        f"{tuple(output.shape)}, which broadcasts each target against other rows' outputs. "
+                        "Give both the same number of axes, in the data, the model or the loss."
+                    )
+        return function(*args, **(kwargs or {}))
 
 
 def are_distributions(y_pred: Tensor, axis: int) -> bool:

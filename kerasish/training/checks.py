@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from kerasish import tags, tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.probing import leaving_no_trace
+from kerasish.losses.checks import BroadcastError, RefusingBroadcast
 from kerasish.training.steps import Steps
 from kerasish.tree import Tree
 
@@ -31,6 +33,13 @@ def on_device(model: Steps, block: Block) -> Block:
     return tree.map_structure(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, block)
 
 
+def _could_broadcast(target: Tensor, output: Tensor, is_aligned: bool) -> bool:
+    """Whether arithmetic would mix rows without an error. `is_aligned` rules out a last axis of size 1."""
+    if target.ndim == output.ndim or len(target) == 1 or (is_aligned and target.numel() == output.numel()):
+        return False
+    return all(a == b or 1 in (a, b) for a, b in zip(target.shape[::-1], output.shape[::-1], strict=False))
+
+
 class DataChecks:
     """Checks arrays whole when it is made, and a stream block by block."""
 
@@ -42,6 +51,8 @@ class DataChecks:
         # A step of the user's own may mean anything by x and y.
         self._is_standard = not model.overrides(step)
         self._checks_targets = self._is_standard and not model.overrides("compute_loss")
+        # Autograd's record shows whether a classifier ends in probabilities or in raw scores.
+        self._records = step == "train_step" and self._compiled.objective.classifies
         self.suspect: str | None = None
         first = source.peek()
         if not self._is_standard:
@@ -68,13 +79,15 @@ class DataChecks:
     def _try(self, block: Block) -> Sample:
         """Run a batch without training, which builds the model and settles what its losses and metrics are."""
         model, checked = self._model, self._compiled.checked
-        kinds = tuple((leaf.shape[1:], leaf.dtype) for leaf in tree.flatten(block[:3]) if leaf is not None)
+        leaves = [leaf for leaf in tree.flatten(block[:3]) if leaf is not None]
+        kinds = (self._records, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
         if kinds in checked and model.built:
             return checked[kinds]
         model.check_values(block.x)
         x, y, sample_weight, _ = on_device(model, block)
         with leaving_no_trace(model):
-            y_pred = model(model.own_copy(x))
+            with torch.set_grad_enabled(self._records):
+                y_pred = model(model.own_copy(x))
             model.check_values(block.x)
             outputs = tree.flatten(y_pred)
             if self._checks_targets:
@@ -88,13 +101,32 @@ class DataChecks:
                 )
             else:
                 sample = Sample([], False)
+            y_pred = tree.map_structure(tags.detached, y_pred)
+            self._refuse_broadcast(x, y, sample_weight, y_pred)
             if self._compiled.metrics is not None and not self._compiled.metrics.is_matched:
                 self._check_targets_first(block, sample)
                 self._compiled.metrics.match(y, y_pred)
+                if self._checks_targets and not model.overrides("compute_metrics"):
+                    self._compiled.metrics.check_shapes(y, y_pred)
         if len(checked) >= _MOST_REMEMBERED:
             checked.clear()
         checked[kinds] = sample
         return sample
+
+    def _refuse_broadcast(self, x: Tree, y: Tree, sample_weight: Tree, y_pred: Tree) -> None:
+        """A user's loss may take targets of any shape. Where one could broadcast, see what it does with it."""
+        if self._checks_targets and not self._compiled.objective.is_custom:
+            return
+        targets, outputs = ([t for t in tree.flatten(part) if isinstance(t, Tensor)] for part in (y, y_pred))
+        if any(_could_broadcast(t, out, self._checks_targets) for t in targets for out in outputs):
+            y = tree.map_structure(lambda t: None if t is None else t.to(outputs[0].dtype, copy=True), y)
+            try:
+                with RefusingBroadcast(tree.flatten(y), outputs):
+                    self._model._loss_of(x, y, sample_weight, y_pred)
+            except BroadcastError:
+                raise
+            except Exception:  # It may need gradients. The step itself reports any real fault.
+                return
 
     def _check_targets_first(self, block: Block, sample: Sample) -> None:
         """The loss explains targets of the wrong form better than a metric would."""

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from kerasish import arguments, processes, tree
+from kerasish import arguments, processes
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Logs
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
@@ -144,10 +144,11 @@ class Loops(Steps):
             if validation_split:
                 if validation_data is not None:
                     raise ValueError("Give either `validation_split` or `validation_data`, not both.")
-                losses = [loss for loss in tree.flatten(compiled.objective.losses) if loss is not None]
                 source, held_out = source.split(
                     validation_split,
-                    any(loss.target_kind in ("binary", "categorical", "sparse") for loss in losses),
+                    compiled.objective.classifies
+                    or class_weight is not None
+                    or (compiled.metrics is not None and compiled.metrics.has_accuracy),
                 )
             if batch_size is None and source.at_hand and getattr(self.optimizer, "takes_all_rows", False):
                 source.batch_size = source.rows

@@ -75,6 +75,11 @@ class Objective:
     def is_custom(self) -> bool:
         return any(term.loss.is_custom for term in self.terms)
 
+    @property
+    def classifies(self) -> bool:
+        kinds = {loss.target_kind for loss in tree.flatten(self.losses) if loss is not None}
+        return not kinds.isdisjoint(("binary", "categorical", "sparse"))
+
     def match(self, y_pred: Tree, layer_names: list[str] | None) -> None:
         self.outputs = outputs = Outputs(y_pred, layer_names)
         each_loss = outputs.each_or_shared(self.losses, "losses")
@@ -229,6 +234,23 @@ class CompiledMetrics(Metric):
                     )
                     entries[_unused(name, entries, is_weighted)] = position, metric, is_weighted
         self._entries, self.is_matched = entries, True
+
+    def check_shapes(self, y: Tree, y_pred: Tree) -> None:
+        """Let built-in metrics refuse a batch now, and not after the first step."""
+        if self.additive:
+            try:
+                self.update_state(y, y_pred)
+            except ValueError:
+                self.is_matched = False
+                raise
+            finally:
+                self.reset_state()
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether a metric says that the targets are classes, whatever the loss is."""
+        names = (getattr(metric, "name", metric) for metric in tree.flatten(self._specs))
+        return any(isinstance(name, str) and (name == "acc" or "accuracy" in name) for name in names)
 
     def update_state(self, y_true: Tree, y_pred: Tree, sample_weight: Tree = None, steps: int = 1) -> None:
         """Count a batch, or `steps` equal batches that have been concatenated."""

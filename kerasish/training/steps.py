@@ -175,7 +175,11 @@ class Steps(Layer):
         return [weight for weight in self.assumptions().weights if weight.requires_grad]
 
     def may_read_nan(self) -> bool:
-        """Whether NaN in the data could be meant: user code and Masking may take it for "missing"."""
+        """Whether NaN in the data could be meant: user code, Masking or `ops.isnan` may look for it."""
+        graphs = (getattr(module, "_graph", None) for module in all_modules(self) if is_builtin(module))
+        steps = {node.name for graph in graphs if graph is not None for node in graph.nodes}
+        if not steps.isdisjoint(("isnan", "isinf", "isfinite", "nan_to_num")):
+            return True
         masks = (getattr(module, "mask_value", 0) for module in all_modules(self))
         return self.assumptions().has_user_code or any(value != value for value in masks)
 
