@@ -46,6 +46,9 @@ class FileDataset(RowDataset):
         self.class_names = class_names
         self.read = read
 
+    def _unshuffled(self) -> np.ndarray:
+        return np.array(sorted(self.order, key=self.file_paths.__getitem__))
+
     def load(self, rows: np.ndarray) -> Tree:
         items = [self.read(self.file_paths[row]) for row in rows]
         x = np.array(items, object) if isinstance(items[0], str) else torch.from_numpy(np.array(items))

@@ -99,8 +99,12 @@ class RowDataset(PyDataset):
         """Return the dataset for one epoch of training."""
         twin = copy.copy(self)
         if self.shuffle:
-            twin.order = self.order[shuffled_order(len(self.order), seed)]
+            twin.order = self._unshuffled()[shuffled_order(len(self.order), seed)]
         return twin
+
+    def _unshuffled(self) -> np.ndarray:
+        """The rows in an order that a resumed run has too, whatever its first shuffle drew."""
+        return np.sort(self.order)
 
 
 _worker_dataset: Any = None

@@ -220,7 +220,8 @@ class LoaderSource(IterableSource):
         # A loader takes its order and its workers' seeds from torch's generator as it makes its first batch.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(pass_seed(seed))
-            self._hold()
+            if not skip:
+                self._hold()
             super()._start(seed, skip)
 
     def _first_batch(self) -> Any:

@@ -157,6 +157,42 @@ def test_a_backup_after_a_kill(make, save_freq, kill_after):
     assert_equal(backed_up_run(make, 1, "broken", save_freq), whole)
 
 
+class Jittered(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + np.random.rand(), y
+
+
+def reviews():
+    for number in range(20):
+        os.makedirs(f"texts/{number % 2}", exist_ok=True)
+        with open(f"texts/{number % 2}/{number}.txt", "w") as file:
+            file.write("a" * (number + 1))
+    dataset = kerasish.utils.text_dataset_from_directory("texts", batch_size=5, verbose=False)
+    dataset.read = lambda path: np.full(4, os.path.getsize(path), "float32")
+    return dataset
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.utils.data.DataLoader(Jittered(*map(torch.from_numpy, data())), 5, shuffle=True),
+        lambda: kerasish.utils.timeseries_dataset_from_array(
+            data()[0][:, 0], data()[1], 4, batch_size=5, shuffle=True
+        ),
+        reviews,
+    ],
+)
+def test_a_backup_with_data_that_draws_its_own_numbers(make):
+    def run(seed, *watchers):
+        model = noisy(seed)
+        model.fit(make(), epochs=3, callbacks=watchers, **OPTIONS)
+        return model.get_weights()
+
+    in_child(lambda: run(0, BackupAndRestore("backup", 1), Kill(7)), killed_by=signal.SIGKILL)
+    assert_equal(run(1, BackupAndRestore("backup", 1)), run(0))
+
+
 def test_a_checkpoint_younger_than_the_backup_survives_a_kill():
     def run(scores, kill_after=-1):
         scorer = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=scores[epoch]))
