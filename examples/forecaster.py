@@ -57,6 +57,7 @@ def main(path=SUNSPOTS, column=None, window=20, epochs=200):
     truth, naive = series[test_start:], series[test_start - 1 : -1]
     forecast = naive + step * model.predict(windows(test_start, len(series)), verbose=0)[:, 0]
     error, naive_error = np.abs(forecast - truth).mean(), np.abs(naive - truth).mean()
+    print(f"Forecasting the column {name!r}")
     print(f"Mean absolute error on the last {len(truth)} values: LSTM {error:.3g}, naive {naive_error:.3g}")
 
     figure, axes = plt.subplots(figsize=(9, 4), layout="constrained")

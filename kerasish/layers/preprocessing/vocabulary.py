@@ -173,7 +173,8 @@ class Lookup(Adaptable):
         if (idf_weights is None) == (self.output_mode == "tf_idf"):
             raise ValueError("`idf_weights` must be given with output_mode='tf_idf', and only then.")
         if isinstance(vocabulary, (str, os.PathLike)):
-            vocabulary = self._parse(pathlib.Path(vocabulary).read_text(self.encoding).removesuffix("\n"))
+            text = pathlib.Path(vocabulary).read_text(self.encoding)
+            vocabulary = self._parse(text.removeprefix("\ufeff").rstrip("\n"))
         if isinstance(vocabulary, (set, frozenset)):
             raise TypeError("A set has another order in every run. Pass `sorted(vocabulary)`.")
         given = list(map(self._token, vocabulary.tolist() if hasattr(vocabulary, "tolist") else vocabulary))

@@ -176,3 +176,8 @@ def in_a_model(layer):
 def test_mistakes(action, message):
     with pytest.raises((ValueError, TypeError), match=message):
         action()
+
+
+def test_a_vocabulary_file_as_an_editor_saves_it(tmp_path):
+    (path := tmp_path / "words.txt").write_bytes(b"\xef\xbb\xbfthe\r\ncat\r\n\r\n")
+    assert layers.StringLookup(vocabulary=path).get_vocabulary() == ["[UNK]", "the", "cat"]
