@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish.tensors import DType, to_numpy, to_tensor
+from kerasish import registry
+from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor
 
 
 class Variable(torch.nn.Parameter):
@@ -26,8 +27,22 @@ class Variable(torch.nn.Parameter):
     constraint: Callable[[Tensor], Tensor] | None = None
 
     def __new__(
-        cls, initializer: Any, trainable: bool = True, name: str | None = None, dtype: DType | None = None
+        cls,
+        initializer: Any,
+        trainable: bool = True,
+        name: str | None = None,
+        dtype: DType | None = None,
+        *,
+        shape: tuple[int, ...] | None = None,
     ) -> Self:
+        if isinstance(initializer, str) or callable(initializer):
+            if shape is None:
+                raise ValueError("A Variable that is made by an initializer needs a `shape`.")
+            initializer = registry.get("initializers", initializer)(shape, dtype=dtype_name(dtype))
+        elif shape is not None and tuple(shape) != tuple(to_tensor(initializer).shape):
+            raise ValueError(
+                f"A Variable of shape {shape} got a value of shape {tuple(to_tensor(initializer).shape)}."
+            )
         value = to_tensor(initializer, dtype).detach()
         if not isinstance(initializer, Tensor):
             value = value.clone()

@@ -119,7 +119,7 @@ class GPT2(Model):
         gpt2_files.fill(model, tensors)
         return model
 
-    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor | None = None) -> Tensor:
         return self.tokens.logits(self.features(inputs, mask))
 
     def features(

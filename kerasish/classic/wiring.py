@@ -98,8 +98,8 @@ def synapses_of(model: Model, wanted: Any = None) -> list[Synapses]:
 
 def _calls(model: Model) -> Iterator[tuple[Model, Node]]:
     for part in model.modules():
-        if isinstance(part, Model) and part.graph is not None:
-            yield from ((part, node) for node in part.graph.nodes)
+        if isinstance(part, Model) and part._graph is not None:
+            yield from ((part, node) for node in part._graph.nodes)
 
 
 def _is_by_unit(layer: Any, rank: int) -> bool:
@@ -156,12 +156,12 @@ def hidden_wirings(model: Model, wanted: Any = None) -> list[Wiring]:
         if isinstance(operation, Synapses):
             hidden.update(before)
             return {operation}
-        if not isinstance(operation, Model) or operation.graph is None:
+        if not isinstance(operation, Model) or operation._graph is None:
             return before
         last = collections.defaultdict[Node | None, set[Synapses]](lambda: before)
-        for node in operation.graph.nodes:
+        for node in operation._graph.nodes:
             last[node] = follow(node.operation, set().union(*(last[tensor.node] for tensor in node.inputs)))
-        return set().union(*(last[tensor.node] for tensor in operation.graph.flat_outputs))
+        return set().union(*(last[tensor.node] for tensor in operation._graph.flat_outputs))
 
     follow(model, set())
     if wanted is None and not hidden:

@@ -136,9 +136,9 @@ def _stack(layer: Any) -> Iterator[Dense | Activation]:
         if backward_of(layer.activation) is None:
             raise NoDerivation(f"the activation '{name_of(layer.activation)}' of {label}")
         yield layer
-    elif isinstance(layer, Model) and is_builtin(layer) and layer.graph is not None:
+    elif isinstance(layer, Model) and is_builtin(layer) and layer._graph is not None:
         last = layer.inputs
-        for node in layer.graph.nodes:
+        for node in layer._graph.nodes:
             yield from _stack(node.operation)
             if list(map(id, node.inputs)) != list(map(id, last)):
                 raise NoDerivation(f"the branch at '{node.name}'")

@@ -40,7 +40,7 @@ class Batch:
         if not isinstance(model, Model):
             raise TypeError(f"Expected a Model, but got {model!r}. Put layers and modules in a `Sequential`.")
         opener = model._open_batch if most_rows is None else model._open
-        if most_rows is not None and model.graph is not None:
+        if most_rows is not None and model._graph is not None:
             most_rows = model.inputs[0].shape[0] or most_rows
         with Snapshot(model), contextlib.closing(opener(x, y, sample_weight)) as source:
             if source.batch_size is not None:
@@ -175,10 +175,10 @@ def _rows(data: Tree, rows: slice) -> Tree:
 
 def _with_floats(model: Model, x: Tree) -> Tree:
     """Cast the integers that the model would cast itself, such as pixels, so that they have a gradient."""
-    if model.graph is None:
+    if model._graph is None:
         casts = {id(leaf) for leaf in tree.flatten(x) if leaf.dtype is torch.uint8}
     else:
-        pairs = zip(model.inputs, matched(x, model.graph, model.name), strict=True)
+        pairs = zip(model.inputs, matched(x, model._graph, model.name), strict=True)
         casts = {id(leaf) for declared, leaf in pairs if "float" in declared.dtype and torch.is_tensor(leaf)}
     return tree.map_structure(lambda leaf: leaf.to(model.torch_dtype) if id(leaf) in casts else leaf, x)
 

@@ -59,8 +59,8 @@ class BaseAttention(Layer):
     def _scores_shape(self, given: dict[str, Any]) -> Shape:
         raise NotImplementedError
 
-    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        outputs, given = super().infer(args, kwargs), self._call_signature.by_name(args, kwargs)
+    def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        outputs, given = super().symbolic_outputs(args, kwargs), self._call_signature.by_name(args, kwargs)
         if self._knows_output_shape and given.get("return_attention_scores"):
             return outputs, symbolic.specs_for(self._scores_shape(given), self.compute_dtype)
         return outputs

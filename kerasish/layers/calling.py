@@ -4,6 +4,7 @@ import functools
 import inspect
 import numbers
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,30 +15,10 @@ from torch import Tensor
 from kerasish import tags, tree
 from kerasish.tensors import Shape, to_tensor
 
-_ELEMENTWISE = {
-    "add",
-    "subtract",
-    "multiply",
-    "divide",
-    "negative",
-    "absolute",
-    "power",
-    "square",
-    "sqrt",
-    "exp",
-}
-_ELEMENTWISE |= {
-    "log",
-    "maximum",
-    "minimum",
-    "clip",
-    "cast",
-    "relu",
-    "gelu",
-    "silu",
-    "tanh",
-    "sigmoid",
-}
+_ELEMENTWISE = frozenset(
+    """add subtract multiply divide negative absolute power square sqrt exp log maximum minimum clip cast
+    relu gelu silu tanh sigmoid elu selu leaky_relu relu6 softplus softsign abs sin cos""".split()
+)
 
 
 class CallContext(threading.local):
@@ -58,11 +39,18 @@ class Signature(NamedTuple):
     """The named parameters of a method, without `self`."""
 
     names: tuple[str, ...]
+    takes_any_keyword: bool = False
 
     @classmethod
     def of(cls, method: Callable[..., Any]) -> "Signature":
         parameters = list(inspect.signature(method).parameters.values())[1:]
-        return cls(tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)))
+        names = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        return cls(names, any(p.kind is p.VAR_KEYWORD for p in parameters))
+
+    def overriding(self, inherited: "Signature") -> "Signature":
+        """Return this signature with the names that its `**kwargs` stand for."""
+        others = inherited.names[bool(self.names) :] if self.takes_any_keyword else ()
+        return self._replace(names=tuple(dict.fromkeys((*self.names, *others))))
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments of a call under their names."""
@@ -140,6 +128,33 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
         if masks:
             return tags.with_mask(result, functools.reduce(torch.logical_or, masks))
     return result
+
+
+def call_layer(layer: Any, /, *args: Any, **kwargs: Any) -> tree.Tree:
+    """Call a member of a model, which may be a torch module that knows nothing of masks."""
+    outputs = layer(*args, **kwargs)
+    if args and not hasattr(type(layer), "compute_mask") and loses_mask(masks_of(args[0]), outputs):
+        warn_of_lost_mask(layer)
+    return outputs
+
+
+def loses_mask(masks: tree.Tree, outputs: tree.Tree) -> bool:
+    """Whether an output still has the steps of the first mask, but no mask."""
+    mask = next((mask for mask in tree.flatten(masks) if mask is not None), None)
+    if mask is None or torch.compiler.is_compiling() or masks_of(outputs) is not None:
+        return False
+    return any(getattr(out, "shape", ())[:-1][: mask.ndim] == mask.shape for out in tree.flatten(outputs))
+
+
+def warn_of_lost_mask(layer: Any) -> None:
+    """Say that padding counts as data from this layer on."""
+    if context.probed_buffers is None and not torch.compiler.is_compiling():
+        warnings.warn(
+            f"Layer '{layer.name}' ({type(layer).__name__}) does not support masking, so it and the layers "
+            "after it treat padding as data. To pass the mask on, use a Layer of your own that sets "
+            "`self.supports_masking = True`.",
+            stacklevel=1,
+        )
 
 
 def is_written_out(value: Any) -> bool:

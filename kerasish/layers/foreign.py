@@ -11,7 +11,8 @@ def adopt(module: nn.Module) -> None:
     """Give a module the attributes that every layer has, unless it has its own."""
     if not hasattr(module, "name"):
         vars(module)["name"] = unique_name(type(module).__name__)
-    vars(module).setdefault("trainable", True)
+    if not hasattr(module, "trainable"):
+        vars(module)["trainable"] = True
 
 
 def honour_trainable(module: nn.Module) -> None:

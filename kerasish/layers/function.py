@@ -30,10 +30,10 @@ class _Wrapper(Layer):
 
     output_shape: Any
 
-    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.output_shape is None or not all(getattr(m, "built", True) for m in self.children()):
             return probing.probe(self, args, kwargs)
-        return super().infer(args, kwargs)
+        return super().symbolic_outputs(args, kwargs)
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         return super().compute_output_shape(input_shape) if self.output_shape is None else self.output_shape
@@ -78,7 +78,7 @@ class Lambda(_Wrapper):
         extras = {"mask": mask, "training": training}
         keywords = {name: extras[name] for name in self._extras} | self.arguments
         if mask is not None and not (self.supports_masking or self._modules or "mask" in self._extras):
-            self._warn_of_lost_mask()
+            calling.warn_of_lost_mask(self)
         is_trial = torch.compiler.is_compiling() or calling.context.probed_buffers is not None
         if is_trial or training in self._vetted_modes:
             return self.function(inputs, **keywords)

@@ -1,8 +1,7 @@
-"""The base class of every layer: building, calling, masks and added losses."""
+"""The base class of every layer: calling, masks and added losses."""
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -10,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import fusion, regularizers, tags, tree
-from kerasish.layers import calling, precision, probing, symbolic
+from kerasish import regularizers, tags, tree
+from kerasish.layers import calling, precision, symbolic
+from kerasish.layers.building import Buildable, finishing
 from kerasish.layers.calling import Signature, context
-from kerasish.layers.weighted import WeightedModule, all_modules
+from kerasish.layers.weighted import all_modules
 from kerasish.mixed_precision import Policy
 from kerasish.naming import suggestion
 from kerasish.registry import is_builtin
 from kerasish.tensors import DType, Shape, to_tensor
 from kerasish.tree import Tree
-from kerasish.variable import Variable
 
 _call_module = nn.Module.__call__
 
 
-class Layer(WeightedModule):
+class Layer(Buildable):
     """A torch module that makes its weights when it first sees an input.
 
     Subclass it as in Keras: make weights in `build`, compute in `call` (or `forward`). A `call` that has a
@@ -41,9 +40,6 @@ class Layer(WeightedModule):
 
     not_in_config: tuple[str, ...] = ("autocast", "input_shape", "weights")
     always_in_config = ("name", "trainable")
-    supports_masking: bool = False
-    # Whether integer inputs become floats too, as they must for a layer that does arithmetic on them.
-    casts_integers: ClassVar[bool] = False
     # Whether the layer makes a mask where it was given none.
     makes_mask: ClassVar[bool] = False
     # The type that a Sequential reads its data as when this layer is first. None means floats.
@@ -53,10 +49,8 @@ class Layer(WeightedModule):
     # False for users' layers and for those that run users' functions, which may change an input in place.
     leaves_inputs_alone: ClassVar[bool] = False
 
-    _call_signature: ClassVar[Signature] = Signature(())
-    _build_signature: ClassVar[Signature | None] = None
-    _knows_output_shape: ClassVar[bool] = False
-    _is_builtin: ClassVar[bool] = False
+    # Whether a subclass's `**kwargs` are given what this class's `call` takes, such as the mask.
+    _hands_down_arguments: ClassVar[bool] = True
     _losses_in_use: ClassVar[bool] = False
 
     def __init__(
@@ -88,8 +82,8 @@ class Layer(WeightedModule):
         self.built = False
         self.declared_shape = input_shape if input_dim is None else (input_dim,)
         self._initial_weights = weights
-        self._build_shapes: dict[str, Tree] = {}
-        self._nodes: list[symbolic.Node] = []
+        self._build_shapes = {}
+        self._nodes = []
         self._added_losses: list[Tensor] = []
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -101,7 +95,9 @@ class Layer(WeightedModule):
         for name, other in (("forward", "call"), ("call", "forward")):
             if name not in source:
                 setattr(cls, name, source[other])
-        cls._call_signature = Signature.of(cls.forward)
+        inherited, cls._call_signature = cls._call_signature, Signature.of(cls.forward)
+        if cls._hands_down_arguments and not cls._is_builtin:
+            cls._call_signature = cls._call_signature.overriding(inherited)
         cls.leaves_inputs_alone = own.get("leaves_inputs_alone", cls._is_builtin)
         if "compute_output_shape" in own:
             cls._knows_output_shape = own.get("_knows_output_shape", True)
@@ -112,31 +108,15 @@ class Layer(WeightedModule):
             cls.makes_mask = cls.makes_mask or not cls._is_builtin
         if cls.build is not Layer.build and not hasattr(cls.build, "finishes_build"):
             cls._build_signature = Signature.of(cls.build)
-            cls.build = _finishing(cls.build)  # type: ignore[method-assign]
+            cls.build = finishing(cls.build)  # type: ignore[method-assign]
         if "__init__" in own and not cls._is_builtin:
             cls.__init__ = _tracking(own["__init__"])  # type: ignore[method-assign]
-
-    def build(self, input_shape: Tree) -> None:
-        """Make the weights for inputs of this shape. The first call does that by itself."""
-        if self._build_signature is None and not self.built:
-            if self._modules:
-                probing.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {})
-            self._finish_build({"input_shape": input_shape})
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the layer's output."""
         raise NotImplementedError(f"{type(self).__name__} needs a `call` or `forward` method.")
 
     forward = call
-
-    def compute_output_shape(self, input_shape: Tree) -> Tree:
-        """Return the output's shape. By default it is found by running the layer on zeros."""
-        return calling.shapes_of(probing.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {}))
-
-    def compute_output_dtype(self, input_dtype: str) -> str:
-        """Return the output's type, for a layer that states its output's shape."""
-        passes_through = self._is_builtin and not self.casts_integers and "float" not in input_dtype
-        return input_dtype if passes_through else self.compute_dtype
 
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
         """Return the output's mask: by default the input's, if `supports_masking` is set."""
@@ -147,32 +127,6 @@ class Layer(WeightedModule):
 
     def check_ready(self) -> None:
         """Refuse to work without state that the user must supply. A model asks before it reads any data."""
-
-    def add_configured_weight(self, name: str, shape: Shape, **options: Any) -> Variable:
-        """Make a weight from the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
-        parts: dict[str, Any] = {
-            part: getattr(self, f"{name}_{part}", None)
-            for part in ("initializer", "regularizer", "constraint")
-        }
-        return self.add_weight(shape, name=name, **(parts | options))
-
-    def require_rank(self, shape: Tree, rank: int | None = None, minimum: int = 0) -> None:
-        """Refuse anything but one input with this many axes, the batch axis included."""
-        is_one_shape = isinstance(shape, (tuple, list)) and all(map(calling.is_size, shape))
-        if not is_one_shape or len(shape) < minimum or rank not in (None, len(shape)):
-            expected = f"at least {minimum}" if rank is None else rank
-            raise ValueError(
-                f"Layer '{self.name}' ({type(self).__name__}) expects one input with {expected} axes, "
-                f"counting the batch axis, but got shape {shape}."
-            )
-
-    def require_size(self, shape: Shape, axis: int, size: int) -> None:
-        """Refuse an input whose size along `axis` is known and is another."""
-        if shape[axis] not in (None, size):
-            raise ValueError(
-                f"Layer '{self.name}' ({type(self).__name__}) expects size {size} on axis {axis}, "
-                f"but got shape {tuple(shape)}."
-            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = args[0] if len(args) == 1 and not kwargs else None
@@ -237,7 +191,7 @@ class Layer(WeightedModule):
         if mask is None and args:
             mask = calling.masks_of(args[0])
         unfilled = self._call_signature.names[len(args) :]
-        if "mask" not in unfilled:
+        if "mask" not in unfilled and (self._is_builtin or not self._call_signature.takes_any_keyword):
             kwargs.pop("mask", None)
         for name in unfilled:
             if name.endswith("mask") and kwargs.get(name) is None:
@@ -265,8 +219,12 @@ class Layer(WeightedModule):
         if mask is None and not self.makes_mask:
             return outputs
         if not self.supports_masking:
-            if not self._modules and not any(name.endswith("mask") for name in self._call_signature.names):
-                self._warn_of_lost_mask()
+            reads_mask = any(name.endswith("mask") for name in (*self._call_signature.names, *kwargs))
+            if not reads_mask and (not self._modules or calling.loses_mask(mask, outputs)):
+                calling.warn_of_lost_mask(self)
+            return outputs
+        passes_on = self._modules and not self._is_builtin and type(self).compute_mask is Layer.compute_mask
+        if passes_on and calling.masks_of(outputs) is not None:  # Its children know better.
             return outputs
         return calling.masked(outputs, self.compute_mask(args[0], mask))
 
@@ -277,14 +235,6 @@ class Layer(WeightedModule):
         if self.leaves_inputs_alone and (narrow := self._own_narrow()):
             return tree.map_structure(lambda output: precision.as_type(output, narrow), outputs)
         return outputs
-
-    def _warn_of_lost_mask(self) -> None:
-        if context.probed_buffers is None and not torch.compiler.is_compiling():
-            warnings.warn(
-                f"Layer '{self.name}' ({type(self).__name__}) does not support masking, so it and the layers "
-                "after it treat padding as data. In your own layer, set `self.supports_masking = True`.",
-                stacklevel=1,
-            )
 
     def _explain(self, error: Exception, args: tuple[Any, ...]) -> None:
         """Say which layer failed and on what. Only the innermost layer speaks."""
@@ -303,84 +253,6 @@ class Layer(WeightedModule):
             raise explained from error
         if f"'{self.name}'" not in str(error):
             error.add_note(f"Raised in layer {label}, called on shape {came}.")
-
-    def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Build for the real or symbolic arguments of a call."""
-        if not self._is_builtin:
-            fusion.refuse_recording("a user's layer is built")
-        shapes = self._shape_arguments(self._build_signature, args, kwargs)
-        if self._build_signature is None:
-            self._finish_build(shapes)
-        elif len(self._build_signature.names) > 1:
-            self.build(**shapes)
-        else:
-            self.build(*shapes.values())
-
-    def _shape_arguments(
-        self, signature: Signature | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> dict[str, Tree]:
-        """The first input's shape, or for a method with several parameters, `<argument>_shape` for each."""
-        first = calling.shapes_of(args[0]) if args else None
-        if signature is None or len(signature.names) <= 1:
-            return {"input_shape": first}
-        given = self._call_signature.by_name(args, kwargs)
-        shapes = {f"{name}_shape": calling.shapes_of(value) for name, value in given.items()}
-        return {signature.names[0]: first} | {
-            name: shapes[name] for name in signature.names if name in shapes
-        }
-
-    def _finish_build(self, shapes: dict[str, Tree]) -> None:
-        self._refresh()
-        self.built, self._build_shapes = True, shapes
-        if self._initial_weights is not None:
-            self.set_weights(self._initial_weights)
-            self._initial_weights = None
-        if context.probed_buffers is not None:
-            context.probed_buffers += [(buffer, buffer.clone()) for buffer in self.buffers()]
-
-    def _check_rebuild(self, shapes: dict[str, Tree]) -> None:
-        """A second `build` keeps the weights, so it must be for the same features."""
-        old, new = (calling.map_shapes(lambda shape: shape[1:][-1:], s) for s in (self._build_shapes, shapes))
-        if old != new and self.weights:
-            raise ValueError(
-                f"Layer '{self.name}' is already built for {self._build_shapes}, so it cannot be built for "
-                f"{shapes}. Make a new layer."
-            )
-
-    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        """Build if need be, and return symbolic outputs for symbolic arguments."""
-        if not self.built:
-            self.build_for(args, kwargs)
-        unbuilt_children = not self._is_builtin and not all(getattr(m, "built", True) for m in self.modules())
-        if not self._knows_output_shape or unbuilt_children:
-            return probing.probe(self, args, kwargs)
-        signature = Signature.of(type(self).compute_output_shape)
-        shapes = self._shape_arguments(signature, args, kwargs)
-        method: Callable[..., Tree] = self.compute_output_shape
-        output_shapes = method(**shapes) if len(signature.names) > 1 else method(*shapes.values())
-        input_dtype = next(t.dtype for t in tree.flatten((args, kwargs)) if symbolic.is_symbolic(t))
-        outputs = symbolic.specs_for(output_shapes, self.compute_output_dtype(input_dtype))
-        mask = self._call_signature.by_name(args, kwargs).get("mask")
-        return probing.with_inferred_masks(self, args[0], outputs, mask) if self.supports_masking else outputs
-
-    def get_build_config(self) -> dict[str, Tree] | None:
-        """Return the shapes that the layer was built for, as Keras's files hold them."""
-        shapes = self._build_shapes
-        return {"shapes_dict": shapes} if len(shapes) > 1 else dict(shapes) or None
-
-    def build_from_config(self, config: dict[str, Tree]) -> None:
-        """Build for what `get_build_config` returned."""
-        if config and not self.built:
-            self.infer_from_config(config.get("shapes_dict", config))
-
-    def infer_from_config(self, shapes: dict[str, Tree]) -> Tree:
-        """Return symbolic outputs for shapes that are named as `build` takes them."""
-        names = self._call_signature.names
-        specs = {
-            key.removesuffix("_shape"): symbolic.specs_for(shape, self.dtype) for key, shape in shapes.items()
-        }
-        first = specs.pop(names[0]) if names and names[0] in specs else specs.pop(next(iter(specs)))
-        return self.infer((first,), specs)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -418,35 +290,15 @@ class Layer(WeightedModule):
         return added + [
             regularizer(weight)
             for weight in weights.values()
-            if (regularizer := getattr(weight, "regularizer", None)) and weight is not None and weight.requires_grad
+            if (regularizer := getattr(weight, "regularizer", None))
+            and weight is not None
+            and weight.requires_grad
         ]
 
-    def count_params(self) -> int:
-        """Return how many numbers the weights hold."""
-        if not self.built:
-            raise ValueError(f"Layer '{self.name}' is not built: give it an Input, or call it on data first.")
-        return sum(weight.numel() for weight in self.weights)
-
-    @property
-    def input(self) -> Tree:
-        """The symbolic input of the layer's first use in a graph."""
-        inputs = self._first_node().inputs
-        return inputs[0] if len(inputs) == 1 else inputs
-
-    @property
-    def output(self) -> Tree:
-        """The symbolic output of the layer's first use in a graph."""
-        return self._first_node().outputs
-
-    def _first_node(self) -> "symbolic.Node":
-        if not self._nodes:
-            raise ValueError(
-                f"Layer '{self.name}' is not part of a graph yet: start its model with an Input."
-            )
-        return self._nodes[0]
-
-    def _may_hold_layers(self, attribute: str) -> bool:
-        return attribute != "_initial_weights" and super()._may_hold_layers(attribute)
+    def __setattr__(self, key: str, value: Any) -> None:
+        super().__setattr__(key, value)
+        if key == "call":
+            vars(self)["forward"] = value
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of one layer must not drag along the graphs that it was used in.
@@ -464,28 +316,6 @@ class Elementwise(Layer):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
-
-
-def _finishing(build: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a class's `build` so that a direct call does all that a first forward pass would."""
-    signature = Signature.of(build)
-
-    @functools.wraps(build)
-    def build_and_finish(self: Layer, *args: Any, **kwargs: Any) -> None:
-        if type(self).build is not build_and_finish:  # Reached through `super()`.
-            return build(self, *args, **kwargs)
-        shapes = signature.by_name(args, kwargs)
-        if len(signature.names) <= 1:
-            shapes = {"input_shape": next(iter([*args, *kwargs.values()]), None)}
-        if self.built and self._build_shapes:
-            return self._check_rebuild(shapes)
-        with torch.inference_mode(False):
-            build(self, *args, **kwargs)
-            self._finish_build(shapes)
-        return None
-
-    vars(build_and_finish)["finishes_build"] = True
-    return build_and_finish
 
 
 def _tracking(init: Callable[..., None]) -> Callable[..., None]:

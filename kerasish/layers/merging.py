@@ -59,9 +59,9 @@ class Merge(Layer):
     def compute_mask(self, inputs: Sequence[Tensor], previous_mask: Masks | None = None) -> Tensor | None:
         return _union(_lined_up_masks(inputs, previous_mask or [None]))
 
-    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if not self._knows_output_shape:
-            return super().infer(args, kwargs)
+            return super().symbolic_outputs(args, kwargs)
         shape = self.compute_output_shape(calling.shapes_of(args[0]))
         if not self.built:
             self.build_for(args, kwargs)

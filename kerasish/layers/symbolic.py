@@ -172,7 +172,7 @@ def specs_for(shapes: Tree, dtype: str) -> Tree:
 def infer(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return the symbolic outputs of a call, outside any graph."""
     if hasattr(operation, "_nodes"):
-        specs = operation.infer(args, kwargs)
+        specs = operation.symbolic_outputs(args, kwargs)
     elif isinstance(operation, nn.Module):
         specs = probing.probe(operation, args, kwargs)
     else:

@@ -91,9 +91,9 @@ class TimeDistributed(Layer):
             for module in self.layer.modules()
         )
 
-    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if not is_builtin(type(self).forward) or len(args) > 1 or kwargs.get("mask") is not None:
-            return super().infer(args, kwargs)
+            return super().symbolic_outputs(args, kwargs)
         self.require_rank(calling.shapes_of(args[0]), minimum=3)
         (batch, steps, *sizes), mask_rank = args[0]._shape, args[0].mask_rank
         hands_on = mask_rank is not None and self._hands_on_mask(len(sizes) + 2, mask_rank)

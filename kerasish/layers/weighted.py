@@ -2,15 +2,15 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import config, constraints, fusion, initializers, regularizers, tree
-from kerasish.layers import allocation, foreign
+from kerasish import config, constraints, fusion, initializers, regularizers
+from kerasish.layers import allocation, attributes, foreign
 from kerasish.mixed_precision import MIXED, Policy, as_policy
 from kerasish.naming import unique_name
 from kerasish.registry import Configurable, is_builtin
@@ -40,7 +40,7 @@ class WeightedModule(Configurable, nn.Module):
             0, dtype=torch_dtype(policy.variable_dtype), device=config.default_device()
         )
         self._narrow = policy.narrow if self.may_mix else None
-        self._moved = False
+        self._moved = self._converted = False  # Whether `.to()` has chosen the device, and the type.
         self._unnamed: set[str] = set()
         self._from_containers: set[str] = set()
 
@@ -79,6 +79,10 @@ class WeightedModule(Configurable, nn.Module):
     def device(self) -> torch.device:
         """Where the weights are, or will be made."""
         return self._placement.device
+
+    @device.setter
+    def device(self, device: torch.device | str) -> None:
+        self.to(device)
 
     def add_weight(
         self,
@@ -230,12 +234,39 @@ class WeightedModule(Configurable, nn.Module):
         # torch replaces buffers, which would turn a Variable into a bare tensor.
         for key, variable in state.items():
             self._buffers[key] = variable.holding(getattr(self, key))
-        self._placement, self._moved = fn(self._placement), True
+        before, self._placement, self._moved = self.torch_dtype, fn(self._placement), True
+        self._converted |= self.torch_dtype is not before
         if self._placement.dtype is not torch.float32:
             self._narrow = None
         return self
 
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        # `assign=True` would put bare parameters, without regularizers or constraints, in place of Variables.
+        for table in (
+            (self._parameters, self._buffers) if local_metadata.get("assign_to_params_buffers") else ()
+        ):
+            for key, old in table.items():
+                if (
+                    isinstance(old, Variable)
+                    and getattr(state_dict.get(prefix + key), "shape", 0) == old.shape
+                ):
+                    state_dict[prefix + key] = old.holding(state_dict[prefix + key].detach())
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, key: str) -> Any:
+            if key in (parameters := vars(self).get("_parameters", ())):
+                return parameters[key]
+            # A property has failed. Its own error says why, where torch would say that it does not exist.
+            if isinstance(member := getattr(type(self), key, None), (property, attributes.replaceable)):
+                return member.__get__(self)
+            return super().__getattr__(key)
+
     def __setattr__(self, key: str, value: Any) -> None:
+        attributes.refuse_clash(type(self), key, value)
         if "_placement" not in vars(self) and isinstance(value, (nn.Module, nn.Parameter)):
             raise RuntimeError(f"Call `super().__init__()` first in {type(self).__name__}.__init__.")
         if isinstance(value, Variable):
@@ -266,12 +297,17 @@ class WeightedModule(Configurable, nn.Module):
 
     def _adopt(self, child: nn.Module) -> None:
         """Make a new child follow this layer's mode, frozen state and explicit placement."""
+        if any(module is self for module in all_modules(child)):
+            raise ValueError(
+                f"Layer '{self.name}' cannot hold a layer that holds it in turn. To refer to a parent, keep a "
+                "`weakref.ref` to it."
+            )
         if not isinstance(child, WeightedModule):
             foreign.adopt(child)
             if not self._moved and self.device.type != "cpu":
                 child.to(self.device)
         if self._moved:
-            child.to(self.device, self.torch_dtype)
+            child.to(self.device, self.torch_dtype if self._converted else None)
         if not self._trainable:
             for layer in foreign.layers_in(nn.ModuleList([child])):  # The child, or what it lists.
                 layer.trainable = False  # type: ignore[assignment]
@@ -285,13 +321,18 @@ class WeightedModule(Configurable, nn.Module):
             f"{attribute}_{position}_": member
             for attribute, container in vars(self).items()
             if isinstance(container, (list, tuple, dict)) and self._may_hold_layers(attribute)
-            for position, member in enumerate(tree.flatten(container))
+            for position, member in enumerate(attributes.members_of(container))
             if isinstance(member, (nn.Module, nn.Parameter)) and member is not self
         }
-        for key in self._from_containers - found.keys():
-            for table in (self._modules, self._parameters, self._buffers):
-                table.pop(key, None)
-        self._from_containers &= found.keys()
+        tables = self._modules, self._parameters, self._buffers
+        for key in list(self._from_containers):
+            # A key that holds a stand-in, as under `torch.func`, stays. One whose member has moved does not.
+            if key not in found or self._modules.get(key, found[key]) is not found[key]:
+                self._from_containers.remove(key)
+                for table in tables:
+                    table.pop(key, None)
+        if not found:
+            return
         known = {id(member) for member in (*self._modules.values(), *foreign.all_weights(self))}
         for key, member in found.items():
             if id(member) not in known:
@@ -320,6 +361,33 @@ class WeightedModule(Configurable, nn.Module):
         for child in foreign.layers_in(self):
             if isinstance(child, WeightedModule) and (child._modules or not is_builtin(child)):
                 child._refresh_all()
+
+
+@contextlib.contextmanager
+def with_flags(flags: dict[nn.Module, bool], frozen: Container[Tensor]) -> Iterator[None]:
+    """Give modules these values of `trainable` inside a `with` block. Weights in `frozen` do not thaw."""
+    states = [
+        (state, key, state[key])
+        for state in map(vars, flags)
+        for key in ("_trainable", "trainable", "_thaws")
+        if key in state
+    ]
+    weights = {w: w.requires_grad for module in flags for w in module._parameters.values() if w is not None}
+    try:
+        for module, flag in flags.items():
+            state = vars(module)
+            state.update({key: flag for key in ("_trainable", "trainable") if key in state})
+            if flag:
+                state.pop("_thaws", None)
+                for weight in module._parameters.values():
+                    if weight is not None and weight not in frozen:
+                        weight.requires_grad = weight.is_floating_point()
+        yield
+    finally:
+        for state, key, value in states:
+            state[key] = value
+        for weight, requires_grad in weights.items():
+            weight.requires_grad = requires_grad
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:

@@ -1,6 +1,7 @@
 """A model like another, with new weights."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ def clone_model(
     def clone_layer(layer: nn.Module, function: Callable[[Any], nn.Module] | None) -> nn.Module:
         if layer not in clones:
             has_layers = isinstance(layer, Sequential) or (
-                isinstance(layer, Model) and layer.graph is not None
+                isinstance(layer, Model) and layer._graph is not None
             )
             if isinstance(layer, Model) and has_layers and (recursive or function is None):
                 clones[layer] = clone_graph(layer, None, function, call_function if recursive else None)
@@ -40,7 +41,7 @@ def clone_model(
 
     def clone_graph(source: Model, inputs: tree.Tree, function: Any, connect: Any) -> Model:
         kind: Any = type(source) if registry.is_builtin(type(source).__init__) else None
-        graph = source.graph
+        graph = source._graph
         if isinstance(source, Sequential) and connect is None:
             layers: list[Any] = [clone_layer(layer, function) for layer in source.layers]
             if inputs is None and graph is not None and source._checks_shapes:
@@ -73,7 +74,7 @@ def clone_model(
         return twin
 
     if (
-        model.graph is None
+        model._graph is None
         and not isinstance(model, Sequential)
         and not (clone_function or call_function)
         and input_tensors is None
@@ -83,10 +84,31 @@ def clone_model(
 
 
 def _fresh(layer: Any) -> Any:
-    if isinstance(layer, Layer):
-        return type(layer).from_config(layer.get_config())
-    twin = copy.deepcopy(layer)
-    for module in twin.modules():
-        if hasattr(module, "reset_parameters"):
-            module.reset_parameters()
+    if not isinstance(layer, Layer):
+        return _redrawn(copy.deepcopy(layer))
+    with registry.session("read") as read:
+        start = len(read.objects)
+        twin = type(layer).from_config(layer.get_config())
+        for made, _ in read.objects[start:]:  # A config hands torch modules on as copies.
+            if isinstance(made, nn.Module) and not isinstance(made, Layer):
+                _redrawn(made)
     return twin
+
+
+def _redrawn(module: Any) -> Any:
+    """Give a copy of a torch module new weights."""
+    for key, child in module.named_children():
+        if isinstance(child, Layer):
+            twin = module._modules[key] = _fresh(child)
+            twin.build_from_config(child.get_build_config())
+        else:
+            _redrawn(child)
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if reset is not None:
+        reset()
+    elif any(weight is not None for weight in module._parameters.values()):
+        warnings.warn(
+            f"{type(module).__name__} has no `reset_parameters`, so its clone starts from the same weights.",
+            stacklevel=1,
+        )
+    return module

@@ -54,16 +54,15 @@ class Graph:
             if id(item) not in sources and node not in walked:
                 if isinstance(node.operation, InputLayer):
                     raise ValueError(
-                        f"The outputs depend on the Input '{node.name}', which is not among the model's inputs."
+                        f"The outputs depend on the Input '{node.name}', which is not among the model's inputs. "
+                        "A layer's or nested model's `output` belongs to the first graph that it was used in."
                     )
                 walked.add(node)
                 stack += [node, *reversed(_sorted_tensors((node.args, node.kwargs)))]
-        for tensor in self.flat_inputs:
-            if tensor.node not in visits:
-                raise ValueError(
-                    f"No output depends on the input '{tensor.name}'. Connect it, or leave it out."
-                )
-        return list(visits)
+        # An input that no output reads is still the model's, as when one branch of a larger model is cut out.
+        return list(
+            dict.fromkeys([*(t.node for t in self.flat_inputs if t.node and t.node not in visits), *visits])
+        )
 
     def _plan(self) -> None:
         """Number the tensors, and note when each is last read so that its memory can go."""

@@ -23,7 +23,7 @@ GRAPH_KEYS = ("layers", "input_layers", "output_layers")
 def input_record(layer: InputLayer, model: WeightedModule) -> dict[str, Any]:
     """Describe an Input. One of floats follows a model that has been converted, as by `double()`."""
     record = registry.serialize(layer)
-    if model._moved and "float" in layer.dtype:
+    if model._converted and "float" in layer.dtype:
         record["config"]["dtype"] = model.dtype
     return record
 

@@ -1,5 +1,6 @@
 """Fit the data that a model is given to the Inputs that it declared."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -27,9 +28,12 @@ def matched(data: Tree, graph: Graph, model_name: str) -> list[Any]:
         return [data]
     if len(tree.flatten(data)) == len(graph.flat_inputs) and _is_nested(graph.inputs):
         return tree.flatten(tree.map_structure(lambda _, value: value, graph.inputs, data))
-    return in_order_of(
-        input_names(graph), data, f"inputs of model '{model_name}'", isinstance(graph.inputs, dict)
-    )
+    names = input_names(graph)
+    if isinstance(data, dict) and data.keys() > set(names):
+        unread = [key for key in data if key not in names]
+        warnings.warn(f"Model '{model_name}' has no inputs named {unread}, so it ignores them.", stacklevel=1)
+        return [data[name] for name in names]
+    return in_order_of(names, data, f"inputs of model '{model_name}'", isinstance(graph.inputs, dict))
 
 
 def _is_nested(inputs: Tree) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from kerasish import processes, tree
 from kerasish.layers import calling, foreign, symbolic
+from kerasish.layers.attributes import NoGraphError, replaceable
 from kerasish.layers.layer import Layer
 from kerasish.layers.symbolic import KerasTensor, Node
 from kerasish.models import inputs as declared
@@ -34,6 +36,7 @@ class Model(Persistence):
 
     not_in_config = (*Layer.not_in_config, "inputs", "outputs")
     _knows_output_shape = False
+    _hands_down_arguments = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         kind: Any = Functional if cls is Model and (args or "inputs" in kwargs) else cls
@@ -61,7 +64,7 @@ class Model(Persistence):
         for position, weight in enumerate(leaf for leaf in constants if isinstance(leaf, nn.Parameter)):
             setattr(self, f"constant_{position}", weight)
         self._set_endpoints(graph.inputs, graph.outputs)
-        vars(self)["graph"] = graph
+        vars(self)["_graph"] = graph
         self._node_keys = {node: keys.get(node.operation) for node in graph.nodes}
 
     def _require_unique_names(self, layers: list[nn.Module]) -> None:
@@ -73,36 +76,47 @@ class Model(Persistence):
 
     def _set_endpoints(self, inputs: Tree, outputs: Tree) -> None:
         self._endpoints = inputs, outputs
-        vars(self).pop("graph", None)
+        vars(self).pop("_graph", None)
         vars(self).pop("_value_checks", None)
+        if self._compiled is not None:
+            self._compiled.checked.clear()
         self.built, self.autocast = True, False
         self._build_shapes = {"input_shape": calling.shapes_of(inputs)}
         # Inputs are cast to the model's type, which must lose nothing that a layer could use.
-        if not self._moved and any(
-            t.dtype == "float64" for t in tree.flatten(self._endpoints) if symbolic.is_symbolic(t)
+        tensors = filter(symbolic.is_symbolic, tree.flatten(self._endpoints))
+        weights = (weight for layer in self.children() for weight in foreign.own_weights(layer))
+        if not self._converted and (
+            any(tensor.dtype == "float64" for tensor in tensors)
+            or any(weight.dtype is torch.float64 for weight in itertools.islice(weights, 1))
         ):
             self._placement = self._placement.double()
 
     @functools.cached_property
-    def graph(self) -> Graph | None:
+    def _graph(self) -> Graph | None:
         """The calls between the Inputs and the outputs. None for a subclass that has no Inputs."""
         return None if self._endpoints is None else Graph(*self._endpoints)
 
-    def call(self, inputs: Tree, mask: Tree = None) -> Tree:
-        """Run the graph. A subclass defines its own computation here."""
-        graph = self.graph
+    def call(self, inputs: Tree, training: bool | None = None, mask: Tree = None) -> Tree:
+        """Run the layers. A subclass defines its own computation here."""
+        if training is None or bool(training) == self.training:
+            return self._run_layers(inputs, mask)
+        with self.in_mode(bool(training)):  # Asked for through `super().call`.
+            return self._run_layers(inputs, mask)
+
+    def _run_layers(self, inputs: Tree, mask: Tree) -> Tree:
+        graph = self._graph
         if graph is None:
             raise NotImplementedError(
                 f"{type(self).__name__} needs a `call` method, or `inputs` and `outputs`."
             )
-        return graph.run(self._conformed(graph, inputs, mask), self._apply_node)
+        return _unwrapped(graph.run(self._conformed(graph, inputs, mask), self._apply_node))
 
     def _apply_node(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         key = self._node_keys[node]
         if key is None:
             return calling.call_function(node.operation, args, kwargs)
         layer: Any = self._modules[key]  # Not `node.operation`: torch's tools replace children by key.
-        return layer(*args, **kwargs)
+        return calling.call_layer(layer, *args, **kwargs)
 
     def _conformed(self, graph: Graph, inputs: Tree, mask: Tree = None) -> list[Any]:
         values = declared.matched(inputs, graph, self.name)
@@ -124,63 +138,66 @@ class Model(Persistence):
         is_bytes = isinstance(value, Tensor) and value.dtype is torch.uint8
         return value.to(self.torch_dtype) if is_bytes and self.autocast else value
 
-    def infer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if not self.built:
             self.build_for(args, kwargs)
         if (
-            self.graph is None
+            self._graph is None
             or not is_builtin(type(self).forward)
             or len(args) > 1
             or kwargs.get("mask") is not None
         ):
-            return super().infer(args, kwargs)
-        values = self._conformed(self.graph, args[0])
-        specs = [declared.as_declared(*pair) for pair in zip(self.graph.flat_inputs, values, strict=True)]
-        return self.graph.run(specs, lambda node, *call: symbolic.infer(node.operation, *call))
+            return super().symbolic_outputs(args, kwargs)
+        values = self._conformed(self._graph, args[0])
+        specs = [declared.as_declared(*pair) for pair in zip(self._graph.flat_inputs, values, strict=True)]
+        return self._graph.run(specs, lambda node, *call: symbolic.infer(node.operation, *call))
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
-        if self.graph is None:
+        if self._graph is None:
             return super().compute_output_shape(input_shape)
-        return calling.shapes_of(self.infer((symbolic.specs_for(input_shape, self.dtype),), {}))
+        return calling.shapes_of(self.symbolic_outputs((symbolic.specs_for(input_shape, self.dtype),), {}))
 
     @functools.cached_property
     def _value_checks(self) -> list[tuple[int, Callable[[Any], None]]]:
         """For each layer that reads an input directly and checks its values: that input's index, and the check."""
         checks: list[tuple[int, Callable[[Any], None]]] = []
-        for index, tensor in enumerate(self.graph.flat_inputs if self.graph else ()):
+        for index, tensor in enumerate(self._graph.flat_inputs if self._graph else ()):
             if "int" in tensor.dtype:
                 checks.append((index, functools.partial(declared.check_fits_dtype, tensor)))
-            for node in self.graph.nodes if self.graph else ():
+            for node in self._graph.nodes if self._graph else ():
                 check = getattr(type(node.operation), "check_values", Layer.check_values)
                 if node.args and node.args[0] is tensor and check is not Layer.check_values:
                     checks.append((index, node.operation.check_values))
         return checks
 
     def check_values(self, inputs: Tree) -> None:
-        if self._value_checks and self.graph is not None:
-            values = declared.matched(inputs, self.graph, self.name)
+        if self._value_checks and self._graph is not None:
+            values = declared.matched(inputs, self._graph, self.name)
             for index, check in self._value_checks:
                 check(values[index])
 
     @property
     def rows_are_independent(self) -> bool:  # type: ignore[override]
         """False if the graph asks for batch statistics, or has a function that may mix rows."""
-        return self.graph is None or not any(
+        return self._graph is None or not any(
             node.kwargs.get("training")
             or not (isinstance(node.operation, nn.Module) or calling.is_elementwise(node.operation))
-            for node in self.graph.nodes
+            for node in self._graph.nodes
         )
 
     @property
     def has_fixed_inputs(self) -> bool:
-        graph = self.graph if self._checks_shapes else None
+        graph = self._graph if self._checks_shapes else None
         return graph is not None and all(None not in tensor._shape[1:] for tensor in graph.flat_inputs)
 
     @property
     def layers(self) -> list[nn.Module]:
         """The model's layers. A graph's include its InputLayers."""
         self._refresh()
-        return list(dict.fromkeys(foreign.layers_in(self)))
+        layers = list(dict.fromkeys(foreign.layers_in(self)))
+        for layer in layers:  # Those in torch's lists and dicts have no name yet.
+            foreign.adopt(layer)
+        return layers
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> nn.Module:
         """Return the layer with this name, or at this position of `layers`."""
@@ -199,57 +216,57 @@ class Model(Persistence):
         return by_name[str(name)]
 
     def _required_graph(self) -> Graph:
-        if self.graph is None:
-            raise ValueError(
+        if self._graph is None:
+            raise NoGraphError(
                 f"Model '{self.name}' has no symbolic inputs or outputs. Start it with an Input, or use "
                 "`Model(inputs, outputs)`."
             )
-        return self.graph
+        return self._graph
 
-    @property
+    @replaceable
     def inputs(self) -> list[KerasTensor]:
         """The symbolic inputs, as a flat list."""
         return list(self._required_graph().flat_inputs)
 
-    @property
+    @replaceable
     def outputs(self) -> list[KerasTensor]:
         """The symbolic outputs, as a flat list."""
         return list(self._required_graph().flat_outputs)
 
-    @property
+    @replaceable
     def input(self) -> Tree:
         """The symbolic inputs, as they were declared."""
-        return super().input if self.graph is None else _unwrapped(self.graph.inputs)
+        return super().input if self._graph is None else _unwrapped(self._graph.inputs)
 
-    @property
+    @replaceable
     def output(self) -> Tree:
         """The symbolic outputs, as they were declared."""
-        return super().output if self.graph is None else _unwrapped(self.graph.outputs)
+        return super().output if self._graph is None else _unwrapped(self._graph.outputs)
 
-    @property
+    @replaceable
     def input_shape(self) -> Tree:
         return calling.shapes_of(self.input)
 
-    @property
+    @replaceable
     def output_shape(self) -> Tree:
         return calling.shapes_of(self.output)
 
-    @property
+    @replaceable
     def output_names(self) -> list[str] | None:
         """The names of the layers that make the outputs, numbered where one layer makes several."""
-        if self.graph is None:
+        if self._graph is None:
             return None
         uses: collections.Counter[str] = collections.Counter()
         names = []
-        for tensor in self.graph.flat_outputs:
+        for tensor in self._graph.flat_outputs:
             names.append(f"{tensor.name}_{uses[tensor.name]}" if uses[tensor.name] else tensor.name)
             uses[tensor.name] += 1
         return names
 
     def _counts(self) -> tuple[int | None, int | None]:
-        if self.graph is None:
+        if self._graph is None:
             return None, None
-        return len(self.graph.flat_inputs), len(self.graph.flat_outputs)
+        return len(self._graph.flat_inputs), len(self._graph.flat_outputs)
 
     def summary(
         self,
@@ -269,14 +286,14 @@ class Model(Persistence):
 
     def __getstate__(self) -> dict[str, Any]:
         # The layers and then the graph come first, so that pickle meets each node after its parents.
-        state = {"_modules": self._modules, "graph": self.graph} | super().__getstate__()
+        state = {"_modules": self._modules, "_graph": self._graph} | super().__getstate__()
         state.pop("_value_checks", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self.graph is not None:
-            for node in (*(tensor.node for tensor in self.graph.flat_inputs), *self.graph.nodes):
+        if self._graph is not None:
+            for node in (*(tensor.node for tensor in self._graph.flat_inputs), *self._graph.nodes):
                 getattr(getattr(node, "operation", None), "_nodes", []).append(node)
 
 

@@ -25,7 +25,7 @@ class Persistence(Loops):
     if TYPE_CHECKING:
 
         @functools.cached_property
-        def graph(self) -> Graph | None: ...
+        def _graph(self) -> Graph | None: ...
 
     def save(self, filepath: PathLike, overwrite: bool = True, include_optimizer: bool = True) -> None:
         """Write the architecture, the weights and the state of training to a `.keras` file.
@@ -111,9 +111,9 @@ class Persistence(Loops):
     def _structure_config(self, given: dict[str, Any]) -> dict[str, Any] | None:
         """Describe the layers, unless the constructor makes them. What is described leaves `given`."""
         names = [key for key, value in given.items() if symbolic.holds_symbolic(value)]
-        if self.graph is None or not (names or self._passes_arguments_on()):
+        if self._graph is None or not (names or self._passes_arguments_on()):
             return None
-        config = graph_config.describe(self.graph, self)
+        config = graph_config.describe(self._graph, self)
         for name in names:
             del given[name]
         return config | ({} if set(names) <= {"inputs", "outputs"} else {"graph_arguments": names})

@@ -118,13 +118,13 @@ class Sequential(Model):
         self._mask_ranks = tuple(map(calling.mask_rank, tree.flatten(args[0])))
         self.build(calling.without_batch(calling.shapes_of(args[0])))
 
-    def call(self, inputs: Tree, mask: Tree = None) -> Tree:
+    def _run_layers(self, inputs: Tree, mask: Tree) -> Tree:
         graph = self._entrance
         if graph is not None:
             values = self._conformed(graph, inputs, mask)
             inputs = values[0] if symbolic.is_symbolic(graph.inputs) else tree.pack_as(graph.inputs, values)
         for layer in self.layers:
-            inputs = layer(inputs)
+            inputs = calling.call_layer(layer, inputs)
         return inputs
 
     def _structure_config(self, given: dict[str, Any]) -> dict[str, Any] | None:
@@ -152,7 +152,7 @@ def _declared_input(layer: nn.Module) -> list[KerasTensor]:
     """The Input that a first layer implies, in a list, or an empty list."""
     if (
         isinstance(layer, Model)
-        and layer.graph is not None
+        and layer._graph is not None
         and layer._checks_shapes
         and len(layer.inputs) == 1
     ):

@@ -2,11 +2,12 @@
 
 import collections
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from kerasish import tree
 from kerasish.layers import calling, foreign
@@ -45,7 +46,7 @@ def lines(model: Any, line_length: int | None, expand_nested: bool, show_trainab
         "Non-trainable": model.non_trainable_weights,
     }
     for title, weights in groups.items():
-        count, size = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights)
+        count, size = _count(weights), sum(weight.nbytes for weight in weights if not is_lazy(weight))
         yield (
             f"{title} params: {count:,} ({size / 2**20:.2f} MB)"
             if size >= 2**20
@@ -53,17 +54,21 @@ def lines(model: Any, line_length: int | None, expand_nested: bool, show_trainab
         )
 
 
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights if not is_lazy(weight))
+
+
 def _branches(model: Any) -> bool:
-    if model.graph is None:
+    if model._graph is None:
         return False
-    readers = collections.Counter(id(tensor) for node in model.graph.nodes for tensor in node.inputs)
-    return any(len(node.inputs) > 1 for node in model.graph.nodes) or any(
+    readers = collections.Counter(id(tensor) for node in model._graph.nodes for tensor in node.inputs)
+    return any(len(node.inputs) > 1 for node in model._graph.nodes) or any(
         count > 1 for count in readers.values()
     )
 
 
 def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
-    graph = model.graph
+    graph = model._graph
     if graph is None:
         entries = [(layer, vars(layer).get("_nodes", [])) for layer in model.layers]
     else:
@@ -86,6 +91,8 @@ def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[s
 
 def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
     shapes = list(dict.fromkeys(str(calling.shapes_of(node.outputs)) for node in nodes))
+    if not shapes and getattr(layer, "_graph", None) and not layer.overrides("forward"):
+        shapes = [str(calling.shapes_of(layer._graph.outputs))]
     if not shapes and getattr(layer, "_build_shapes", None) and layer._knows_output_shape:
         shapes = [str(calling.shapes_of(layer.infer_from_config(calling.without_batch(layer._build_shapes))))]
     shape = shapes[0] if len(shapes) == 1 else "multiple" if shapes else "?"
@@ -93,8 +100,7 @@ def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
     if isinstance(layer, Node):
         return f"{indent}{layer.name} (function)", shape, "0", sources, "-"
     weights = {id(weight): weight for weight in foreign.all_weights(layer)}.values()
-    count = f"{sum(weight.numel() for weight in weights):,}" + (
-        "" if getattr(layer, "built", True) else " (unbuilt)"
-    )
+    is_built = getattr(layer, "built", True) and not any(map(is_lazy, weights))
+    count = f"{_count(weights):,}" + ("" if is_built else " (unbuilt)")
     trainable = "-" if not weights else "Y" if any(weight.requires_grad for weight in weights) else "N"
     return f"{indent}{getattr(layer, 'name', '')} ({type(layer).__name__})", shape, count, sources, trainable

@@ -60,8 +60,8 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
 def _signature(model: Any, given: Tree) -> Tree:
     if given is not None:
         signature = tree.map_structure(lambda leaf: _as_spec(leaf, model), given)
-    elif model.graph is not None:
-        signature = model.graph.inputs
+    elif model._graph is not None:
+        signature = model._graph.inputs
     else:
         raise ValueError(
             f"Model '{model.name}' has no Inputs, so its inputs' shapes and types are unknown. Pass "

@@ -225,6 +225,9 @@ class SavedRun:
                 made.trainable |= {
                     self.modules[key]: flag for key, flag in self.compiled.get(path, {}).items()
                 }
+                if made.trains_as_compiled:  # It was loaded frozen whole, so only the flags can tell.
+                    still = (m for m, flag in made.trainable.items() if not (flag or hasattr(m, "built")))
+                    made.frozen = {weight for module in still for weight in module.parameters()}
 
 
 def _checked_random(state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -29,6 +29,7 @@ class Outputs:
 
     def __init__(self, y_pred: Tree, layer_names: list[str] | None) -> None:
         count = len(tree.flatten(y_pred))
+        self._places = tree.pack_as(y_pred, range(count))
         self.is_keyed = isinstance(y_pred, dict) and len(y_pred) == count
         self.layer_names = layer_names if layer_names is not None and len(layer_names) == count else None
         numbered = [f"output_{number + 1}" for number in range(count)]
@@ -36,15 +37,40 @@ class Outputs:
 
     def each(self, given: Tree, what: str, optional: bool = False) -> list[Any]:
         """Return the member of a list or dict that belongs to each output."""
-        by_layer = isinstance(given, dict) and self.layer_names and given.keys() <= set(self.layer_names)
-        names = self.layer_names if by_layer and self.layer_names else self.names
-        return in_order_of(names, given, what, self.is_keyed, optional)
+        keys = given.keys() if isinstance(given, dict) else None
+        by_key = keys is not None and isinstance(self._places, dict) and keys <= self._places.keys()
+        is_nested = not isinstance(self._places, int) and len(self._places) != len(self.names)
+        if is_nested and (by_key or (isinstance(given, (list, tuple)) and len(given) == len(self._places))):
+            return _spread(self._places, given, what, optional)
+        if keys is not None and not by_key and self.layer_names and keys <= set(self.layer_names):
+            return in_order_of(self.layer_names, given, what, self.is_keyed, optional)
+        return in_order_of(self.names, given, what, self.is_keyed, optional)
+
+    def flatten(self, y_pred: Tree) -> list[Any]:
+        """Return the predictions in the order of `names`, whatever order a dict has this time."""
+        leaves = tree.flatten(y_pred)
+        if len(leaves) != len(self.names):
+            raise ValueError(
+                f"The model returned {len(leaves)} outputs, but its losses were matched to {self.names}. Return "
+                "the same outputs in every call, or override `compute_loss`."
+            )
+        return leaves if len(leaves) == 1 else _spread(self._places, y_pred, "outputs", False)
 
     def each_or_shared(self, given: Tree, what: str) -> list[Any]:
         """The same, but a single value serves every output."""
         if isinstance(given, (dict, list, tuple)):
             return self.each(given, what, optional=True)
         return [given] * len(self.names)
+
+
+def _spread(places: Tree, given: Tree, what: str, optional: bool) -> list[Any]:
+    """Return a member of `given` for each leaf of `places`. A single one serves a whole branch."""
+    if isinstance(places, int) or not isinstance(given, (dict, list, tuple)):
+        return [given] * len(tree.flatten(places))
+    branches: dict[Any, Tree] = places if isinstance(places, dict) else dict(enumerate(places))
+    members = in_order_of(list(branches), given, what, isinstance(places, dict), optional)
+    pairs = zip(branches.values(), members, strict=True)
+    return [leaf for branch, member in pairs for leaf in _spread(branch, member, what, optional)]
 
 
 class Term(NamedTuple):
@@ -110,10 +136,18 @@ class Objective:
     def _is_custom_structure(self, y: Tree) -> bool:
         return self.is_custom and len(tree.flatten(y)) > 1
 
+    def check_labels(self, y: Tree, y_pred: Tree) -> None:
+        """Refuse class numbers that an output has no score for."""
+        assert self.outputs is not None
+        targets, predictions = self.targets(y), self.outputs.flatten(y_pred)
+        for term in (term for term in self.terms if term.loss.target_kind == "sparse"):
+            output = predictions[term.position]
+            term.loss.check_targets(targets[term.position], tuple(output.shape), tags.get_mask(output))
+
     def measure(self, y: Tree, y_pred: Tree, sample_weight: Tree, penalties: list[Tensor]) -> Measurement:
         """Return the loss of a batch. This looks at no values, so it can be recorded."""
         assert self.outputs is not None
-        targets, predictions = self.targets(y), tree.flatten(y_pred)
+        targets, predictions = self.targets(y), self.outputs.flatten(y_pred)
         weights = self.outputs.each_or_shared(sample_weight, "sample weights")
         values, counts, addends = [], [], []
         for term in self.terms:
@@ -144,9 +178,9 @@ class LossTracker(Mean):
         self.parts: list[tuple[float, Mean]] = []
         self._holds_only_penalties = False
 
-    def track(self, terms: list[Term], is_one_of_several: bool) -> None:
-        """Keep a mean for each output's loss as well, if the model has several outputs."""
-        self.parts = [(term.weight, Mean(name=f"{term.name}_loss")) for term in terms if is_one_of_several]
+    def track(self, terms: list[Term]) -> None:
+        """Keep a mean for each output's loss as well, if there are several."""
+        self.parts = [(term.weight, Mean(name=f"{term.name}_loss")) for term in terms if len(terms) > 1]
 
     def add(self, measurement: Measurement, rows: int) -> None:
         """Count one batch of `rows` rows, or as many as the measurement's tensors are long."""
@@ -158,15 +192,15 @@ class LossTracker(Mean):
             )
             self._holds_only_penalties = True
         count = counts[0] if len(counts) == 1 and not self.parts else None
-        if count is None and total.is_cpu and self.total.is_cpu:  # The usual case, in a tenth of the time.
+        if count is None and total.device == self.total.device:  # The usual case, in a tenth of the time.
             self.total.add_(total.sum(dtype=torch.float64), alpha=rows)
             self.count.add_(rows * total.numel())
         else:
-            self.update_state(total, rows if count is None else count)
+            self.update_state(total, _weight(total, rows, count))
 
     def add_parts(self, measurement: Measurement, rows: int) -> None:
         for (_, part), value, count in zip(self.parts, measurement.values, measurement.counts, strict=False):
-            part.update_state(value.detach(), rows if count is None else count)
+            part.update_state(value.detach(), _weight(value, rows, count))
 
     def result(self) -> Tensor:
         parts = self.parts if self._holds_only_penalties else []
@@ -175,6 +209,11 @@ class LossTracker(Mean):
     def reset_state(self) -> None:
         super().reset_state()
         self._holds_only_penalties = False
+
+
+def _weight(value: Tensor, rows: int, count: Tensor | None) -> Tensor:
+    """What a batch counts for. It is made in place, since copying a number to a card waits for the card."""
+    return value.new_full((), rows, dtype=torch.float64) if count is None else count
 
 
 class CompiledMetrics(Metric):
@@ -214,7 +253,8 @@ class CompiledMetrics(Metric):
         if objective.outputs is None:
             objective.match(y_pred, self._layer_names)
         assert objective.outputs is not None
-        outputs, targets, predictions = objective.outputs, objective.targets(y), tree.flatten(y_pred)
+        outputs = objective.outputs
+        targets, predictions = objective.targets(y), outputs.flatten(y_pred)
         loss_of = {term.position: term.loss for term in objective.terms}
         entries: dict[str, tuple[int, Metric, bool]] = {}
         for spec, is_weighted in zip(self._specs, (False, True), strict=True):
@@ -257,7 +297,8 @@ class CompiledMetrics(Metric):
         if not self.is_matched:
             self.match(y_true, y_pred)
         assert self._objective.outputs is not None
-        targets, predictions = self._objective.targets(y_true), list(map(widened, tree.flatten(y_pred)))
+        targets = self._objective.targets(y_true)
+        predictions = list(map(widened, self._objective.outputs.flatten(y_pred)))
         weights = self._objective.outputs.each_or_shared(sample_weight, "sample weights")
         for position, metric, is_weighted in self._entries.values():
             whole = targets[position], predictions[position], weights[position] if is_weighted else None

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, optimizers, replay, tags, tree
+from kerasish import arguments, devices, optimizers, processes, replay, tags, tree
 from kerasish.callbacks.base import Logs
 from kerasish.data import pack_x_y_sample_weight, unpack_x_y_sample_weight
+from kerasish.layers import attributes, foreign
 from kerasish.layers.calling import Signature
 from kerasish.layers.layer import Layer
-from kerasish.layers.weighted import all_modules
+from kerasish.layers.weighted import all_modules, with_flags
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
 from kerasish.optimizers.group import in_layout_of
@@ -36,12 +38,35 @@ class Compiled:
     # Each module's `trainable` at the time, and whether the model goes on training that way although frozen.
     trainable: dict[nn.Module, bool]
     trains_as_compiled: bool = False
+    # The weights, and the whole models inside this one, that were frozen at the time.
+    frozen: set[Tensor] = dataclasses.field(default_factory=set)
+    frozen_models: list["Steps"] = dataclasses.field(default_factory=list)
+    # Whether the model has trained in a call of its own since it was last compiled into another.
+    has_trained: bool = False
     tracker: LossTracker = dataclasses.field(default_factory=LossTracker)
     steps: StepCache[ReplayedStep] = dataclasses.field(default_factory=StepCache)
     # The outputs' shapes for each kind of batch that has passed the checks.
     checked: dict[Any, Any] = dataclasses.field(default_factory=dict)
     # A `sharing.Share`, while several processes are splitting a batch.
     share: Any = None
+
+
+def _checked_option(name: str, value: Any) -> Any:
+    if name == "jit_compile":
+        return arguments.one_of(name, value, ("auto", True, False))
+    return bool(value) if name == "run_eagerly" else arguments.integer(name, value)
+
+
+def _compile_option(name: str, default: Any) -> Any:
+    """An argument of `compile` as a property, which may be changed afterwards."""
+
+    def get(model: "Steps") -> Any:
+        return default if model._compiled is None else model._compiled.arguments[name]
+
+    def change(model: "Steps", value: Any) -> None:
+        model._required_compiled(f"{name} = {value!r}").arguments[name] = _checked_option(name, value)
+
+    return property(get, change, doc=f"What `compile` was given as `{name}`.")
 
 
 class Steps(Layer):
@@ -78,7 +103,8 @@ class Steps(Layer):
             run_eagerly: Run every step as ordinary Python, without recording it.
             steps_per_execution: Call the batch hooks of callbacks once in so many steps.
             jit_compile: By default a recorded step runs as generated code. False keeps torch's kernels. True
-                records your own layers and losses too, whose Python then runs only once.
+                records your own layers and losses too, whose Python then runs only once. On CUDA a step is
+                recorded only with True, as a CUDA graph.
             auto_scale_loss: Wrap the optimizer in a `LossScaleOptimizer` if any layer is "mixed_float16".
         """
         given = {
@@ -86,9 +112,9 @@ class Steps(Layer):
             "loss_weights": loss_weights,
             "metrics": metrics,
             "weighted_metrics": weighted_metrics,
-            "run_eagerly": bool(run_eagerly),
-            "steps_per_execution": arguments.integer("steps_per_execution", steps_per_execution),
-            "jit_compile": arguments.one_of("jit_compile", jit_compile, ("auto", True, False)),
+            "run_eagerly": _checked_option("run_eagerly", run_eagerly),
+            "steps_per_execution": _checked_option("steps_per_execution", steps_per_execution),
+            "jit_compile": _checked_option("jit_compile", jit_compile),
         }
         if run_eagerly and jit_compile is True:
             raise ValueError("`run_eagerly=True` and `jit_compile=True` contradict each other. Drop one.")
@@ -99,16 +125,24 @@ class Steps(Layer):
         )
         self.optimizer = None if optimizer is None else optimizers.get(optimizer)
         given |= {} if auto_scale_loss else {"auto_scale_loss": False}
-        vars(self)["loss"] = loss  # Not through `setattr`: a torch loss must not become a child.
+        if loss is not None or (self._compiled and self._compiled.arguments["loss"] is not None):
+            vars(self)["loss"] = loss  # Not through `setattr`: a torch loss must not become a child.
         self._refresh_all()
         modules = all_modules(self)
         if auto_scale_loss and any(vars(module).get("_narrow") is torch.float16 for module in modules):
             self.optimizer = _with_loss_scale(self.optimizer)
         flags = {module: bool(getattr(module, "trainable", True)) for module in modules}
         self._compiled = Compiled(given, objective, compiled_metrics, flags)
+        self._compiled.frozen = {weight for weight in self.parameters() if not weight.requires_grad}
         for inner in modules[1:]:
-            if isinstance(inner, Steps) and inner._compiled is not None and not inner.trainable_weights:
-                inner._compiled.trains_as_compiled = True
+            if isinstance(inner, Steps) and _is_frozen(inner) and (inner.built or not inner.trainable):
+                self._compiled.frozen_models.append(inner)
+                if inner._compiled is not None:
+                    inner._compiled.trains_as_compiled, inner._compiled.has_trained = True, False
+
+    run_eagerly = _compile_option("run_eagerly", False)
+    jit_compile = _compile_option("jit_compile", "auto")
+    steps_per_execution = _compile_option("steps_per_execution", 1)
 
     @property
     def compiled(self) -> bool:
@@ -123,7 +157,7 @@ class Steps(Layer):
             )
         return self._compiled
 
-    @property
+    @attributes.replaceable
     def output_names(self) -> list[str] | None:
         """The names of the layers that make the outputs, if the model knows them."""
         return None
@@ -197,8 +231,10 @@ class Steps(Layer):
             found += [tracker, self._compiled.metrics, *(part for _, part in tracker.parts)]
         for module in all_modules(self):
             if not is_builtin(module):
-                attributes = [value for name, value in vars(module).items() if name != "_given"]
-                found += [member for member in tree.flatten(attributes) if isinstance(member, Metric)]
+                values = (value for name, value in vars(module).items() if name != "_given")
+                found += [
+                    m for value in values for m in attributes.members_of(value) if isinstance(m, Metric)
+                ]
         return list(dict.fromkeys(metric for metric in found if metric is not None))
 
     @property
@@ -235,6 +271,8 @@ class Steps(Layer):
     ) -> Tensor:
         """Return the loss of a batch: the compiled losses plus `losses`. Override it to train on another."""
         y, y_pred, sample_weight = tree.map_structure(self._as_extra, (y, y_pred, sample_weight))
+        if self.overrides("train_step", "test_step", "compute_loss") and devices.is_card(self.device):
+            self._matched_objective(y_pred).check_labels(y, y_pred)  # No one has, and a card would assert.
         measurement = self._compiled_loss(y, y_pred, sample_weight)
         tracker = self._required_compiled().tracker
         if tracker.parts:
@@ -251,11 +289,9 @@ class Steps(Layer):
     def _matched_objective(self, y_pred: Tree) -> Objective:
         compiled = self._required_compiled()
         objective = compiled.objective
-        if objective.outputs is None or (
-            len(objective.outputs.names) > 1 and objective.terms and not compiled.tracker.parts
-        ):
+        if objective.outputs is None or (len(objective.terms) > 1 and not compiled.tracker.parts):
             objective.match(y_pred, self.output_names)
-            compiled.tracker.track(objective.terms, len(tree.flatten(y_pred)) > 1)
+            compiled.tracker.track(objective.terms)
         return objective
 
     def _compiled_loss(self, y: Tree, y_pred: Tree, sample_weight: Tree) -> Measurement:
@@ -347,39 +383,45 @@ class Steps(Layer):
 
     def recordable_assumptions(self) -> Assumptions | None:
         """Return what a recording would take for granted, or None if the model has to run eagerly."""
-        if self._option("run_eagerly") or self.device.type != "cpu":
+        if devices.is_card(self.device):  # CUDA graphs are opt-in, and serve one process.
+            is_possible = self.jit_compile is True and processes.count() == 1
+        else:
+            is_possible = self.device.type == "cpu"
+        if self.run_eagerly or not is_possible:
             return None
         assumptions = self.assumptions()
-        is_barred = assumptions.has_hooks or not (assumptions.is_pure or self._option("jit_compile") is True)
+        is_barred = assumptions.has_hooks or not (assumptions.is_pure or self.jit_compile is True)
         return None if is_barred else assumptions
 
     def may_generate_code(self) -> bool:
         """Whether recordings of this model may run as machine code of their own."""
-        is_wanted = self._option("jit_compile") is not False
+        is_wanted = self.jit_compile is not False and not devices.is_card(self.device)
         return is_wanted and replay.HAS_COMPILER and self.torch_dtype is torch.float32
-
-    def _option(self, name: str) -> Any:
-        return None if self._compiled is None else self._compiled.arguments[name]
 
     @contextlib.contextmanager
     def _trainable_as_compiled(self, method: str) -> Iterator[None]:
         """Refuse to train nothing, except that a GAN's frozen discriminator trains in its own calls."""
         compiled = self._required_compiled(method)
-        thaws = compiled.trains_as_compiled and not self.weights_to_train()
-        now = (
-            {module: bool(getattr(module, "trainable", True)) for module in all_modules(self)}
-            if thaws
-            else {}
-        )
-        try:
-            _set_trainable(compiled.trainable if thaws else {})
+        thaws = compiled.trains_as_compiled and _is_frozen(self)
+        with with_flags(compiled.trainable, compiled.frozen) if thaws else contextlib.nullcontext():
             if not self.weights_to_train() and not self.overrides("train_step"):
                 raise ValueError(
                     f"Model '{self.name}' has no trainable weights. Set `trainable = True` on a layer that has weights."
                 )
+            self._warn_of_thawed_rivals(compiled)
+            compiled.has_trained = True
             yield
-        finally:
-            _set_trainable(now)
+
+    def _warn_of_thawed_rivals(self, compiled: Compiled) -> None:
+        for inner in compiled.frozen_models:
+            if inner._compiled and inner._compiled.has_trained and not _is_frozen(inner):
+                compiled.frozen_models = [other for other in compiled.frozen_models if other is not inner]
+                warnings.warn(
+                    f"Model '{inner.name}' was frozen when '{self.name}' was compiled, but is trainable now, so "
+                    "this call trains it too. If it is a GAN's discriminator, leave its `trainable` False: it "
+                    "still trains in its own calls.",
+                    stacklevel=5,
+                )
 
 
 def _with_loss_scale(optimizer: Optimizer | None) -> Optimizer | None:
@@ -388,10 +430,8 @@ def _with_loss_scale(optimizer: Optimizer | None) -> Optimizer | None:
     return optimizers.LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
 
 
-def _set_trainable(flags: dict[Any, bool]) -> None:
-    for module, flag in flags.items():  # Parents come first, as their setter reaches their children.
-        if getattr(module, "trainable", flag) != flag:
-            module.trainable = flag
+def _is_frozen(model: nn.Module) -> bool:
+    return not any(weight.requires_grad for weight in foreign.all_weights(model))
 
 
 def packed(batch: Tree) -> Tree:

@@ -38,9 +38,14 @@ class BatchSurface(Surface):
         with torch.enable_grad():
             measurement, self._y_pred = self._measure()
             self._first = self._first or (Snapshot(self._model), measurement, self._y_pred)
-            outputs = tree.flatten(self._y_pred)
-            terms = () if self._objective is None else self._objective.terms
-            return Point(measurement.total, [outputs[term.position] for term in terms], self._model.losses)
+            return Point(measurement.total, self._judged(self._y_pred), self._model.losses)
+
+    def _judged(self, y_pred: Tree) -> list[Tensor]:
+        """The outputs that have a loss."""
+        if self._objective is None or self._objective.outputs is None:
+            return []
+        outputs = self._objective.outputs.flatten(y_pred)
+        return [outputs[term.position] for term in self._objective.terms]
 
     def finish(self) -> tuple[Measurement, Tree]:
         """Leave the state as the first evaluation did, and return what that measured and predicted."""
@@ -58,7 +63,7 @@ class BatchSurface(Surface):
             )
         # Autograd knows what sample weights, masks, loss weights and the reduction make of each square.
         y_pred = tree.map_structure(_restarted, self._y_pred)
-        outputs = [tree.flatten(y_pred)[term.position] for term in objective.terms]
+        outputs = self._judged(y_pred)
         loss = objective.measure(self._batch[1], y_pred, self._batch[2], []).total
         return curvature.gradient(curvature.gradient(loss, outputs, create_graph=True).sum(), outputs)
 

@@ -63,7 +63,7 @@ class _Style:
 
     def frame(self, model: Any, lines: list[str]) -> Box:
         """A box for each call in a model. The layers of a model without a graph stand side by side."""
-        graph = model.graph
+        graph = model._graph
         nodes = [*(tensor.node for tensor in graph.flat_inputs), *graph.nodes] if graph else []
         number = {node: index for index, node in enumerate(nodes)}
         edges = list(dict.fromkeys((number[t.node], number[node]) for node in nodes for t in node.inputs))
@@ -213,7 +213,7 @@ def plot_model(
         show_layer_activations,
         show_trainable,
     )
-    whole = style.frame(model, []) if model.layers or model.graph else style.box(model, None)
+    whole = style.frame(model, []) if model.layers or model._graph else style.box(model, None)
     width, height = whole.size
     figure = figures.Figure(figsize=(width / 72, height / 72), facecolor="white")
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
