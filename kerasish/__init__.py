@@ -14,19 +14,23 @@ from kerasish import (
     layers,
     losses,
     metrics,
+    mixed_precision,
     models,
     ops,
     optimizers,
     preprocessing,
+    processes,
     random,
     regularizers,
     saving,
     utils,
+    wrappers,
 )
 from kerasish.layers import Input, Layer
 from kerasish.layers.symbolic import KerasTensor
 from kerasish.losses import Loss
 from kerasish.metrics import Metric
+from kerasish.mixed_precision import DTypePolicy
 from kerasish.models import Model, Sequential
 from kerasish.optimizers import Optimizer
 from kerasish.variable import Variable

@@ -1,13 +1,13 @@
 """Find mistakes in the data before they reach the weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kerasish import tags, tree
+from kerasish import devices, tags, tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.probing import leaving_no_trace
 from kerasish.losses.checks import BroadcastError, RefusingBroadcast
@@ -28,6 +28,11 @@ class Sample(NamedTuple):
 def on_device(model: Steps, block: Block) -> Block:
     """Return a block beside the model's weights."""
     device = model.device
+    if devices.is_card(device):
+        leaves = tree.flatten(block)
+        if on_host := [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_cpu]:
+            moved = dict(zip(map(id, on_host), devices.upload(on_host, device), strict=True))
+            return tree.pack_as(block, [moved.get(id(leaf), leaf) for leaf in leaves])
     if device.type == "cpu" and all(getattr(leaf, "is_cpu", True) for leaf in tree.flatten(block)):
         return block
     return tree.map_structure(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, block)
@@ -183,10 +188,10 @@ class DataChecks:
         size = (self._source.batch_size or _ROWS_AT_A_TIME) if self._source.at_hand else block.rows
         for start in range(0, block.rows, size):
             rows = slice(start, start + size)
-            piece = tree.map_structure(
+            x, y, weight = tree.map_structure(
                 lambda leaf, rows=rows: None if leaf is None else leaf[rows], block[:3]
             )
-            yield start, self._model.own_copy(on_device(self._model, Block(*piece, 1))[:3])
+            yield start, self._model.own_copy(on_device(self._model, Block(x, y, weight, 1))[:3])
 
 
 class Divergence(FloatingPointError):
@@ -215,6 +220,10 @@ class FiniteGuard:
             (w, w.detach().clone()) for w in (*(w for w in assumptions.weights if w.requires_grad), *state)
         ]
 
+    def run(self, train: Callable[[Block], Tensor], block: Block) -> Tensor:
+        """Train on a block, and return its losses for `after`."""
+        return train(block)
+
     def after(self, losses: Tensor, steps: int, suspect: str | None = None) -> None:
         """Note some steps and their losses."""
         self._age += steps
@@ -230,11 +239,14 @@ class FiniteGuard:
             if not _is_finite(weight):
                 self._roll_back(f"Weight '{getattr(weight, 'path', tuple(weight.shape))}'", suspect)
 
-    def _roll_back(self, what: str, suspect: str | None) -> None:
+    def _restore(self) -> None:
         for weight, value in self._saved:
             weight.data.copy_(value)
         if self._model.optimizer is not None:
             self._model.optimizer.reset_non_finite_state()
+
+    def _roll_back(self, what: str, suspect: str | None) -> None:
+        self._restore()
         mend = "Lower the learning rate, scale the inputs and targets, or give the optimizer a `clipnorm`."
         raise Divergence(
             f"{what} became NaN or infinite, so training stopped and the weights went back {self._age} "

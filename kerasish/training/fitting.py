@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 from kerasish.callbacks import CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
 from kerasish.training import metric_state
+from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, Divergence, FiniteGuard, on_device
 from kerasish.training.feed import Feed, RunState
 from kerasish.training.inference import Evaluation, epoch_logs
@@ -48,7 +49,7 @@ class Fitting:
             self.callbacks.on_train_begin()
             self.feed.position = run.position  # A backup may have moved it.
             run.take_up_random_state(model.device)
-            guard = FiniteGuard(model)
+            guard = guard_for(model, self.callbacks.watches_batches("train"))
             with self._stopping_on_divergence():
                 while run.position.epoch < epochs and (run.position.step or not model.stop_training):
                     epoch = run.position.epoch

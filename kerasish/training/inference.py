@@ -78,9 +78,9 @@ class Evaluation:
         pieces = 1 if outputs is not None and self._may_join else block.batches
         for piece in range(pieces):
             batch, y_pred = batch_of((block[:3], outputs), piece, pieces)
-            batch = model.own_copy(batch)
-            y_pred = model(batch[0]) if y_pred is None else y_pred
-            model._count(batch, model._loss_of(*batch, y_pred), y_pred)
+            x, y, sample_weight = batch = model.own_copy(batch)
+            y_pred = model(x) if y_pred is None else y_pred
+            model._count(batch, model._loss_of(x, y, sample_weight, y_pred), y_pred)
         return None
 
 

@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from kerasish import arguments, processes
+from kerasish import arguments, devices, processes
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Logs
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
+from kerasish.data.resident import kept_on
 from kerasish.layers.weighted import all_modules
 from kerasish.training import inference, parallel
-from kerasish.training.checks import DataChecks, FiniteGuard, on_device
+from kerasish.training.card_guard import guard_for
+from kerasish.training.checks import DataChecks, on_device
 from kerasish.training.feed import Feed, Position, RunState
 from kerasish.training.fitting import Fitting
 from kerasish.training.inference import Evaluation
@@ -135,6 +137,7 @@ class Loops(Steps):
         validated = _validated_epochs(validation_freq, epochs)
         with contextlib.ExitStack() as stack:
             parts = _PARTS[processes.are_in_step()]
+            stack.enter_context(devices.AdviceOnMemory("fit"))
             stack.enter_context(parts.training())
             source = self._open(
                 x, y, sample_weight, batch_size=batch_size, shuffle=bool(shuffle), class_weight=class_weight
@@ -175,12 +178,14 @@ class Loops(Steps):
                 validation_feed.require_epochs(sum(epoch > initial_epoch for epoch in validated))
                 may_widen = not (validation_batch_size or validation_steps or hooks.watches_batches("test"))
                 validation = parts.evaluation(self, validation_feed, "validation data", may_widen)
+                validation_feed.source = kept_on(self.device, held_out)
             hooks.params.update(
                 metrics=self._log_names(validation is not None), validation_freq=validation_freq
             )
             stack.enter_context(self._trainable_as_compiled("fit"))
             self.history, self.stop_training = history, False
             trainer = parts.trainer(self, source.peek())
+            feed.source = kept_on(self.device, source)
             fitting = Fitting(self, self._run, feed, checks, hooks, verbose, trainer)
             fitting.all_epochs(epochs, validation, validated)
         return history
@@ -215,7 +220,7 @@ class Loops(Steps):
             _PARTS[processes.are_in_step()],
             self._open(x, y, sample_weight, batch_size=batch_size),
         )
-        with contextlib.closing(source), parts.inferring():
+        with contextlib.closing(source), parts.inferring(), devices.AdviceOnMemory("evaluate"):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("test"))
@@ -255,9 +260,10 @@ class Loops(Steps):
             )
         source = self._open(x, batch_size=batch_size)
         if source.at_hand and source.steps == 1 and callbacks is None:
-            return inference.predict_one(self, source)
+            with devices.AdviceOnMemory("predict"):
+                return inference.predict_one(self, source)
         parts = _PARTS[processes.are_in_step()]
-        with contextlib.closing(source), parts.inferring():
+        with contextlib.closing(source), parts.inferring(), devices.AdviceOnMemory("predict"):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("predict"))
@@ -282,9 +288,10 @@ class Loops(Steps):
                 trainer, block = parallel.for_one_batch(self, source)
             else:
                 trainer = Trainer(self, block := source.peek())
-            guard = FiniteGuard(self)
+            guard = guard_for(self)
             self.reset_metrics()
-            trainer.train_guarded(on_device(self, block), guard, checks.suspect)
+            with devices.AdviceOnMemory("train_on_batch"):
+                trainer.train_guarded(on_device(self, block), guard, checks.suspect)
             guard.check(checks.suspect)
             self._run.keep_random_state(self.device)
             return _as_result(inference.epoch_logs(self, trainer.step_logs), return_dict)

@@ -46,7 +46,7 @@ class Trainer:
     def train_guarded(self, block: Block, guard: FiniteGuard, suspect: str | None) -> None:
         """Train on a block, and go back to finite weights if that goes wrong."""
         try:
-            guard.after(self.train(block), block.batches, suspect)
+            guard.after(guard.run(self.train, block), block.batches, suspect)
         except Divergence:
             self.explain(block)  # Generated code answers a label out of range with NaN.
             raise
