@@ -27,8 +27,8 @@ def with_ending(path, ending):
 
 
 def saved_file(path):
-    """The file that was last saved under this name, with today's ending or its own."""
-    names = [os.fspath(path), with_ending(path, ".keras"), with_ending(path, ".weights.h5")]
+    """The file that was last saved under this name with today's ending, or else the name itself."""
+    names = [with_ending(path, ".keras"), with_ending(path, ".weights.h5")]
     return max(filter(os.path.isfile, names), key=os.path.getmtime, default=path)
 
 
