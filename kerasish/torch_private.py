@@ -109,7 +109,12 @@ def has_call_hooks(module: torch.nn.Module) -> bool:
 
 def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """Return the live dicts in which a module keeps its weights, its children and its hooks."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
     return [module._parameters, module._buffers, module._modules, *hooks]
 
 

@@ -107,7 +107,7 @@ class Variable(torch.nn.Parameter):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<Variable path={self.path}, shape={tuple(self.shape)}, value={self.detach()}>"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

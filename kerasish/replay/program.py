@@ -82,7 +82,8 @@ class Program:
 
     def _slices(self, tensor: Tensor, steps: int, shape: Sequence[int]) -> Sequence[Any]:
         if self._takes_addresses:
-            return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, tensor.nbytes // steps)
+            start, size = tensor.data_ptr(), tensor.nbytes
+            return range(start, start + size, size // steps)
         return tensor.view(steps, *shape).unbind()
 
     def run(

@@ -69,7 +69,11 @@ class Assumptions:
         self._containers = [(item, item.copy()) for item in survey.containers]
 
         modules = [owner for owner in survey.owners.values() if isinstance(owner, nn.Module)]
-        self._tensors = [tensor for tensor in survey.objects if isinstance(tensor, Tensor)]
+        # These are only ever replaced, which the tables show.
+        placements = {id(vars(module).get("_placement")) for module in modules}
+        self._tensors = [
+            tensor for tensor in survey.objects if isinstance(tensor, Tensor) and id(tensor) not in placements
+        ]
         tables = [*map(vars, survey.owners.values()), *map(vars, self._tensors), *survey.containers]
         tables += [table for module in modules for table in torch_private.tables_of(module)]
         self._tables = [table.values() if isinstance(table, dict) else table for table in tables]

@@ -1,11 +1,13 @@
 """Passes over data that change no weights: evaluation and prediction."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kerasish import tree
 from kerasish.callbacks import CallbackList, ProgressBar
@@ -88,7 +90,24 @@ def predict_one(model: Steps, source: BatchSource) -> Tree:
     """Return the predictions for a source of one batch. A single row of a fixed shape gets generated code."""
     block = source.peek()
     step = replayed_forward(model, block, False) if source.rows == 1 and model.has_fixed_inputs else None
-    return _predict(model, source, block, 0, None if step is None else step.run)
+    outputs = _predict(model, source, block, 0, None if step is None else step.run)
+    if step is not None and isinstance(block.x, Tensor) and not model.overrides("predict_step"):
+        model.recordings.last_row = step, model.assumptions(), (tuple(block.x.shape), block.x.numpy().dtype)
+    return outputs
+
+
+def predict_like_last_row(model: Steps, x: Any) -> Tree:
+    """Skip the door for a clean array like the last single row, as a server sends. Otherwise return None."""
+    if model.recordings.last_row is None or type(x) is not np.ndarray:
+        return None
+    step, assumptions, kind = model.recordings.last_row
+    if (x.shape, x.dtype) != kind or not x.flags.carray or model.recordable_assumptions() is not assumptions:
+        return None
+    row = torch.from_numpy(x)
+    if not (model.may_generate_code() and math.isfinite(row.sum().item())):
+        return None
+    model.check_values(row)
+    return tree.map_structure(Tensor.numpy, step.run(Block(row, None, None, 1)))
 
 
 def _predict(

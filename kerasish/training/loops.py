@@ -252,6 +252,8 @@ class Loops(Steps):
         callbacks: Any = None,
     ) -> Tree:
         """Return the model's outputs as NumPy arrays. `batch_size` and `steps` work as in `evaluate`."""
+        if callbacks is None and (outputs := inference.predict_like_last_row(self, x)) is not None:
+            return outputs
         if isinstance(x, PyDataset) and x.shuffles_rows:
             warnings.warn(
                 f"The {type(x).__name__} shuffles its rows, so predictions will not line up with its files "

@@ -175,6 +175,7 @@ class Recordings:
     def __init__(self) -> None:
         self.assumptions: Assumptions | None = None
         self.forward = StepCache[ReplayedForward]()
+        self.last_row: tuple[ReplayedForward, Assumptions, Any] | None = None
         self.costs: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

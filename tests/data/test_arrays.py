@@ -219,7 +219,7 @@ def test_blocks_are_bounded_and_views():
     x = np.zeros((3000, 784), "float32")
     source = open_source(x, np.arange(3000))
     block = source.read(1000)
-    assert block.batches == 10 and np.shares_memory(block.x.numpy(), x)
+    assert block.batches == 2**22 // (32 * (784 * 4 + 8)) and np.shares_memory(block.x.numpy(), x)
     pieces = list(source.scan())
     assert len(pieces) > 1 and sum(block.rows for _, block in pieces) == 3000
     assert all(block.y[0] == row and np.shares_memory(block.x.numpy(), x) for row, block in pieces)

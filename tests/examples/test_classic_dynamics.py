@@ -1,8 +1,3 @@
-from tests.gradients.test_examples import run  # noqa: F401
-
-# ruff: noqa: F811
-
-
 def test_a_reservoir_continues_mackey_glass(run):
     one_step, running_freely = run("echo_state", units=200, steps=2000, horizon=90)
     assert one_step < 0.002 and running_freely < 0.02

@@ -157,4 +157,5 @@ def test_matches_keras(keras, name, args, kwargs):
 def test_every_operation_has_a_case():
     covered = {operator.attrgetter(name)(ops) for name, _, _ in CASES}
     tested_elsewhere = {ops.size, ops.shape, ops.ndim, ops.dtype, ops.is_tensor, ops.convert_to_numpy}
+    tested_elsewhere.add(ops.image.affine_transform)
     assert set(registry.members("ops")) - covered == tested_elsewhere

@@ -176,6 +176,7 @@ def test_dropout_in_a_keras_graph_still_drops(keras, tmp_path):
 @pytest.mark.parametrize("mode", ["int", "multi_hot", "tf_idf"])
 @pytest.mark.parametrize("we_write", [True, False])
 def test_adapted_vocabularies(mode, we_write, keras, tmp_path):
+    pytest.importorskip("tensorflow", reason="Keras's TextVectorization needs TensorFlow")
     writer, reader = (kerasish, keras) if we_write else (keras, kerasish)
     texts = np.array(["the cat sat", "the dog", "a cat and the dog"])
     layer = writer.layers.TextVectorization(output_mode=mode)

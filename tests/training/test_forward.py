@@ -66,3 +66,14 @@ def test_a_graph_that_mixes_rows_keeps_its_batches():
     inputs = kerasish.Input((6,))
     centred = kerasish.Model(inputs, inputs - ops.mean(inputs, axis=0)).predict(TOKENS)
     assert_close(centred[:32], TOKENS[:32] - TOKENS[:32].mean(0))
+
+
+def test_a_repeated_row_is_checked_like_the_first():
+    model, row = tagger(), TOKENS[:1].astype("float32")
+    first = model.predict(row)
+    assert_close(model.predict(row), first, 0)
+    assert not np.shares_memory(model.predict(row), first)
+    for value, message in ((np.nan, "the id nan"), (5, "input_dim")):
+        row[0, 2] = value
+        with pytest.raises(ValueError, match=message):
+            model.predict(row)

@@ -4,7 +4,7 @@ import sklearn
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import kerasish
 from kerasish import layers, losses
@@ -25,12 +25,24 @@ def linear(X, y, loss="mse", activation=None, units=None, rate=0.1):
 SOFTMAX = {"loss": "categorical_crossentropy", "activation": "softmax"}
 
 
-@parametrize_with_checks(
-    [
+def checks_of(*estimators):
+    """scikit-learn's own names for these hold addresses, which differ between test processes."""
+    return [
+        pytest.param(
+            instance, check, id=f"{type(instance).__name__}-{getattr(check, 'func', check).__name__}"
+        )
+        for estimator in estimators
+        for instance, check in estimator_checks_generator(estimator, legacy=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("estimator", "check"),
+    checks_of(
         SKLearnClassifier(linear, model_kwargs=SOFTMAX, fit_kwargs={"verbose": 0, "epochs": 12}),
         SKLearnRegressor(linear, fit_kwargs={"verbose": 0}),
         SKLearnTransformer(linear, fit_kwargs={"verbose": 0}),
-    ]
+    ),
 )
 def test_scikit_learn_s_checks(estimator, check):
     check(estimator)

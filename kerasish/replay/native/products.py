@@ -72,7 +72,8 @@ class _Product:
 
     def write(self, f: Function) -> None:
         # A tile takes three quarters of the registers: AVX-512 has 32, and narrower vector units at least 16.
-        vectors = min(-(-self.columns // f.lanes), f.lanes // 4)
+        # With few rows, wider tiles read the right operand in longer runs.
+        vectors = min(-(-self.columns // f.lanes), max(f.lanes // 4, f.lanes // self.rows))
         width = vectors * f.lanes
         height = _even_size(self.rows, min(12, 3 * f.lanes // 2 // vectors), least=4)
         depth = _even_size(self.depth, _DEPTH, least=_DEPTH // 2)
