@@ -111,6 +111,8 @@ def keras_like(peer, workload, x, y, end_epoch, device):
     model.compile(workload.optimizer, loss, metrics=["accuracy"], **options)
     train(library, model, workload, x, y, end_epoch)
     memory = peak_megabytes()
+    if workload in workloads.WIDTH.values():
+        return {"memory": memory}
     return {
         "memory": memory,
         "predict one": median_seconds(lambda: model.predict(x[:1], verbose=0), 30),

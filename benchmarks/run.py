@@ -20,8 +20,8 @@ import numpy as np
 import workloads
 
 KERAS = ["keras torch", "keras tf", "keras jax"]
-PEERS = ["kerasish", *KERAS, "torch loop", "scikit-learn", "kerasish jit", "keras jax x32"]
-CARD_PEERS = ["torch tuned", "torch compile"]
+PEERS = ["kerasish", *KERAS, "torch loop", "scikit-learn", "keras jax x32"]
+CARD_PEERS = ["kerasish jit", "torch tuned", "torch compile"]
 # Figure: (title, factor, format).
 TABLES = {
     "step": ("Training step, warm (microseconds)", 1e6, ",.0f"),
@@ -101,7 +101,7 @@ def main():
     results = {name: time_workload(name, peers, options.device) for name in names}
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
-    for key in TABLES:
+    for key in ("step", "loss") if options.width else TABLES:
         print_table(results, key)
 
 

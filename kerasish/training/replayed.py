@@ -134,21 +134,23 @@ class StepCache(Generic[Kept]):
         """Allow a few more recordings at first sight, as each epoch does."""
         self._free = FREE_RECORDINGS
 
-    def get(self, assumptions: Assumptions, kind: Hashable, make: Callable[[], Kept]) -> Kept | None:
+    def get(
+        self, assumptions: Assumptions, kind: Hashable, make: Callable[[], Kept], is_likely: bool = True
+    ) -> Kept | None:
         """Return the recording for this kind of batch, made now if need be, or None to run it eagerly."""
         key = assumptions.key, kind
         with self._lock:
             entry = self._steps.pop(key, None)
             if entry is None:
-                if not self._is_worth_recording(hash(key)):
+                if not self._is_worth_recording(hash(key), is_likely):
                     return None
                 entry = _affordable(make), assumptions
                 self._make_room(entry[0])
             self._steps[key] = entry  # Last in the order, as the most recently used.
         return entry[0]
 
-    def _is_worth_recording(self, key: int) -> bool:
-        if self._free:
+    def _is_worth_recording(self, key: int, is_likely: bool) -> bool:
+        if self._free and is_likely:
             self._free -= 1
             return True
         if len(self._misses) > _MOST_COUNTED:

@@ -34,6 +34,8 @@ class Trainer:
 
     def __init__(self, model: Steps, first: Block) -> None:
         self._model, self._usual = model, kind_of(first)
+        # The first other kind is likely to be each epoch's short last batch. Any more may never come again.
+        self._likely = {self._usual}
         self._plan: _Plan | None = None
         # How many batches suit the next block, and what a user's `train_step` returned last.
         self.group_size = 1
@@ -94,7 +96,9 @@ class Trainer:
             compiled = self._model._required_compiled()
             scaler = isinstance(optimizer := self._model.optimizer, LossScaleOptimizer) and optimizer
             variant = kind, native, compiled.share and compiled.share.key, scaler
-            step = compiled.steps.get(assumptions, variant, record)
+            if len(self._likely) == 1:
+                self._likely.add(kind)
+            step = compiled.steps.get(assumptions, variant, record, kind in self._likely)
             if step is None:
                 return None, None
             reached = [weight for weight, is_reached in zip(weights, step.reached, strict=True) if is_reached]

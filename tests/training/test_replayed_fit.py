@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import kerasish
 from kerasish import callbacks, layers, optimizers
-from kerasish.training import replayed
 from tests.layers.contract import assert_close
 from tests.training.helpers import count_eager_steps
 
@@ -162,8 +161,8 @@ def test_hooks_and_functions_run_at_every_step(kind):
 def test_ever_changing_shapes_are_not_recorded_for_ever(monkeypatch):
     model, recordings, record = classifier(), [], kerasish.replay.record
     monkeypatch.setattr(kerasish.replay, "record", lambda *args: recordings.append(1) or record(*args))
-    model.fit([(X[:rows], Y[:rows]) for rows in range(1, 60)], verbose=0)
-    assert len(recordings) == replayed.FREE_RECORDINGS
+    model.fit([(X[:rows], Y[:rows]) for rows in range(1, 60)], epochs=3, verbose=0)
+    assert len(recordings) == 2
 
 
 def test_a_copy_does_not_train_the_original():
