@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import itertools
+import re
 import types
 from typing import Any, NamedTuple
 
@@ -17,7 +18,14 @@ import torch
 from kerasish import torch_private
 from kerasish.registry import is_builtin
 
-_WRITES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_BUILD_CLASS"}
+# Each Python has new instructions, so one that may reach outside the function is barred unless it is listed.
+_MAY_REACH_OUTSIDE = re.compile("STORE|DELETE|IMPORT|GLOBAL|NAME|ATTR|METHOD|BUILD_CLASS")
+_UNDERSTOOD = frozenset(
+    (
+        "STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST STORE_DEREF STORE_SUBSCR STORE_SLICE DELETE_FAST "
+        "DELETE_DEREF DELETE_SUBSCR LOAD_GLOBAL LOAD_NAME LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR KW_NAMES"
+    ).split()
+)
 # Ways from torch or from a layer to state that a recording does not see, or to the world outside.
 _BARRED_NAMES = {
     *(
@@ -102,7 +110,7 @@ def read(code: types.CodeType) -> Reading:
         if load.opname in ("LOAD_GLOBAL", "LOAD_NAME")
     }
     is_barred = (
-        _WRITES.intersection(operations)
+        any(map(_MAY_REACH_OUTSIDE.search, set(operations) - _UNDERSTOOD))
         # An `except` is a branch on what happened in one step.
         or operations.count("PUSH_EXC_INFO") > operations.count("WITH_EXCEPT_START")
         or names("STORE_DEREF", "DELETE_DEREF") & set(code.co_freevars)
