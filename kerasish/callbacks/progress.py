@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 REDRAW_SECONDS = 0.1
+_METER = "{n_fmt}/{total_fmt} |{bar:20}|"
 
 
 def can_redraw() -> bool:
@@ -43,7 +44,7 @@ def _described(logs: Logs | None) -> list[str]:
 class ProgressBar:
     """A context manager that shows progress on stdout, and leaves one line behind.
 
-    `verbose` 0 is silent and 2 prints only that line. 1 and "auto" also draw a bar meanwhile, unless stdout
+    `verbose` 0 is silent and 2 prints only that line. 1 and "auto" also draw a bar, unless stdout
     is a file or a pipe. `steps` is None when their number is not known.
     """
 
@@ -78,18 +79,27 @@ class ProgressBar:
             self._last_drawn = time.perf_counter()
 
     def finish(self, logs: Logs | None) -> None:
-        """Replace the bar by a line of results. Without `logs`, print nothing unless a bar was drawn."""
+        """Replace the moving bar by a line of results. Without `logs`, print nothing unless a bar was drawn."""
         if not self.verbose or (logs is None and self._bar is None):
             return
         parts = [
             self.label,
-            f"{self.done} step{'' if self.done == 1 else 's'}",
+            self._position(),
             _duration(time.perf_counter() - self._started),
             f"{_duration((self._last_step - self._started) / max(self.done - self._skipped, 1))}/step",
             *_described(logs),
         ]
         self._erase()
         print(" - ".join(filter(None, parts)), flush=True)
+
+    def _position(self) -> str:
+        """The last line keeps the bar, since a quick epoch is over before its first redrawing."""
+        if not (self._draws and self.steps):
+            return f"{self.done} step{'' if self.done == 1 else 's'}"
+        from tqdm import tqdm
+
+        is_ascii = "utf" not in (sys.stdout.encoding or "").lower()
+        return tqdm.format_meter(self.done, self.steps, 0, ascii=is_ascii, bar_format=_METER)
 
     def _draw(self, results: str) -> None:
         if self._bar is not None:
@@ -98,7 +108,7 @@ class ProgressBar:
             return
         from tqdm import tqdm
 
-        position = "{n_fmt}/{total_fmt} |{bar:20}| {remaining} left" if self.steps else "{n_fmt} steps"
+        position = _METER + " {remaining} left" if self.steps else "{n_fmt} steps"
         self._bar = tqdm(
             desc=self.label,
             total=self.steps,

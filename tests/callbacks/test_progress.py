@@ -48,8 +48,16 @@ def test_one_plain_line(show, stream, verbose):
 def test_a_bar_gives_way_to_the_line(show, stream, total, position):
     output, reads = show(stream(), "auto", total=total)
     assert position in output and "loss: 0.5000" in output and "\x1b" not in output
-    assert output.rpartition("\r")[2] == LINE
+    assert output.rpartition("\r")[2] == (LINE.replace("64 steps", f"64/64 |{'#' * 20}|") if total else LINE)
     assert reads == 9
+
+
+def test_a_quick_epoch_leaves_a_bar_too(show):
+    class UnicodeTerminal(Terminal):
+        encoding = "UTF-8"
+
+    output, reads = show(UnicodeTerminal(), 1, count=2, total=4)
+    assert output.startswith(f"Epoch 2/5 - 2/4 |{'█' * 10:20}| - 31ms") and reads == 0
 
 
 def test_silence(show):
