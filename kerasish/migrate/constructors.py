@@ -46,7 +46,7 @@ def translate(context: Context, call: Call, old: str, new: str) -> cst.BaseExpre
     if family == "layers" or new == "Input":
         _layer(context, call, name, old)
     elif family == "optimizers" and name[0].isupper():
-        _optimizer(context, call, name)
+        optimizer(context, call, name)
     elif new == "regularizers.l1_l2" and context.era != "3" and not call.is_open:
         for position, keyword in enumerate(("l1", "l2")):
             if call.get(keyword, position) is None:
@@ -57,11 +57,12 @@ def translate(context: Context, call: Call, old: str, new: str) -> cst.BaseExpre
             context.leave("`filepath` must end in '.weights.h5' with `save_weights_only`, else in '.keras'.")
         else:
             is_weights = only_weights is not None and value_of(only_weights)
-            file_names.writing(context, call, file_names.WEIGHTS if is_weights else file_names.MODEL)
+            ending = file_names.WEIGHTS if is_weights else file_names.MODEL
+            file_names.writing(context, call, ending, makes_folder=True)
     elif name == "save_model":
         file_names.writing(context, call, file_names.MODEL, 1)
     elif name == "load_model":
-        file_names.reading(context, call)
+        file_names.reading(context, call, is_model=True)
     elif name == "to_categorical" and (dtype := call.pop("dtype", 2)):
         return context.build("{0}.astype({1})", call.node(), dtype)
     elif family == "initializers" and ".initializations." in old:
@@ -108,22 +109,26 @@ def with_dtype(parameters: cst.Parameters) -> cst.Parameters:
     return parameters.with_changes(params=[*params, cst.Param(cst.Name("dtype")).with_changes(**none)])
 
 
-def _optimizer(context: Context, call: Call, name: str) -> None:
+def optimizer(context: Context, call: Call, name: str) -> None:
+    """Keep an optimizer's old defaults, and its `decay`."""
     parameters = table.OPTIMIZER_PARAMETERS.get(name, "").split()
     if context.era == "2" and len(call.positional) > (1 if name == "Adagrad" else 2):
         call.name_positional(parameters, 1)
     if value_of(call.get("epsilon")) is None:
         call.pop("epsilon")
-    is_default = call.get("learning_rate", 0) is None and not call.is_open
-    if is_default and context.era == "2" and name in table.OLD_LEARNING_RATES:
-        pin(context, call, "learning_rate", table.OLD_LEARNING_RATES[name])
+    for position, (keyword, value) in enumerate(table.OLD_OPTIMIZERS.get(name, {}).items()):
+        if context.era == "2" and call.get(keyword, position) is None and not call.is_open:
+            pin(context, call, keyword, value)
+    if name in ("RMSprop", "Adagrad") and call.get("epsilon") and context.era != "3":
+        context.mention("`epsilon` is now added under the root. If it was added after it, pass its square.")
     if call.get("decay") is None or (call.is_open and call.get("learning_rate", 0) is None):
         return
     decay = call.pop("decay")
     if decay is None or value_of(decay) in (0, None):
         return
     setters = {"callbacks.LearningRateScheduler", "callbacks.ReduceLROnPlateau", "backend.set_value"}
-    if setters & context.survey.used:
+    is_assigned = any(re.search(r"optimizer\.(lr|learning_rate)$", one) for one in context.survey.values)
+    if is_assigned or setters & context.survey.used:
         context.leave(
             f"Dropped `decay={syntax.code(decay)}`, as the program also sets the learning rate itself. "
             "Keras 2 divided that rate by `1 + decay * step`."
@@ -135,6 +140,8 @@ def _optimizer(context: Context, call: Call, name: str) -> None:
 
 
 def _layer(context: Context, call: Call, name: str, old: str) -> None:
+    if name.startswith("Random"):
+        context.mention("Outside `fit`, this layer now augments only in a call with `training=True`.")
     shape = call.get("input_shape")
     sizes = [value_of(size.value) for size in shape.elements] if isinstance(shape, cst.Tuple) else []
     is_planar = name.endswith("2D") and len(sizes) == 3 and sizes[0] in (1, 3) and sizes[2] not in (1, 3)
@@ -171,14 +178,16 @@ def _kernel_size(context: Context, call: Call, name: str, old: str) -> None:
         call.rename(keywords[0], "kernel_size")
     else:
         position, sides = 1, [*call.positional[1 : 1 + len(keywords)]]
-        is_old = "Deconv" in old or "Atrous" in old or (context.era == "2" and not call.get("padding"))
+        old_keywords = table.KEYWORDS[r"layers\..*"].keys() & set(call.keywords)
+        is_sure = "Deconv" in old or "Atrous" in old or old_keywords or call.get("strides")
+        is_old = is_sure or (context.era == "2" and not call.get("padding"))
         if (
             len(sides) < len(keywords)
             or not is_old
             or context.survey.may_be_tuple(syntax.plain_code(sides[1]))
         ):
             return
-        if "border_mode" not in call.keywords and old.endswith(".Conv2D"):
+        if not is_sure:
             context.mention(
                 "Read as the sides of the kernel, as up to Keras 2.3, and not as kernel and stride."
             )

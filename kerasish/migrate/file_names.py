@@ -1,7 +1,5 @@
 """Models are saved as ".keras" and weights as ".weights.h5", and old files are still found."""
 
-import re
-
 import libcst as cst
 
 from kerasish.migrate import syntax
@@ -20,26 +18,43 @@ def _is_current(context: Context, path: cst.BaseExpression, *allowed: str) -> bo
     return all(text.endswith(allowed) or (not text and context.era == "3") for text in endings(context, path))
 
 
-def writing(context: Context, call: Call, ending: str, position: int = 0) -> None:
-    """Give the `filepath` of a call that saves the ending that it needs."""
+def _endings_kept(context: Context) -> set[str]:
+    """Today's endings, less one that the program gives to the other kind of file, as Keras 2 allowed."""
+    survey = context.survey
+    saves_weights = "save_weights" in survey.attributes or any(survey.keyword_values("save_weights_only"))
+    saves_model = "save" in survey.attributes or "callbacks.ModelCheckpoint" in survey.used
+    needed, other = (WEIGHTS, MODEL) if saves_weights else (MODEL, WEIGHTS)
+    is_misused = (saves_weights or saves_model) and not any(text.endswith(needed) for text in survey.strings)
+    return {needed} if is_misused else {needed, other}
+
+
+def writing(context: Context, call: Call, ending: str, position: int = 0, makes_folder: bool = False) -> None:
+    """Give the `filepath` of a call that saves the ending that it needs, and the folder that TensorFlow made."""
     path = call.get("filepath", position)
     if path is None or _is_current(context, path, ending):
         return
     if isinstance(path, cst.SimpleString):
-        name = re.sub(r"(\.weights)?(\.h5|\.hdf5)?$", "", path.raw_value, count=1) + ending
+        name = path.raw_value.removesuffix(".h5") + ending
+        for other in (old for old, new in context.saved_as.items() if new == name and old != path.raw_value):
+            context.leave(f"This would overwrite what was saved as '{other}': give one of them another name.")
         context.saved_as[path.raw_value] = name
         context.mention(f"This now saves to '{name}'.")
-        call.set("filepath", syntax.retyped(path, name), position)
+        new: cst.BaseExpression = syntax.retyped(path, name)
     else:
         context.mention(f"This now saves to a name that ends in '{ending}'.")
-        call.set("filepath", context.build(f'{{with_ending}}({{0}}, "{ending}")', path), position)
+        new = context.build(f'{{with_ending}}({{0}}, "{ending}")', path)
+    is_bare = isinstance(path, cst.SimpleString) and not {"/", "\\"} & set(path.raw_value)
+    if context.era == "tf" and not (is_bare or makes_folder):
+        new = context.build("{with_folder}({0})", new)
+    call.set("filepath", new, position)
 
 
-def reading(context: Context, call: Call, keyword: str = "filepath") -> None:
+def reading(context: Context, call: Call, keyword: str = "filepath", is_model: bool = False) -> None:
     """Let a call find a file under its new name, or under the old one until it has been saved again."""
     path = call.get(keyword, 0)
-    if path is not None and not _is_current(context, path, MODEL, WEIGHTS):
-        call.set(keyword, context.build("{saved_file}({0})", path), 0)
+    if path is not None and not _is_current(context, path, *_endings_kept(context)):
+        only = f', ["{MODEL}"]' if is_model else ""
+        call.set(keyword, context.build(f"{{saved_file}}({{0}}{only})", path), 0)
 
 
 def testing(context: Context, call: Call) -> None:

@@ -22,13 +22,18 @@ def classes_of(probabilities):
 def with_ending(path, ending):
     """A name to save under: it must end in ".keras" for a model, and in ".weights.h5" for weights."""
     path = os.fspath(path)
-    stem = path.removesuffix(".h5").removesuffix(".hdf5")
-    return path if path.endswith(ending) else stem.removesuffix(".weights") + ending
+    return path if path.endswith(ending) else path.removesuffix(".h5") + ending
 
 
-def saved_file(path):
+def with_folder(path):
+    """The same name, once its folder exists."""
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    return path
+
+
+def saved_file(path, endings=(".keras", ".weights.h5")):
     """The file that was last saved under this name with today's ending, or else the name itself."""
-    names = [with_ending(path, ".keras"), with_ending(path, ".weights.h5")]
+    names = [with_ending(path, ending) for ending in endings]
     return max(filter(os.path.isfile, names), key=os.path.getmtime, default=path)
 
 

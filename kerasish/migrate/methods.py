@@ -84,6 +84,8 @@ def _without_arguments(
         return context.build("{0}.reset_state()" if is_super else "{reset_states}({0})", receiver)
     if name == "numpy" and "torch" not in context.survey.imported and not isinstance(receiver, cst.Attribute):
         return context.build("{keras}.ops.convert_to_numpy({0})", receiver)  # It may carry a gradient.
+    if name in ("expect_partial", "assert_consumed") and ".load_weights(" in syntax.code(receiver):
+        return receiver
     if name == "get_shape":
         return context.build("{0}.shape", receiver)
     if name == "as_list" and "shape" in syntax.code(receiver):
@@ -150,9 +152,9 @@ def _batch_size(context: Context, generator: cst.BaseExpression) -> cst.BaseExpr
 def _compile(context: Context, call: Call) -> None:
     given = value_of(call.get("optimizer", 0))
     name = table.RENAMED["optimizers"].get(given.lower()) if isinstance(given, str) else None
-    if context.era == "2" and name in table.OLD_LEARNING_RATES:
+    if context.era == "2" and name in table.OLD_OPTIMIZERS:
         optimizer = Call(cst.Call(context.build(f"{{keras}}.optimizers.{name}")))
-        constructors.pin(context, optimizer, "learning_rate", table.OLD_LEARNING_RATES[name])
+        constructors.optimizer(context, optimizer, name)
         call.set("optimizer", optimizer.node(), 0)
     if context.era != "3":  # `loss_weights` has since moved in front of `metrics`.
         call.name_positional(("metrics", "loss_weights"), 2)

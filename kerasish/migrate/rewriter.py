@@ -127,6 +127,8 @@ class Rewriter(cst.CSTTransformer):
             for value, template in table.VALUES.items():
                 if names.is_under(new, value):
                     return context.build(template + new.removeprefix(value))
+            if new == "activations.hard_sigmoid" and context.era != "3":
+                context.mention(table.HARD_SIGMOID)
             if new in table.HELPERS:
                 return cst.Name(context.helper(table.HELPERS[new]))
         if names.is_under(new, "tensorflow"):
@@ -146,6 +148,8 @@ class Rewriter(cst.CSTTransformer):
         is_label = any(getattr(parent, field, None) is original_node for field in ("attr", "keyword", "name"))
         if is_label or not self.survey.uses_keras:
             return updated_node
+        if name in self.survey.lost_with_stars and self._is_callee(original_node):
+            self.context.leave(f"kerasish has no `{name}`.")
         if self._is_watched(name):
             return updated_node if name in self.locals[-1] else syntax.build(f"{name}.latest")
         template = table.VALUES.get(names.today(self._path(original_node) or "") or "")

@@ -28,7 +28,7 @@ def translate(context: Context, text: str, parents: Sequence[cst.CSTNode]) -> st
     if text == "nb_epoch" and context.survey.used & table.HELPERS.keys():
         return "epochs"
     if text == "hard_sigmoid" and context.era != "3":
-        context.mention("`hard_sigmoid` now has a slope of 1/6. In Keras 2 it was 0.2.")
+        context.mention(table.HARD_SIGMOID)
     is_passed_on = parents[-1] is argument and not re.search(
         r"\b(load|save)|exists|isfile|Checkpoint", callee
     )

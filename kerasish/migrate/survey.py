@@ -150,7 +150,7 @@ class Survey:
         ) and "lr" not in keywords:
             return "3"
         through_tensorflow = [*self.paths.values(), *self.stars, *map(self.old_path, self.all(ast.Attribute))]
-        is_later = "utils.set_random_seed" in self.used or any(
+        is_later = any(re.fullmatch(table.LATER, path) for path in self.used) or any(
             keyword.arg == "learning_rate"
             for call in self.all(ast.Call)
             if names.is_under(self.callee(call), "optimizers")
@@ -273,6 +273,10 @@ class Survey:
         sure |= {field for text in self.strings if "{epoch" in text for field in re.findall(r"{(\w+)", text)}
         own = {key.value for node in self.all(ast.Dict) for key in node.keys if isinstance(key, ast.Constant)}
         likely = {text for text in (self.strings | self.attributes) - own if text.startswith("val_")}
+        if not all(isinstance(key, ast.Constant) for key in keys):  # As in `plot(history, "acc")`.
+            given = set(self.keyword_values("metrics", "weighted_metrics"))
+            loose = {node.value for node in self.all(ast.Constant) if node not in given}
+            likely |= set() if loose & self.metrics_given else {"acc", "accuracy"} & loose
         return set(filter(None, map(metric_in, sure))) or set(filter(None, map(metric_in, likely)))
 
     @functools.cached_property
@@ -349,6 +353,14 @@ class Survey:
         """The names that the program uses without binding them, as after `from other_file import *`."""
         has_own_star = any(names.today(star) is None for star in self.stars)
         return self.read - set(self.bound) - self.imported - set(self.starred) if has_own_star else set()
+
+    @functools.cached_property
+    def lost_with_stars(self) -> set[str]:
+        """The classes that only a star import from Keras can have provided, and that kerasish lacks."""
+        if not self.stars or any(names.today(star) is None for star in self.stars):
+            return set()
+        unbound = self.read - {*self.bound, *self.imported, *self.starred, *dir(builtins)}
+        return {name for name in unbound if name[0].isupper()}
 
     @functools.cached_property
     def tensor_functions(self) -> dict[str, set[str]]:

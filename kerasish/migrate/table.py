@@ -2,6 +2,12 @@
 
 # Whose defaults a program expects: standalone Keras up to 2.3, tensorflow.keras, or Keras 3.
 ERAS = ("2", "tf", "3")
+# What came after Keras 2.3, so that a program which calls it is no older.
+LATER = (
+    r"layers\.(Random\w+|\w*Attention|\w+Lookup|(Layer|Group|Unit)?Normalization|Rescaling|Resizing"
+    r"|CenterCrop|TextVectorization|CategoryEncoding)|optimizers\.(AdamW|schedules\..*)"
+    r"|utils\.(set_random_seed|\w+_dataset_from_\w+|PyDataset)|mixed_precision\..*"
+)
 
 # Modules and names ------------------------------------------------------------------------------------------
 
@@ -134,6 +140,8 @@ VALUES = {
     },
     "tensorflow.sigmoid": "{keras}.activations.sigmoid",
     "tensorflow.tanh": "{keras}.activations.tanh",
+    "losses.Reduction.AUTO": '"sum_over_batch_size"',
+    **{f"losses.Reduction.{name.upper()}": f'"{name}"' for name in ("none", "sum", "sum_over_batch_size")},
 }
 
 # Code to put in place of a whole call. `{0}` is its first argument.
@@ -360,5 +368,11 @@ OPTIMIZER_PARAMETERS = {
     "Adagrad": "epsilon decay",
 }
 LEARNING_RATES = {"SGD": 0.01}  # Today's, where it is not 0.001.
-OLD_LEARNING_RATES = {"Adadelta": 1.0, "Adagrad": 0.01, "Adamax": 0.002, "Nadam": 0.002}
+OLD_OPTIMIZERS = {
+    "Adadelta": {"learning_rate": 1.0},
+    "Adagrad": {"learning_rate": 0.01, "initial_accumulator_value": 0.0},
+    "Adamax": {"learning_rate": 0.002},
+    "Nadam": {"learning_rate": 0.002},
+}
 OLD_L1_L2 = 0.01
+HARD_SIGMOID = "`hard_sigmoid` now has a slope of 1/6. `backend.hard_sigmoid` has Keras 2's, of 0.2."

@@ -175,6 +175,37 @@ def test_an_old_file_is_loaded_until_the_program_has_saved_a_new_one():
     assert [run(source)["model"].get_weights()[1].item() for _ in range(2)] == [2, 3]
 
 
+@pytest.mark.parametrize("weights", ["run.h5", "new/folder/run", "run.keras"])
+def test_files_of_like_names_stay_apart(weights):
+    found = run(
+        f"""
+        from tensorflow import keras
+        model = keras.Sequential([keras.layers.Dense(1, input_dim=1)])
+        def holding(value):
+            model.set_weights([w * 0 + value for w in model.get_weights()])
+        holding(1); model.save("best.hdf5")
+        holding(2); model.save("best.h5")
+        holding(3); model.save_weights("best.hdf5")
+        holding(4); model.save_weights({weights!r})
+        holding(5); model.load_weights({weights!r})
+        models = keras.models.load_model("best.hdf5"), keras.models.load_model("best.h5"), model
+        """,
+        "tf",
+    )
+    assert [model.get_weights()[1].item() for model in found["models"]] == [1, 2, 4]
+
+
+def test_adagrad_starts_from_an_empty_sum_as_in_keras_2():
+    found = run("""
+        import numpy as np
+        import keras
+        model = keras.Sequential([keras.layers.Dense(1, use_bias=False, init="zero", input_dim=1)])
+        model.compile("adagrad", lambda y, p: p)
+        model.train_on_batch(np.full((1, 1), 0.1), np.ones(1))
+        """)
+    assert found["model"].get_weights()[0].item() == pytest.approx(-0.01, rel=1e-4)
+
+
 def test_the_old_scikit_learn_wrappers_search_over_the_builders_arguments():
     found = run("""
         import numpy as np

@@ -75,6 +75,16 @@ CALLS = [
         "n = 2 * x.shape[1]; keras.Input((n,)), keras.Input(s)",
     ),
     ("m.fit(x, epochs=1, class_weight='auto'), m.get_output_at(0)", "m.fit(x, epochs=1), m.output"),
+    (
+        "keras.layers.Conv2D(8, 3, 3, border_mode='same'); keras.optimizers.SGD(learning_rate=1)",
+        "keras.layers.Conv2D(8, (3, 3), padding='same'); keras.optimizers.SGD(learning_rate=1)",
+    ),
+    ("keras.losses.Huber(reduction=keras.losses.Reduction.SUM)", 'keras.losses.Huber(reduction="sum")'),
+    ("m.load_weights('a.keras').expect_partial()", "m.load_weights('a.keras')"),
+    (
+        "m.compile(metrics=['accuracy']); [h.history[key] for key in ('acc', 'loss')]",
+        "m.compile(metrics=['acc']); [h.history[key] for key in ('acc', 'loss')]",
+    ),
     ("keras.optimizers.Adadelta()", "keras.optimizers.Adadelta(learning_rate=1.0)"),
     ("keras.regularizers.l1_l2(0.1)", "keras.regularizers.l1_l2(0.1, l2=0.01)"),
     ("keras.callbacks.TensorBoard('x', write_graph=True)", "keras.callbacks.TensorBoard('x')"),
@@ -102,6 +112,8 @@ UNTOUCHED = [
     "class A:\n    def predict_classes(self): pass\nA().predict_classes()",
     "text = 'from keras import lr='  # keras.utils.np_utils",
     "def f(x):\n    x -= 1",
+    "keras.layers.Rescaling(2); keras.layers.Conv2D(8, 3, 2)",
+    "m.compile(metrics=['accuracy']); [plot(h.history[key], 'acc') for key in ('accuracy', 'loss')]",
     "keras.ops.sum(x); keras.optimizers.Adadelta(); keras.layers.Conv2D(8, 3, 2); m.save_weights(path)",
 ]
 
@@ -128,7 +140,9 @@ def test_expressions(old, new):
 )
 def test_old_defaults_are_written_out_for_standalone_keras_only(imports, era, is_pinned):
     source, notes = migrate(f"{imports}\nm.compile(optimizer='adagrad')", era)
-    assert ("keras.optimizers.Adagrad(learning_rate=0.01)" in source) == is_pinned == bool(notes)
+    assert (
+        ("Adagrad(learning_rate=0.01, initial_accumulator_value=0.0)" in source) == is_pinned == bool(notes)
+    )
 
 
 def test_programs_without_keras_stay_as_they_are():
@@ -162,6 +176,8 @@ def test_what_is_left_is_listed_by_line_also_on_a_second_run():
     ("source", "word"),
     [
         ("m = keras.Model(a, b)\nm.layers.pop()", "removes nothing"),
+        ("from keras.layers import *\nHighway()", "no `Highway`"),
+        ("m.optimizer.lr = 1\nkeras.optimizers.SGD(decay=0.1)", "Dropped `decay=0.1`"),
         ("class A(keras.callbacks.Callback):\n def f(self): self.validation_data", "constructor"),
         ("class A(keras.Model):\n def __init__(self): self.add_loss(z)", "add_loss"),
         ("layer = 1\nlayer = keras.layers.LSTM(1, batch_input_shape=s)", "keras.Input(batch_shape=s)"),
@@ -170,6 +186,20 @@ def test_what_is_left_is_listed_by_line_also_on_a_second_run():
 def test_what_cannot_be_translated_says_what_to_do(source, word):
     _, [note] = migrate(f"import keras\n{source}")
     assert (note.line, note.left) == (3, True) and word in note.text
+
+
+@pytest.mark.parametrize(
+    ("source", "word"),
+    [
+        ("keras.layers.Conv2DTranspose(8, 3, 2)", "sides of the kernel"),
+        ("keras.activations.hard_sigmoid", "slope"),
+        ("keras.optimizers.RMSprop(epsilon=0.1)", "under the root"),
+        ("keras.layers.RandomFlip()", "training=True"),
+        ("m.save_weights('a'); m.save_weights('a.h5')", "overwrite what was saved as 'a'"),
+    ],
+)
+def test_a_change_of_meaning_is_reported(source, word):
+    assert any(word in note.text for note in migrate(f"import keras\n{source}")[1])
 
 
 def test_decay_is_not_dropped_silently_beside_a_callback_that_sets_the_rate():
