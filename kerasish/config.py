@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -13,6 +14,10 @@ _floatx = "float32"
 _epsilon = 1e-7
 _image_data_format = "channels_last"
 _device: torch.device | None = None
+
+# Keras's names for `global_policy` and `set_global_policy`. `mixed_precision` binds them, as it builds on this.
+dtype_policy: Callable[[], Any]
+set_dtype_policy: Callable[[Any], None]
 
 
 def backend() -> str:

@@ -225,3 +225,11 @@ def test_files_go_both_ways(writer, policy, epochs, keras, tmp_path, recwarn):
         assert_close(*([v.numpy() for v in m.optimizer.variables] for m in (loaded, model)), 1e-7)
     if epochs or second is kerasish:
         assert [w for w in recwarn if w.category is UserWarning] == []
+
+
+def test_config_sets_the_same_policy():
+    kerasish.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        assert layers.Dense(1).compute_dtype == kerasish.config.dtype_policy().compute_dtype == "bfloat16"
+    finally:
+        kerasish.config.set_dtype_policy(None)

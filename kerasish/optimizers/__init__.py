@@ -20,6 +20,11 @@ from kerasish.registry import serialize
 
 def get(identifier: Any) -> Optimizer:
     """Return the optimizer for a name, a record, a class, an instance or a `torch.optim.Optimizer`."""
+    if isinstance(identifier, type) and issubclass(identifier, torch.optim.Optimizer):
+        raise TypeError(
+            "A torch optimizer is made from the weights, so its class is not enough. Build the model, and pass "
+            f"`{identifier.__name__}(model.parameters())`."
+        )
     found = registry.get("optimizers", identifier)
     if isinstance(found, Optimizer):
         return found

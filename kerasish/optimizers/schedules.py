@@ -210,3 +210,9 @@ def deserialize(
 ) -> LearningRateSchedule:
     """Rebuild the schedule that `serialize` described."""
     return registry.deserialize(config, custom_objects, FAMILY)
+
+
+def __dir__() -> list[str]:
+    """The public names alone, since programs list this module to find the schedules."""
+    built_in = [member.__name__ for member in registry.members(FAMILY)]
+    return [*built_in, "LearningRateSchedule", "deserialize", "serialize"]

@@ -71,3 +71,7 @@ def test_a_users_schedule_gets_a_tensor():
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_module_lists_the_names_that_keras_does(keras):
+    assert dir(schedules) == [name for name in dir(keras.optimizers.schedules) if not name.startswith("_")]

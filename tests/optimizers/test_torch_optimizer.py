@@ -128,3 +128,8 @@ def test_mistakes_are_named():
         optimizer.get_config()
     with pytest.raises(ValueError, match="not that of torch's Adam"):
         resumed(optimizer, weights, MAKERS["adam"])
+
+
+def test_a_class_is_refused_with_the_way_out():
+    with pytest.raises(TypeError, match=r"LBFGS\(model.parameters\(\)\)"):
+        optimizers.get(torch.optim.LBFGS)
