@@ -27,7 +27,7 @@ class TiedEmbedding(layers.Embedding):
 
     def logits(self, features: Tensor) -> Tensor:
         """Return the product of each step's features with each token's row."""
-        return nn.functional.linear(features, self.embeddings)
+        return nn.functional.linear(features.to(self.embeddings.dtype), self.embeddings)
 
 
 @register("models")

@@ -192,3 +192,10 @@ def test_a_model_made_frozen_is_frozen_throughout_and_thaws():
     assert not model.trainable_weights
     model.trainable = True
     assert not model.non_trainable_weights and all(module.training for module in model.train().modules())
+
+
+def test_a_mixed_policy_generates_what_it_predicts():
+    model = GPT2.from_pretrained(TINY, dtype="mixed_bfloat16")
+    assert model.blocks[0].compute_dtype == "bfloat16"
+    logits = model.predict(np.array([[1, 2, 3]]))[0, -1]
+    assert logits[model.generate([1, 2, 3], 1, temperature=0)[-1]] == logits.max()
