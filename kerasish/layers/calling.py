@@ -25,7 +25,7 @@ class CallContext(threading.local):
     """What this thread is in the middle of."""
 
     def __init__(self) -> None:
-        self.depth = 0
+        self.is_in_layer = False
         # The 16-bit type of the mixed layer that is running.
         self.narrow: torch.dtype | None = None
         # While shapes are probed: each buffer with the value to give back to it.

@@ -21,6 +21,8 @@ from kerasish.tensors import DType, Shape, to_tensor
 from kerasish.tree import Tree
 
 _call_module = nn.Module.__call__
+# Not a class attribute, which torch 2.11 cannot set in compiled code.
+_losses_in_use = False
 
 
 class Layer(Buildable):
@@ -51,7 +53,6 @@ class Layer(Buildable):
 
     # Whether a subclass's `**kwargs` are given what this class's `call` takes, such as the mask.
     _hands_down_arguments: ClassVar[bool] = True
-    _losses_in_use: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -201,18 +202,21 @@ class Layer(Buildable):
         return mask
 
     def _run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Any:
-        if Layer._losses_in_use and context.depth == 0:
+        is_outermost = not context.is_in_layer
+        if _losses_in_use and is_outermost:
             self.clear_losses()
         if self._modules:
             self._honour_foreign_flags()
-        context.depth += 1
+        if is_outermost:  # Inner layers write nothing, which an exported loop forbids in torch 2.11.
+            context.is_in_layer = True
         try:
             if self._narrow is None is context.narrow:
                 outputs = _call_module(self, *args, **kwargs)
             else:
                 outputs = self._call_mixed(args, kwargs)
         finally:
-            context.depth -= 1
+            if is_outermost:
+                context.is_in_layer = False
         if self.activity_regularizer is not None:
             for output in tree.flatten(outputs):
                 self.add_loss(self.activity_regularizer(precision.widened(output)) / output.shape[0])
@@ -272,7 +276,8 @@ class Layer(Buildable):
         """From inside `call`, add a number to the training loss of this forward pass."""
         if symbolic.holds_symbolic(loss):
             raise ValueError("`add_loss` takes real tensors: call it inside the `call` method of a layer.")
-        Layer._losses_in_use = True
+        global _losses_in_use
+        _losses_in_use = True
         self._added_losses += [to_tensor(value, device=self.device) for value in tree.flatten(loss)]
 
     def clear_losses(self) -> None:
