@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import torch_private, tree
+from kerasish.layers.layer import Layer
 from kerasish.layers.recurrent.cells import Cell, Step
 from kerasish.layers.recurrent.stacked import StackedRNNCells, as_list, call_cell
 from kerasish.registry import is_builtin
@@ -36,7 +37,7 @@ def scan(
     if isinstance(cell, StackedRNNCells) and _needs_no_call(cell):
         return _scan_each(cell.cells, steps, states, mask, request)
     if not (isinstance(cell, Cell) and _needs_no_call(cell)):
-        with _holding_dropout_masks(cell):
+        with _holding_dropout_masks(cell), _with_traced_placements(cell):
             return _loop(functools.partial(call_cell, cell), steps, states, mask, request)
     dtype = torch_dtype(cell.compute_dtype)
     steps, states = steps.to(dtype), [state.to(dtype) for state in states]
@@ -81,6 +82,20 @@ def _holding_dropout_masks(cell: nn.Module) -> Iterator[None]:
     finally:
         for member in members:
             member.held_masks = None
+
+
+@contextlib.contextmanager
+def _with_traced_placements(cell: nn.Module) -> Iterator[None]:
+    """In torch 2.14 an exported loop may read no real tensor, not even the empty one that places a layer."""
+    members = cell.modules() if torch.compiler.is_exporting() else ()
+    real = [(member, member._placement) for member in members if isinstance(member, Layer)]
+    for member, placement in real:
+        vars(member)["_placement"] = torch.empty(0, dtype=placement.dtype, device=placement.device)
+    try:
+        yield
+    finally:
+        for member, placement in real:
+            vars(member)["_placement"] = placement
 
 
 def _loop(
