@@ -17,6 +17,8 @@ PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _DEPTH = 256
 # Copying those rows side by side pays once so many rows of the left operand meet them.
 _ROWS_TO_PACK = 64
+_ROWS_TO_PACK_TWICE = 512
+_ROWS_TO_READ = 12
 
 
 def is_product(call: Call) -> bool:
@@ -53,7 +55,9 @@ def contraction(out: Operand, addend: Operand | None, left: Operand, right: Oper
     operands = [left, right, out, *([] if addend is None else [addend.expanded(out.shape)])]
     *batch, rows, columns = out.shape
     sizes = tuple(batch), left.shape[len(batch) : -2], rows, left.shape[-1], columns
-    return Kernel(_Product(*sizes, *(op.stride for op in operands)), operands, [out], left.numel * columns)
+    # With a row or two, the time goes to reading the right operand, as long as for many more.
+    work = left.numel * columns * (_ROWS_TO_READ if rows <= 2 and not batch else 1)
+    return Kernel(_Product(*sizes, *(op.stride for op in operands)), operands, [out], work)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +77,15 @@ class _Product:
     def write(self, f: Function) -> None:
         # A tile takes three quarters of the registers: AVX-512 has 32, and narrower vector units at least 16.
         # With few rows, wider tiles read the right operand in longer runs.
-        vectors = min(-(-self.columns // f.lanes), max(f.lanes // 4, f.lanes // self.rows))
+        vectors = min(-(-self.columns // f.lanes), f.lanes // (2 if self.rows <= 2 else 4))
         width = vectors * f.lanes
         height = _even_size(self.rows, min(12, 3 * f.lanes // 2 // vectors), least=4)
         depth = _even_size(self.depth, _DEPTH, least=_DEPTH // 2)
         packs = self.rows >= _ROWS_TO_PACK and self.right[-2] > width and not self.summed
         panel = f.variable(f"[{depth * width} x float]") if packs else None
-        # Threads share the batch, else the columns if packing would be done twice, else the rows.
-        by_columns = not self.batch and self.columns >= 4 * width and (packs or self.rows < 2 * height)
+        # Threads share the batch, else the columns if each would pack for too few rows, else the rows.
+        few_rows = _ROWS_TO_PACK_TWICE if packs else 2 * height
+        by_columns = not self.batch and self.columns >= 4 * width and self.rows < few_rows
         layouts = [self.left, self.right, self.out, *([self.addend] if self.addend else [])]
         arguments = [f.argument(place) for place in range(len(layouts))]
         for indices in f.grid(self.batch, shared=True):
