@@ -108,8 +108,12 @@ class SOM(Network):
         (rate,), (sigma,) = self._schedule(1)
         units, total = self._units, 0.0
         sums = units.new_zeros(len(units), self.features + 1, dtype=torch.float64)
+        # Of units that start from the same row, the first wins. Their distances may differ by rounding.
+        firsts: dict[bytes, int] = {}
+        twins = [firsts.setdefault(unit.tobytes(), number) for number, unit in enumerate(to_numpy(units))]
+        first_twin = torch.tensor(twins, device=units.device)
         for rows in x.split(_ROWS_AT_A_TIME):
-            winners = self._nearest(rows)[:, 0]
+            winners = first_twin[self._nearest(rows)[:, 0]]
             sums[:, :-1] += torch.zeros_like(units).index_add_(0, winners, rows)
             sums[:, -1] += winners.bincount(minlength=len(units))
             total += float(self._misses(rows, winners).sum())

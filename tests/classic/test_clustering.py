@@ -39,8 +39,9 @@ def test_the_som_follows_its_rules(shape, sigma, rate):
 
 @pytest.mark.parametrize("mode", ["online", "batch"])
 def test_the_som_has_minisoms_weights_and_measures(mode):
-    x, peer = np.random.rand(1600, 4), pytest.importorskip("minisom").MiniSom(5, 7, 4, 1.5)
+    x, peer = np.random.rand(1600, 4), pytest.importorskip("minisom").MiniSom(5, 7, 4, 1.5, random_seed=0)
     peer.random_weights_init(x)
+    peer.get_weights()[4, 4:] = peer.get_weights()[0, :3]  # Units may start from the same row.
     network = som_from(peer.get_weights().copy(), sigma=1.5, mode=mode)
     network.fit(x, epochs=2, shuffle=False, verbose=0)
     peer.train(x, 3200) if mode == "online" else peer.train_batch_offline(x, 2)
