@@ -279,7 +279,7 @@ def _overrides_in(kind: type) -> frozenset[str]:
     """The members of a user's class that stand in for those with which a library class computes."""
     own = {name for base in kind.__mro__ if not _is_library(base) for name in vars(base)}
     # What a model adds to a layer serves the loop.
-    bases = [base for base in kind.__mro__ if _is_library(base) and not hasattr(base, "train_step")]
+    bases = [base for base in kind.__mro__ if _is_library(base) and not hasattr(base, "compiled")]
     inherited = {name for base in bases for name in vars(base) if not name.startswith(("__", "reset_"))}
     return frozenset((own & inherited).difference(dir(Layer)))
 

@@ -15,10 +15,12 @@ from kerasish.callbacks.base import Logs
 from kerasish.data import BatchSource, Block
 from kerasish.tensors import to_numpy
 from kerasish.training.checks import DataChecks, on_device
+from kerasish.training.compiling import as_logs
 from kerasish.training.feed import Feed
 from kerasish.training.forward import Forward, replayed_forward
 from kerasish.training.objective import batch_of
-from kerasish.training.steps import Steps, as_logs, packed
+from kerasish.training.recordable import packed
+from kerasish.training.steps import Steps
 from kerasish.tree import Tree
 
 

@@ -12,8 +12,9 @@ from kerasish.optimizers import LossScaleOptimizer
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.checks import Divergence, FiniteGuard
 from kerasish.training.objective import block_of
+from kerasish.training.recordable import packed
 from kerasish.training.replayed import ReplayedStep, kind_of
-from kerasish.training.steps import Steps, packed
+from kerasish.training.steps import Steps
 
 
 class _Plan(NamedTuple):
