@@ -1,15 +1,16 @@
 """Activation functions as layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kerasish import activations, arguments, constraints, initializers, regularizers, tags
+from kerasish import activations, arguments, tags
 from kerasish.layers import symbolic
-from kerasish.layers.broadcasting import fitted_mask, padding_mask
+from kerasish.layers.broadcasting import fitted_mask, padding_mask, stored_axes
 from kerasish.layers.layer import Elementwise, Layer
+from kerasish.layers.weighted import Identifier
 from kerasish.ops.dispatch import Axes, axes_of
 from kerasish.registry import is_builtin, register
 from kerasish.tensors import Shape, dtype_name
@@ -28,11 +29,6 @@ def _dtype_of(activation: Callable[[Tensor], Tensor]) -> str:
     return dtype_name(next((weight.dtype for weight in weights if weight.is_floating_point()), None))
 
 
-def stored_axes(axis: Axes) -> Axes:
-    """Return an `axis` argument as a layer keeps it: several axes become a tuple."""
-    return tuple(axis) if isinstance(axis, Sequence) else axis
-
-
 def masked_softmax(scores: Tensor, allowed: Tensor, axis: Axes = -1) -> Tensor:
     """The softmax over the allowed entries. The others are zero, also where none is allowed."""
     return activations.softmax(torch.where(allowed, scores, torch.finfo(scores.dtype).min), axis) * allowed
@@ -42,7 +38,7 @@ def masked_softmax(scores: Tensor, allowed: Tensor, axis: Axes = -1) -> Tensor:
 class Activation(Elementwise):
     """Applies an activation: a name, a function, a layer, a torch module or `SomeAutogradFunction.apply`."""
 
-    def __init__(self, activation: Any, **kwargs: Any) -> None:
+    def __init__(self, activation: Identifier, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.activation = activations.get(activation)
 
@@ -111,16 +107,14 @@ class PReLU(Elementwise):
 
     def __init__(
         self,
-        alpha_initializer: Any = "zeros",
-        alpha_regularizer: Any = None,
-        alpha_constraint: Any = None,
+        alpha_initializer: Identifier = "zeros",
+        alpha_regularizer: Identifier = None,
+        alpha_constraint: Identifier = None,
         shared_axes: Axes = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.alpha_initializer = initializers.get(alpha_initializer)
-        self.alpha_regularizer = regularizers.get(alpha_regularizer)
-        self.alpha_constraint = constraints.get(alpha_constraint)
+        self.configure_weight("alpha", alpha_initializer, alpha_regularizer, alpha_constraint)
         self.shared_axes = stored_axes(shared_axes)
 
     def build(self, input_shape: Shape) -> None:

@@ -1,10 +1,17 @@
-"""Lining up the shapes and masks of several tensors, where sizes may be unknown."""
+"""Lining up the axes, shapes and masks of several tensors, where sizes may be unknown."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from kerasish.ops.dispatch import Axes
 from kerasish.tensors import Shape
+
+
+def stored_axes(axis: Axes) -> Axes:
+    """Return an `axis` argument as a layer keeps it: several axes become a tuple."""
+    return tuple(axis) if isinstance(axis, Sequence) else axis
 
 
 def common_shape(shapes: Sequence[Shape], broadcast: bool = True) -> Shape | None:
@@ -23,6 +30,11 @@ def common_shape(shapes: Sequence[Shape], broadcast: bool = True) -> Shape | Non
 def with_trailing_axes(mask: Tensor, rank: int) -> Tensor:
     """Give a padding mask, which covers a tensor's first axes, axes of size 1 up to this rank."""
     return mask.reshape(*mask.shape, *[1] * (rank - mask.ndim))
+
+
+def where_real(mask: Tensor | None, values: Tensor, otherwise: Tensor | int = 0) -> Tensor:
+    """Replace the padding in `values`, if there is a mask."""
+    return values if mask is None else torch.where(with_trailing_axes(mask, values.ndim), values, otherwise)
 
 
 def padding_mask(mask: Tensor, shape: Sequence[int], name: str = "mask") -> Tensor:

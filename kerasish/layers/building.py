@@ -1,16 +1,13 @@
 """How a layer learns its inputs' shapes, makes its weights, and tells its outputs' shapes."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
-
-from kerasish import fusion, tree
+from kerasish import constraints, fusion, initializers, regularizers, tree
 from kerasish.layers import calling, probing, symbolic
 from kerasish.layers.attributes import NoGraphError, replaceable
 from kerasish.layers.calling import Signature, context
-from kerasish.layers.weighted import WeightedModule
+from kerasish.layers.weighted import Identifier, WeightedModule
 from kerasish.tensors import Shape
 from kerasish.tree import Tree
 from kerasish.variable import Variable
@@ -50,13 +47,22 @@ class Buildable(WeightedModule):
         passes_through = self._is_builtin and not self.casts_integers and "float" not in input_dtype
         return input_dtype if passes_through else self.compute_dtype
 
+    def configure_weight(
+        self, name: str, initializer: Identifier, regularizer: Identifier, constraint: Identifier
+    ) -> None:
+        """Keep a weight's settings in the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
+        setattr(self, f"{name}_initializer", initializers.get(initializer))
+        setattr(self, f"{name}_regularizer", regularizers.get(regularizer))
+        setattr(self, f"{name}_constraint", constraints.get(constraint))
+
+    def weight_settings(self, name: str) -> dict[str, Any]:
+        """Return those attributes as arguments of `add_weight`."""
+        parts = "initializer", "regularizer", "constraint"
+        return {part: getattr(self, f"{name}_{part}", None) for part in parts}
+
     def add_configured_weight(self, name: str, shape: Shape, **options: Any) -> Variable:
-        """Make a weight from the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
-        parts: dict[str, Any] = {
-            part: getattr(self, f"{name}_{part}", None)
-            for part in ("initializer", "regularizer", "constraint")
-        }
-        return self.add_weight(shape, name=name, **(parts | options))
+        """Make a weight with the settings of its name."""
+        return self.add_weight(shape, name=name, **(self.weight_settings(name) | options))
 
     def require_rank(self, shape: Tree, rank: int | None = None, minimum: int = 0) -> None:
         """Refuse anything but one input with this many axes, the batch axis included."""
@@ -191,25 +197,3 @@ class Buildable(WeightedModule):
                     "Input, or call it on data first."
                 )
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def finishing(build: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a class's `build` so that a direct call does all that a first forward pass would."""
-    signature = Signature.of(build)
-
-    @functools.wraps(build)
-    def build_and_finish(self: Buildable, *args: Any, **kwargs: Any) -> None:
-        if type(self).build is not build_and_finish:  # Reached through `super()`.
-            return build(self, *args, **kwargs)
-        shapes = signature.by_name(args, kwargs)
-        if len(signature.names) <= 1:
-            shapes = {"input_shape": next(iter([*args, *kwargs.values()]), None)}
-        if self.built and self._build_shapes:
-            return self._check_rebuild(shapes)
-        with torch.inference_mode(False):
-            build(self, *args, **kwargs)
-            self._finish_build(shapes)
-        return None
-
-    vars(build_and_finish)["finishes_build"] = True
-    return build_and_finish

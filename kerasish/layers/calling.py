@@ -25,7 +25,8 @@ class CallContext(threading.local):
     """What this thread is in the middle of."""
 
     def __init__(self) -> None:
-        self.is_in_layer = False
+        # `training` of the innermost layer that is running, or None outside any layer.
+        self.mode: bool | None = None
         # The 16-bit type of the mixed layer that is running.
         self.narrow: torch.dtype | None = None
         # While shapes are probed: each buffer with the value to give back to it.

@@ -4,9 +4,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kerasish import activations, arguments, config, constraints, initializers, regularizers
+from kerasish import activations, arguments, config
 from kerasish.layers.activation import activated_shape
 from kerasish.layers.spatial import Spatial
+from kerasish.layers.weighted import Identifier
 from kerasish.ops import windows
 from kerasish.ops.windows import Sizes
 from kerasish.registry import register
@@ -28,7 +29,7 @@ class _Convolution(Spatial):
         padding: str,
         data_format: str | None,
         dilation_rate: Sizes,
-        activation: Any,
+        activation: Identifier,
         use_bias: bool,
         **kwargs: Any,
     ) -> None:
@@ -41,11 +42,6 @@ class _Convolution(Spatial):
         self.activation = activations.get(activation)
         self.use_bias = use_bias
         self._channels: int | None = None
-
-    def _configure(self, weight: str, initializer: Any, regularizer: Any, constraint: Any) -> None:
-        setattr(self, f"{weight}_initializer", initializers.get(initializer))
-        setattr(self, f"{weight}_regularizer", regularizers.get(regularizer))
-        setattr(self, f"{weight}_constraint", constraints.get(constraint))
 
     def build(self, input_shape: Shape) -> None:
         filters = self._resized(input_shape)[self.channel_axis]
@@ -66,11 +62,7 @@ class _Convolution(Spatial):
         order = windows.kernel_order(self.rank, self.data_format)
         if settings == "depthwise":  # Its last two axes become torch's first.
             order = (self.rank, self.rank + 1, *range(self.rank))
-        parts = (getattr(self, f"{settings}_{part}") for part in ("initializer", "regularizer", "constraint"))
-        initializer, regularizer, constraint = parts
-        return self.add_weight(
-            shape, initializer, regularizer=regularizer, constraint=constraint, name=name, memory_order=order
-        )
+        return self.add_weight(shape, name=name, memory_order=order, **self.weight_settings(settings))
 
     @property
     def _window(self) -> tuple[tuple[int, ...], str, str, tuple[int, ...]]:
@@ -109,15 +101,15 @@ class _Conv(_Convolution):
         data_format: str | None = None,
         dilation_rate: Sizes = 1,
         groups: int = 1,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         kwargs["activity_regularizer"] = activity_regularizer
@@ -128,8 +120,8 @@ class _Conv(_Convolution):
         self.groups = arguments.integer("groups", groups)
         if self.filters % self.groups:
             raise ValueError(f"`filters` must be a multiple of `groups` ({groups}), but got {filters}.")
-        self._configure("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         if channels % self.groups:
@@ -193,15 +185,15 @@ class _ConvTranspose(_Convolution):
         output_padding: Sizes | None = None,
         data_format: str | None = None,
         dilation_rate: Sizes = 1,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         kwargs["activity_regularizer"] = activity_regularizer
@@ -210,8 +202,8 @@ class _ConvTranspose(_Convolution):
         )
         self.filters = arguments.integer("filters", filters)
         self.output_padding = windows.checked_output_padding(output_padding, self.strides)
-        self._configure("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         self.kernel = self._add_kernel("kernel", (*self.kernel_size, self.filters, channels))
@@ -263,15 +255,15 @@ class _DepthwiseConv(_Convolution):
         depth_multiplier: int = 1,
         data_format: str | None = None,
         dilation_rate: Sizes = 1,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
-        depthwise_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        depthwise_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        depthwise_constraint: Any = None,
-        bias_constraint: Any = None,
+        depthwise_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        depthwise_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        depthwise_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         kwargs["activity_regularizer"] = activity_regularizer
@@ -279,8 +271,8 @@ class _DepthwiseConv(_Convolution):
             kernel_size, strides, padding, data_format, dilation_rate, activation, use_bias, **kwargs
         )
         self.depth_multiplier = arguments.integer("depth_multiplier", depth_multiplier)
-        self._configure("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
-        self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         shape = (*self.kernel_size, channels, self.depth_multiplier)
@@ -319,18 +311,18 @@ class _SeparableConv(_Convolution):
         data_format: str | None = None,
         dilation_rate: Sizes = 1,
         depth_multiplier: int = 1,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
-        depthwise_initializer: Any = "glorot_uniform",
-        pointwise_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        depthwise_regularizer: Any = None,
-        pointwise_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        depthwise_constraint: Any = None,
-        pointwise_constraint: Any = None,
-        bias_constraint: Any = None,
+        depthwise_initializer: Identifier = "glorot_uniform",
+        pointwise_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        depthwise_regularizer: Identifier = None,
+        pointwise_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        depthwise_constraint: Identifier = None,
+        pointwise_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         kwargs["activity_regularizer"] = activity_regularizer
@@ -339,9 +331,9 @@ class _SeparableConv(_Convolution):
         )
         self.filters = arguments.integer("filters", filters)
         self.depth_multiplier = arguments.integer("depth_multiplier", depth_multiplier)
-        self._configure("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
-        self._configure("pointwise", pointwise_initializer, pointwise_regularizer, pointwise_constraint)
-        self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
+        self.configure_weight("pointwise", pointwise_initializer, pointwise_regularizer, pointwise_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         depthwise = (*self.kernel_size, channels, self.depth_multiplier)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, constraints, initializers, regularizers
+from kerasish import arguments
 from kerasish.layers import id_checks
 from kerasish.layers.layer import Elementwise, Layer
+from kerasish.layers.weighted import Identifier
 from kerasish.registry import register
 from kerasish.tensors import Shape, constant, dtype_name, to_tensor
 from kerasish.tree import Tree
@@ -32,9 +33,9 @@ class Embedding(Layer):
         self,
         input_dim: int,
         output_dim: int,
-        embeddings_initializer: Any = "uniform",
-        embeddings_regularizer: Any = None,
-        embeddings_constraint: Any = None,
+        embeddings_initializer: Identifier = "uniform",
+        embeddings_regularizer: Identifier = None,
+        embeddings_constraint: Identifier = None,
         mask_zero: bool = False,
         weights: Any = None,
         *,
@@ -53,9 +54,9 @@ class Embedding(Layer):
         super().__init__(weights=weights, **kwargs)
         self.input_dim = arguments.integer("input_dim", input_dim)
         self.output_dim = arguments.integer("output_dim", output_dim)
-        self.embeddings_initializer = initializers.get(embeddings_initializer)
-        self.embeddings_regularizer = regularizers.get(embeddings_regularizer)
-        self.embeddings_constraint = constraints.get(embeddings_constraint)
+        self.configure_weight(
+            "embeddings", embeddings_initializer, embeddings_regularizer, embeddings_constraint
+        )
         self.mask_zero = mask_zero
         if weights is not None:
             self.build()

@@ -1,6 +1,8 @@
 """Plain torch modules as layers: they gain a `name` and a `trainable` flag that their container honours."""
 
+import inspect
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,6 +15,40 @@ def adopt(module: nn.Module) -> None:
         vars(module)["name"] = unique_name(type(module).__name__)
     if not hasattr(module, "trainable"):
         vars(module)["trainable"] = True
+    _watch(module)
+
+
+class _Flag:
+    """A module's `trainable`. It acts when it is set on one that we watch, and is a plain attribute on others.
+
+    If it acted later, it would undo a `requires_grad_` that came in between.
+    """
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        if module is None or "trainable" not in vars(module):
+            raise AttributeError("trainable")
+        return vars(module)["trainable"]
+
+    def __set__(self, module: nn.Module, value: Any) -> None:
+        vars(module)["trainable"] = value
+        if "_is_watched" in vars(module):
+            honour_trainable(module)
+
+    def __delete__(self, module: nn.Module) -> None:
+        self.__get__(module)
+        del vars(module)["trainable"]
+
+
+_FLAG = _Flag()
+
+
+def _watch(module: nn.Module) -> None:
+    """Only a class can hear of an assignment. One with a `trainable` of its own is left alone."""
+    kind: Any = type(module)
+    if inspect.getattr_static(kind, "trainable", _FLAG) is _FLAG:
+        if "trainable" not in vars(kind):
+            kind.trainable = _FLAG
+        vars(module)["_is_watched"] = True
 
 
 def honour_trainable(module: nn.Module) -> None:
@@ -20,19 +56,25 @@ def honour_trainable(module: nn.Module) -> None:
     state = vars(module)
     if not state.get("trainable", True):
         if "_thaws" not in state:
-            state["_thaws"] = [weight for weight in module.parameters() if weight.requires_grad]
-            module.requires_grad_(False)
+            _freeze(module)
         if module.training:
             module.eval()
         return
     if "_thaws" in state:
-        for weight in state.pop("_thaws") or module.parameters():
-            weight.requires_grad_(weight.is_floating_point())
+        for weight in state.pop("_thaws"):
+            weight.requires_grad_(True)
         for part in module.modules():
             if "_thaws" in vars(part):
-                part.requires_grad_(False)
+                _freeze(part)
     for part in module.children():
         honour_trainable(part)
+
+
+def _freeze(module: nn.Module) -> None:
+    """Freeze the parameters, and note in `_thaws` those that were not frozen already."""
+    _watch(module)
+    vars(module).setdefault("_thaws", []).extend(w for w in module.parameters() if w.requires_grad)
+    module.requires_grad_(False)
 
 
 def own_weights(module: nn.Module) -> Iterator[Tensor]:

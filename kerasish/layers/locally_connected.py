@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kerasish import arguments
 from kerasish.layers.convolution import _Convolution
+from kerasish.layers.weighted import Identifier
 from kerasish.ops import image, windows
 from kerasish.ops.windows import Sizes
 from kerasish.registry import register
@@ -37,34 +38,29 @@ class LocallyConnected2D(_Convolution):
         strides: Sizes = 1,
         padding: str = "valid",
         data_format: str | None = None,
-        activation: Any = None,
+        activation: Identifier = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         kwargs["activity_regularizer"] = activity_regularizer
         super().__init__(kernel_size, strides, padding, data_format, 1, activation, use_bias, **kwargs)
         self.filters = arguments.integer("filters", filters)
-        self._configure("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
         self._input_sizes: tuple[int, ...] = ()
 
     def build(self, input_shape: Shape) -> None:
         output_shape = self._resized(input_shape)
         positions = [output_shape[axis] for axis in self.spatial_axes]
-        self.kernel = self.add_weight(
-            (*positions, *self.kernel_size, input_shape[self.channel_axis], self.filters),
-            self._initial_kernels,
-            regularizer=self.kernel_regularizer,
-            constraint=self.kernel_constraint,
-            name="kernel",
-        )
+        shape = *positions, *self.kernel_size, input_shape[self.channel_axis], self.filters
+        self.kernel = self.add_configured_weight("kernel", shape, initializer=self._initial_kernels)
         self.bias = self.add_configured_weight("bias", (*positions, self.filters)) if self.use_bias else None
         self._input_sizes = cast(tuple[int, ...], tuple(input_shape[1:]))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kerasish import ops
 from kerasish.layers import calling, probing, symbolic
-from kerasish.layers.broadcasting import common_shape, with_trailing_axes
+from kerasish.layers.broadcasting import common_shape, where_real, with_trailing_axes
 from kerasish.layers.layer import Layer
 from kerasish.layers.spec import Spec
 from kerasish.ops.dispatch import axes_of
@@ -142,20 +142,16 @@ class Multiply(Merge):
 
     def _merge(self, inputs: Sequence[Tensor], masks: Masks) -> Tensor:
         masks = _lined_up_masks(inputs, masks)
-        factors = [_filled(x, mask, 1) for x, mask in zip(_lined_up(inputs), masks, strict=True)]
-        return _filled(functools.reduce(torch.mul, factors), _union(masks), 0)
-
-
-def _filled(x: Tensor, mask: Tensor | None, filler: Tensor | int) -> Tensor:
-    return x if mask is None else torch.where(with_trailing_axes(mask, x.ndim), x, filler)
+        factors = [where_real(mask, x, 1) for x, mask in zip(_lined_up(inputs), masks, strict=True)]
+        return where_real(_union(masks), functools.reduce(torch.mul, factors))
 
 
 def _extreme(pick: Callable[[Tensor, Tensor], Tensor], inputs: Sequence[Tensor], masks: Masks) -> Tensor:
     """Fold the inputs with `pick`. Where one of a pair is padding, the other stands in for it."""
     (best, *others), (seen, *other_masks) = _lined_up(inputs), _lined_up_masks(inputs, masks)
     for x, mask in zip(others, other_masks, strict=True):
-        x = _filled(x, mask, best)
-        best, seen = pick(_filled(best, seen, x), x), _union([seen, mask])
+        x = where_real(mask, x, best)
+        best, seen = pick(where_real(seen, best, x), x), _union([seen, mask])
     return best
 
 

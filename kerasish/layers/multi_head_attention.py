@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, constraints, initializers, regularizers
-from kerasish.layers.activation import stored_axes
+from kerasish import arguments, initializers
 from kerasish.layers.attention import BaseAttention
-from kerasish.layers.broadcasting import common_shape, fitted_mask, padding_mask
+from kerasish.layers.broadcasting import common_shape, fitted_mask, padding_mask, stored_axes
 from kerasish.layers.key_value_cache import KeyValueCache
 from kerasish.layers.layer import Layer
+from kerasish.layers.weighted import Identifier
 from kerasish.ops.dispatch import Axes, axes_of
 from kerasish.registry import register
 from kerasish.tensors import Shape
@@ -27,18 +27,17 @@ class Projection(Layer):
     def add_weights(self, owner: "MultiHeadAttention", inputs: Shape, outputs: Shape) -> None:
         """Make a kernel of shape (*inputs, *outputs), and a bias of shape `outputs`."""
         self.input_rank = len(inputs)
-        initializer = owner.kernel_initializer
+        initializer: Any = owner.kernel_initializer
         if isinstance(initializer, initializers.VarianceScaling) and initializer.input_axes is None:
             initializer = copy.copy(initializer)
             axes = range(len(inputs) + len(outputs))
             initializer.input_axes, initializer.output_axes = axes[: len(inputs)], axes[len(inputs) :]
-        self.kernel = self._add(owner, "kernel", (*inputs, *outputs), initializer)
-        self.bias = self._add(owner, "bias", outputs, owner.bias_initializer) if owner.use_bias else None
+        self.kernel = self._add(owner, "kernel", (*inputs, *outputs), initializer=initializer)
+        self.bias = self._add(owner, "bias", outputs) if owner.use_bias else None
         self.built = True
 
-    def _add(self, owner: Layer, name: str, shape: Shape, initializer: Any) -> Tensor:
-        parts = {part: getattr(owner, f"{name}_{part}") for part in ("regularizer", "constraint")}
-        weight = self.add_weight(shape, initializer, name=name, **parts)
+    def _add(self, owner: Layer, name: str, shape: Shape, **options: Any) -> Tensor:
+        weight = self.add_weight(shape, name=name, **(owner.weight_settings(name) | options))
         weight.path = f"{owner.name}/{weight.path}"
         return weight
 
@@ -82,12 +81,12 @@ class MultiHeadAttention(BaseAttention):
         attention_axes: Axes = None,
         sliding_window: int | None = None,
         *,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Identifier = "glorot_uniform",
+        bias_initializer: Identifier = "zeros",
+        kernel_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         use_gate: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -103,12 +102,8 @@ class MultiHeadAttention(BaseAttention):
         self.sliding_window = (
             None if sliding_window is None else arguments.integer("sliding_window", sliding_window)
         )
-        self.kernel_initializer = initializers.get(kernel_initializer)
-        self.bias_initializer = initializers.get(bias_initializer)
-        self.kernel_regularizer = regularizers.get(kernel_regularizer)
-        self.bias_regularizer = regularizers.get(bias_regularizer)
-        self.kernel_constraint = constraints.get(kernel_constraint)
-        self.bias_constraint = constraints.get(bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def build(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, constraints, initializers, ops, processes, regularizers
-from kerasish.layers.activation import stored_axes
-from kerasish.layers.broadcasting import padding_mask
+from kerasish import arguments, initializers, ops, processes
+from kerasish.layers.broadcasting import padding_mask, stored_axes
 from kerasish.layers.layer import Elementwise
+from kerasish.layers.weighted import Identifier
 from kerasish.ops.dispatch import Axes, axes_of
 from kerasish.registry import register
 from kerasish.tensors import Shape
@@ -60,24 +60,20 @@ class _Affine(_Normalization):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        beta_regularizer: Any = None,
-        gamma_regularizer: Any = None,
-        beta_constraint: Any = None,
-        gamma_constraint: Any = None,
+        beta_initializer: Identifier = "zeros",
+        gamma_initializer: Identifier = "ones",
+        beta_regularizer: Identifier = None,
+        gamma_regularizer: Identifier = None,
+        beta_constraint: Identifier = None,
+        gamma_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.axis = stored_axes(axis)
         self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.center, self.scale = bool(center), bool(scale)
-        self.beta_initializer = initializers.get(beta_initializer)
-        self.gamma_initializer = initializers.get(gamma_initializer)
-        self.beta_regularizer = regularizers.get(beta_regularizer)
-        self.gamma_regularizer = regularizers.get(gamma_regularizer)
-        self.beta_constraint = constraints.get(beta_constraint)
-        self.gamma_constraint = constraints.get(gamma_constraint)
+        self.configure_weight("beta", beta_initializer, beta_regularizer, beta_constraint)
+        self.configure_weight("gamma", gamma_initializer, gamma_regularizer, gamma_constraint)
 
     def _add_gamma_and_beta(self, shape: Shape) -> None:
         self.gamma = self.add_configured_weight("gamma", shape) if self.scale else None
@@ -106,14 +102,14 @@ class BatchNormalization(_Affine):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        moving_mean_initializer: Any = "zeros",
-        moving_variance_initializer: Any = "ones",
-        beta_regularizer: Any = None,
-        gamma_regularizer: Any = None,
-        beta_constraint: Any = None,
-        gamma_constraint: Any = None,
+        beta_initializer: Identifier = "zeros",
+        gamma_initializer: Identifier = "ones",
+        moving_mean_initializer: Identifier = "zeros",
+        moving_variance_initializer: Identifier = "ones",
+        beta_regularizer: Identifier = None,
+        gamma_regularizer: Identifier = None,
+        beta_constraint: Identifier = None,
+        gamma_constraint: Identifier = None,
         *,
         synchronized: bool = False,
         **kwargs: Any,
@@ -213,12 +209,12 @@ class GroupNormalization(_Affine):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        beta_regularizer: Any = None,
-        gamma_regularizer: Any = None,
-        beta_constraint: Any = None,
-        gamma_constraint: Any = None,
+        beta_initializer: Identifier = "zeros",
+        gamma_initializer: Identifier = "ones",
+        beta_regularizer: Identifier = None,
+        gamma_regularizer: Identifier = None,
+        beta_constraint: Identifier = None,
+        gamma_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kerasish import arguments, initializers
 from kerasish.layers.layer import Elementwise
+from kerasish.layers.weighted import Identifier
 from kerasish.registry import register
 from kerasish.tensors import Shape
 
@@ -44,7 +45,9 @@ class AddPositionEmbedding(_AddPositions):
     torch.Size([2, 5, 8])
     """
 
-    def __init__(self, max_length: int, embeddings_initializer: Any = "uniform", **kwargs: Any) -> None:
+    def __init__(
+        self, max_length: int, embeddings_initializer: Identifier = "uniform", **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.max_length = arguments.integer("max_length", max_length)
         self.embeddings_initializer = initializers.get(embeddings_initializer)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kerasish import arguments, initializers
 from kerasish.layers.layer import Layer
+from kerasish.layers.weighted import Identifier
 from kerasish.registry import register
 from kerasish.tensors import Shape
 
@@ -41,7 +42,7 @@ class RBF(Layer):
         units: int,
         width: float | None = None,
         learn_widths: bool = True,
-        centers_initializer: Any = None,
+        centers_initializer: Identifier = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -13,7 +13,7 @@ from kerasish import config, ops, torch_private, tree
 from kerasish.layers import foreign, probing
 from kerasish.layers.calling import call_function, map_shapes
 from kerasish.layers.spec import Spec
-from kerasish.tensors import torch_dtype
+from kerasish.tensors import dtype_name, torch_dtype
 from kerasish.tree import Tree
 
 # The sizes that a torch module sees in place of None when it is handed a symbolic tensor.
@@ -235,7 +235,7 @@ def _within(node: Node, operation: Any, args: tuple[Any, ...], kwargs: dict[str,
     def as_symbolic(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        dtype = str(value.dtype).removeprefix("torch.")
+        dtype = dtype_name(value.dtype)
         alike = [out for out in outputs if out.sized(*_STAND_INS) == value.shape and out._dtype == dtype]
         return alike[0] if len(alike) == 1 else KerasTensor(Spec(tuple(value.shape), dtype))
 

@@ -12,6 +12,7 @@ from kerasish.layers.key_value_cache import KeyValueCache
 from kerasish.layers.layer import Layer
 from kerasish.layers.multi_head_attention import MultiHeadAttention
 from kerasish.layers.normalization import LayerNormalization
+from kerasish.layers.weighted import Identifier
 from kerasish.registry import register
 from kerasish.tensors import Shape
 
@@ -45,14 +46,14 @@ class TransformerBlock(Layer):
         num_heads: int,
         intermediate_dim: int | None = None,
         dropout: float = 0.0,
-        activation: Any = "relu",
+        activation: Identifier = "relu",
         *,
         causal: bool = False,
         normalize_first: bool = True,
         attention_dropout: float = 0.0,
         epsilon: float = 1e-5,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
+        kernel_initializer: Identifier = "glorot_uniform",
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:

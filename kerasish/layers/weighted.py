@@ -3,25 +3,27 @@
 import contextlib
 import numbers
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kerasish import config, constraints, fusion, initializers, regularizers
-from kerasish.layers import allocation, attributes, foreign
+from kerasish.layers import allocation, attributes, containers, foreign
+from kerasish.layers.calling import context
 from kerasish.mixed_precision import MIXED, Policy, as_policy
 from kerasish.naming import unique_name
 from kerasish.registry import Configurable, is_builtin
 from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.variable import Variable
 
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+# An activation, initializer, regularizer or constraint: its name, its config, its class or the thing itself.
+Identifier: TypeAlias = str | dict[str, Any] | Callable[..., Any] | None
 
 
 class WeightedModule(Configurable, nn.Module):
-    """A torch module with Keras's view of weights. It starts in eval mode."""
+    """A torch module with Keras's view of weights. It starts in eval mode, unless it is made in a training call."""
 
     # False for a layer that handles raw data, which 16 bits would round: a mixed policy leaves it in float32.
     may_mix = True
@@ -31,8 +33,11 @@ class WeightedModule(Configurable, nn.Module):
     ) -> None:
         super().__init__()
         if name is not None and (not isinstance(name, str) or "/" in name):
-            raise ValueError(f"`name` must be a string without '/', but got {name!r}.")
-        vars(self).update(training=False, name=name or unique_name(type(self).__name__))
+            raise ValueError(
+                f"`name` must be a string without '/', but got {name!r}. To feed a column of such a name, use "
+                "it as a key in `Model(inputs={...})`."
+            )
+        vars(self).update(training=bool(context.mode), name=name or unique_name(type(self).__name__))
         self._trainable = bool(trainable)
         # An empty tensor that `.to()` moves with the weights, so that weights made later follow.
         policy = as_policy(dtype)
@@ -43,6 +48,7 @@ class WeightedModule(Configurable, nn.Module):
         self._moved = self._converted = False  # Whether `.to()` has chosen the device, and the type.
         self._unnamed: set[str] = set()
         self._from_containers: set[str] = set()
+        self._listing = containers.Listing()
 
     name: str
 
@@ -90,8 +96,8 @@ class WeightedModule(Configurable, nn.Module):
         initializer: Any = None,
         dtype: DType | None = None,
         trainable: bool = True,
-        regularizer: Any = None,
-        constraint: Any = None,
+        regularizer: Identifier = None,
+        constraint: Identifier = None,
         name: str | None = None,
         *,
         memory_order: Sequence[int] | None = None,
@@ -267,8 +273,9 @@ class WeightedModule(Configurable, nn.Module):
 
     def __setattr__(self, key: str, value: Any) -> None:
         attributes.refuse_clash(type(self), key, value)
-        if "_placement" not in vars(self) and isinstance(value, (nn.Module, nn.Parameter)):
-            raise RuntimeError(f"Call `super().__init__()` first in {type(self).__name__}.__init__.")
+        if isinstance(value, (nn.Module, nn.Parameter)):
+            self._require_initialized()
+            self._listing.weights.pop(key, None)  # This is no stand-in.
         if isinstance(value, Variable):
             self._name_weight(key, value)
         elif isinstance(value, nn.Module):
@@ -277,6 +284,10 @@ class WeightedModule(Configurable, nn.Module):
             super().__setattr__(key, value)
         else:
             super().__setattr__(key, value)
+
+    def _require_initialized(self) -> None:
+        if "_placement" not in vars(self):
+            raise RuntimeError(f"Call `super().__init__()` first in {type(self).__name__}.__init__.")
 
     def _name_weight(self, key: str, weight: Variable) -> None:
         """Register a weight under the attribute that holds it, in the place where it was made."""
@@ -315,36 +326,18 @@ class WeightedModule(Configurable, nn.Module):
 
     def _track_containers(self) -> None:
         """Register the layers and parameters that a user's class keeps in plain lists, tuples and dicts."""
-        if is_builtin(self):
-            return
-        found = {
-            f"{attribute}_{position}_": member
-            for attribute, container in vars(self).items()
-            if isinstance(container, (list, tuple, dict)) and self._may_hold_layers(attribute)
-            for position, member in enumerate(attributes.members_of(container))
-            if isinstance(member, (nn.Module, nn.Parameter)) and member is not self
-        }
-        tables = self._modules, self._parameters, self._buffers
-        for key in list(self._from_containers):
-            # A key that holds a stand-in, as under `torch.func`, stays. One whose member has moved does not.
-            if key not in found or self._modules.get(key, found[key]) is not found[key]:
-                self._from_containers.remove(key)
-                for table in tables:
-                    table.pop(key, None)
-        if not found:
-            return
-        known = {id(member) for member in (*self._modules.values(), *foreign.all_weights(self))}
-        for key, member in found.items():
-            if id(member) not in known:
-                if isinstance(member, nn.Module):
-                    self._adopt(member)
-                    self._modules[key] = member
-                else:
-                    self._table_for(member)[key] = member
-                self._from_containers.add(key)
+        if not (is_builtin(self) or self._listing.set_aside):
+            containers.register(self)
+
+    def _notice_appends(self) -> None:
+        """`_track_containers`, cheap enough for every call."""
+        if not (is_builtin(self) or torch.compiler.is_compiling()):
+            held = containers.search(self).values()
+            if list(map(id, held)) != list(map(id, self._listing.members)):
+                self._track_containers()
 
     def _may_hold_layers(self, attribute: str) -> bool:
-        return attribute not in _MODULE_ATTRIBUTES and attribute != "_given"
+        return attribute != "_given"
 
     def _refresh(self) -> None:
         """Catch up with changes that no setter sees: appends to lists, and flags on torch modules."""

@@ -35,6 +35,7 @@ def test_every_registered_layer_has_a_case():
     assert set(registry.members("layers")) <= covered
 
 
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask attached to it")
 @over([case for case in CASES if not case.unlike_keras])
 def test_outputs_and_gradients_match_keras(case, keras):
     assert_matches_keras(case, keras)
@@ -135,6 +136,7 @@ def test_generated_code_trains_like_eager_steps(case):
 NUMERIC_CASES = [case for case in CASES if all(x.dtype.kind not in "USO" for x in case.data())]
 
 
+@pytest.mark.filterwarnings(r"ignore:The tensor attribute .*_added_losses\[0\] was assigned during export")
 @over([case for case in NUMERIC_CASES if "stateful" not in case.label])
 def test_torch_export_with_any_batch_size(case):
     model, inputs = case.model(), as_tensors(case.data())
@@ -155,3 +157,29 @@ def test_torch_compile_makes_one_graph_in_training(case):
     assert [x.shape for x in results] == [x.shape for x in expected]
     if not case.is_random:
         assert_close((results, model.get_weights()), (expected, twin.get_weights()))
+
+
+def _weight_settings(case):
+    config = case.layer().get_config()
+    return [key for key in config if key.endswith(("_initializer", "_regularizer", "_constraint"))]
+
+
+@over({type(case.layer()): case for case in reversed(CASES) if _weight_settings(case)[1:]}.values())
+def test_every_weight_setting_reaches_its_own_weights(case):
+    """Each initializer fills some weights with a mark, which must agree with their other two settings."""
+    keys = _weight_settings(case)
+    groups = [key.removesuffix("_initializer") for key in keys if key.endswith("_initializer")]
+    settings = {"activity_regularizer": kerasish.regularizers.L2(1)}
+    for mark, group in enumerate(groups, 2):
+        settings[f"{group}_initializer"] = kerasish.initializers.Constant(mark)
+        settings[f"{group}_regularizer"] = kerasish.regularizers.L1(mark)
+        settings[f"{group}_constraint"] = kerasish.constraints.MaxNorm(mark)
+    layer = type(case.layer()).from_config(case.layer().get_config() | {key: settings[key] for key in keys})
+    case.call(layer, *as_tensors(case.data()))
+    for mark, group in enumerate(groups, 2):
+        weights = [weight for weight in layer.weights if weight.flatten()[0] == mark]
+        assert weights, group
+        if f"{group}_regularizer" in keys:
+            assert {(w.regularizer.l1, w.constraint.max_value) for w in weights} == {(mark, mark)}, group
+    penalized = sum(weight.regularizer is not None for weight in layer.weights)
+    assert len(layer.losses) > penalized or "activity_regularizer" not in keys

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from kerasish.layers.preprocessing.vocabulary import (
     Lookup,
     encoded,
     encoded_shape,
-    without_fixed,
 )
 from kerasish.registry import register
 from kerasish.tensors import Shape, to_numpy, to_tensor
@@ -258,7 +257,3 @@ class CategoryEncoding(Layer):
 
     def compute_output_dtype(self, input_dtype: str) -> str:
         return self.dtype
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        return super().from_config(without_fixed(config))

@@ -116,7 +116,11 @@ class TextVectorization(TextLookup):
         return shape[:-1] if len(shape) > 1 else shape
 
     def _by_user(self, function: Callable[[np.ndarray], Any], keys: list[bytes], name: str) -> Any:
-        results = function(np.array([key.decode() for key in keys], str))
+        try:
+            results = function(np.array([key.decode() for key in keys], str))
+        except (TypeError, AttributeError) as error:
+            error.add_note(f"Layer '{self.name}' gives `{name}` a NumPy array of strings, not one string.")
+            raise
         if len(results) != len(keys) or (
             name == "split" and any(isinstance(r, (str, bytes)) for r in results)
         ):

@@ -19,18 +19,7 @@ from kerasish.tensors import Shape, to_numpy
 NO_TOKEN = -1
 COUNTING_MODES = ("multi_hot", "one_hot", "count")
 # Settings in Keras's configs that have only this value here.
-_FIXED = {
-    "sparse": False,
-    "ragged": False,
-    "salt": None,
-    "oov_method": "floormod",
-    "vocabulary_dtype": "int64",
-}
-
-
-def without_fixed(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop from a config of Keras's the settings that ask for what we always do."""
-    return {key: value for key, value in config.items() if key not in _FIXED or _FIXED[key] != value}
+_FIXED = {"salt": None, "oov_method": "floormod", "vocabulary_dtype": "int64"}
 
 
 def encoded_shape(shape: Shape, mode: str, width: int) -> Shape:
@@ -260,7 +249,7 @@ class Lookup(Adaptable):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        config = without_fixed(config)
+        config = {key: value for key, value in config.items() if (key, value) not in _FIXED.items()}
         size = config.pop("vocabulary_size", None)
         if isinstance(config.get("vocabulary"), str):
             raise ValueError("A config must hold the vocabulary itself: a file that it names is never read.")

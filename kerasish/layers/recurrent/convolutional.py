@@ -8,7 +8,8 @@ from kerasish import arguments, config, ops
 from kerasish.layers.recurrent.cells import LSTMCell
 from kerasish.layers.recurrent.rnn import RNN
 from kerasish.layers.recurrent.standard import around_cell, showing_cell_settings
-from kerasish.ops.windows import Sizes, dilated
+from kerasish.layers.weighted import Identifier
+from kerasish.ops.windows import Sizes, dilated, window_count
 from kerasish.registry import register
 from kerasish.tensors import Shape
 
@@ -42,15 +43,13 @@ class ConvLSTMCell(LSTMCell):
     def build(self, input_shape: Shape) -> None:
         sizes: list[Any] = list(input_shape[1:])
         channels = sizes.pop(self.channel_axis)
-        spans = dilated(self.kernel_size, self.dilation_rate) if self.padding == "valid" else [1] * self.rank
-        if any(size < span for size, span in zip(sizes, spans, strict=True)):
+        spans = dilated(self.kernel_size, self.dilation_rate)
+        shape = [window_count(*axis, self.padding) for axis in zip(sizes, spans, self.strides, strict=True)]
+        if min(shape) < 1:
             raise ValueError(
                 f"A window that spans {tuple(spans)} does not fit in frames of size {tuple(sizes)}. "
                 'Use a smaller `kernel_size`, or `padding="same"`.'
             )
-        shape = [
-            (size - span) // step + 1 for size, span, step in zip(sizes, spans, self.strides, strict=True)
-        ]
         self._frame = (*shape, self.units) if self.channel_axis == -1 else (self.units, *shape)
         self._add_weights(self.kernel_size, channels)
 
@@ -98,20 +97,20 @@ class ConvLSTM(RNN):
         padding: str = "valid",
         data_format: str | None = None,
         dilation_rate: Sizes = 1,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Identifier = "tanh",
+        recurrent_activation: Identifier = "sigmoid",
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
+        kernel_initializer: Identifier = "glorot_uniform",
+        recurrent_initializer: Identifier = "orthogonal",
+        bias_initializer: Identifier = "zeros",
         unit_forget_bias: bool = True,
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_regularizer: Identifier = None,
+        recurrent_regularizer: Identifier = None,
+        bias_regularizer: Identifier = None,
+        activity_regularizer: Identifier = None,
+        kernel_constraint: Identifier = None,
+        recurrent_constraint: Identifier = None,
+        bias_constraint: Identifier = None,
         dropout: float = 0.0,
         recurrent_dropout: float = 0.0,
         seed: int | None = None,

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from kerasish import fusion, torch_private, tree
 from kerasish.layers import calling, probing
+from kerasish.layers.broadcasting import where_real
 from kerasish.layers.layer import Layer
 from kerasish.layers.recurrent.cells import Cell
-from kerasish.layers.recurrent.scan import Request, scan, where_real
+from kerasish.layers.recurrent.scan import Request, scan
 from kerasish.layers.recurrent.stacked import (
     StackedRNNCells,
     build_cell,

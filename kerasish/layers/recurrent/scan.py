@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import torch_private, tree
+from kerasish.layers.broadcasting import where_real
 from kerasish.layers.layer import Layer
 from kerasish.layers.recurrent.cells import Cell, Step
 from kerasish.layers.recurrent.stacked import StackedRNNCells, as_list, call_cell
@@ -46,11 +47,6 @@ def scan(
         steps = steps if input_masks is None else steps * input_masks.squeeze(-2)
         return _fused(cell, steps, states, mask, request)
     return _loop(cell.recurrence(state_masks), cell.project(steps, input_masks), states, mask, request)
-
-
-def where_real(mask: Tensor, values: Tensor, otherwise: Tensor | int = 0) -> Tensor:
-    """Choose by a mask over the leading axes."""
-    return torch.where(mask[(..., *[None] * (values.ndim - mask.ndim))], values, otherwise)
 
 
 def _needs_no_call(cell: Any) -> bool:
