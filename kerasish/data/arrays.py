@@ -61,15 +61,13 @@ class ArraySource(BatchSource):
         if max_batches > 1 and left >= 2 * size:
             batches = max(1, min(max_batches, left // size, self._block_rows // size))
         stop = self._position = start + (left if left < size else batches * size)
-        if self._order is None:
-            block = self._samples.block(slice(self._first + start, self._first + stop), batches)
-        else:  # Only a source that starts at row 0 shuffles.
-            block = self._samples.block(self._order[start:stop], batches)
-        return block if self._class_weights is None else self._class_weights.apply(block)
+        first, order = self._first, self._order  # Only a source that starts at row 0 shuffles.
+        rows = slice(first + start, first + stop) if order is None else order[start:stop]
+        return self._weighted(self._samples.block(rows, batches))
 
     def peek(self) -> Block:
-        block = self._samples.block(slice(self._first, self._first + min(self.batch_size, self.rows)))
-        return block if self._class_weights is None else self._class_weights.apply(block)
+        rows = slice(self._first, self._first + min(self.batch_size, self.rows))
+        return self._weighted(self._samples.block(rows))
 
     def scan(self, targets_only: bool = False) -> Iterator[tuple[int, Block]]:
         return self._scan(self._first, self._first + self.rows, targets_only)

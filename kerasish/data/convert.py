@@ -1,5 +1,6 @@
 """From Python values to arrays, and from arrays to the tensors of a block."""
 
+import collections
 import numbers
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from kerasish.tensors import dtype_name
 
 TEXT_KINDS = "USTO"  # Object arrays that get past `plain_array` hold nothing but text.
 SCALARS = (numbers.Number, np.generic, str, bytes)
+ROW_LISTS = (list, tuple, collections.deque)
 _NUMPY_FLOATS: dict[torch.dtype, np.dtype] = {
     torch.float16: np.dtype(np.float16),
     torch.bfloat16: np.dtype(np.float32),
@@ -37,7 +39,7 @@ def is_array(value: Any) -> bool:
     """Tell whether `value` is an array of some library, with at least one axis."""
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__") or is_sparse(value):
         return getattr(value, "shape", None) != ()
-    return False
+    return is_instance_of(value, "array", "array")
 
 
 def holds_arrays(items: Sequence[Any]) -> bool:
@@ -45,14 +47,14 @@ def holds_arrays(items: Sequence[Any]) -> bool:
     if not items or isinstance(items[0], SCALARS):
         return False
     return any(
-        holds_arrays(item) if isinstance(item, (list, tuple)) else isinstance(item, dict) or is_array(item)
+        holds_arrays(item) if isinstance(item, ROW_LISTS) else isinstance(item, dict) or is_array(item)
         for item in items
     )
 
 
 def plain_array(data: Any, name: str) -> np.ndarray:
     """Return a plain NumPy array of numbers or of text, which is a view of `data` where it can be."""
-    if isinstance(data, (list, tuple)):
+    if isinstance(data, ROW_LISTS):
         return _from_list(data, name)
     if is_sparse(data):
         return data.toarray()
@@ -100,21 +102,26 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     text_types = tuple(kind for kind in types if issubclass(kind, (str, bytes)))
     if text_types and len(text_types) == len(types):
         return array
+    missing = {type(None), type(getattr(sys.modules.get("pandas"), "NA", None))}
     if text_types:
         text = next(cell for cell in cells if isinstance(cell, text_types))
-        other = next(cell for cell in cells if not isinstance(cell, text_types))
+        place, other = next(item for item in enumerate(cells) if not isinstance(item[1], text_types))
+        row = place * len(array) // len(cells)
+        if type(other) in missing or (isinstance(other, (float, np.floating)) and np.isnan(other)):
+            raise ValueError(
+                f"{name} holds text, such as {text!r:.40}, and a missing value at row {row}. Drop those rows, "
+                f"or fill them in, as .fillna('') does."
+            )
         raise TypeError(
-            f"{name} mixes text, such as {text!r:.40}, with other values, such as {other!r:.40}. "
-            f"Encode the text as numbers, or make every cell a string."
+            f"{name} mixes text, such as {text!r:.40}, with other values, such as {other!r:.40} at row {row}. "
+            f"Make every cell a number, or every cell a string."
         )
-    if any(issubclass(kind, (list, tuple, np.ndarray, Tensor)) for kind in types):
+    if any(issubclass(kind, (*ROW_LISTS, np.ndarray, Tensor)) for kind in types):
         stacked = _from_list(cells, name)
         return stacked.reshape(array.shape + stacked.shape[1:])
-    missing = {type(None), type(getattr(sys.modules.get("pandas"), "NA", None))}
     for kind in types - missing:
-        if not issubclass(kind, (numbers.Number, np.bool_)) or issubclass(
-            kind, (complex, np.complexfloating)
-        ):
+        is_complex = issubclass(kind, (complex, np.complexfloating))
+        if is_complex or not issubclass(kind, (numbers.Number, np.bool_)):
             _refuse_type(name, kind.__name__)
     result = np.array([np.nan if type(cell) in missing else cell for cell in cells])
     return (result.astype(np.float64) if result.dtype.kind == "O" else result).reshape(array.shape)

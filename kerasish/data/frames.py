@@ -1,12 +1,15 @@
 """pandas frames and series, handled through their methods so that pandas is never imported."""
 
 import collections
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from kerasish.data.convert import TEXT_KINDS, plain_array
+from kerasish.data.convert import TEXT_KINDS, is_instance_of, plain_array
 from kerasish.data.table import Rows, Table, lies_by_columns
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
 Columns: TypeAlias = dict[str, list[str]]
 """The column names of each frame, under the expression that reaches it: {"x": ["age", "height"]}."""
@@ -17,7 +20,7 @@ class FrameTable(Table):
 
     is_text = False
 
-    def __init__(self, frame: Any, name: str, remembered: Columns | None) -> None:
+    def __init__(self, frame: "DataFrame", name: str, remembered: Columns | None) -> None:
         names = [str(column) for column in frame.columns]
         self.order = _column_order(names, name, remembered or {})
         self.columns = names if self.order is None else [names[place] for place in self.order]
@@ -44,33 +47,43 @@ class FrameTable(Table):
 
     def select(self, rows: Rows) -> np.ndarray:
         piece = self.data.iloc[rows]
-        array = (
-            piece.to_numpy(self.dtype, na_value=np.nan)
-            if self.dtype.kind == "f"
-            else piece.to_numpy(self.dtype)
-        )
+        array = piece.to_numpy(self.dtype, **({"na_value": np.nan} if self.dtype.kind == "f" else {}))
         return array if self.order is None else array[:, self.order]
 
 
-def series_table(series: Any, name: str) -> Table:
+def in_order_of(names: list[str] | None, value: Any) -> Any:
+    """Put a DataFrame that has just these columns in their order. Anything else is returned as it is."""
+    if not (names and is_instance_of(value, "pandas", "DataFrame")):
+        return value
+    order = _column_order([str(column) for column in value.columns], "x", {"x elsewhere": names})
+    return value if order is None else value.iloc[:, order]
+
+
+def series_table(series: "Series", name: str, remembered: Columns | None) -> Table:
     """Return the table of a Series or an Index, which may hold text."""
     table = Table(_series_values(series, name), name)
+    if name[0] == "x" and len(table.shape) == 1 and (width := len((remembered or {}).get(name, ()))) > 1:
+        raise ValueError(
+            f"{name} is a Series, but the model was trained on a frame of {width} columns. "
+            f"For one row, pass frame.iloc[[row]], with two pairs of brackets."
+        )
     table.index = getattr(series, "index", None)
     return table
 
 
-def _series_values(series: Any, name: str) -> np.ndarray:
+def _series_values(series: "Series", name: str) -> np.ndarray:
     if not isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf" and series.hasnans:
         return series.to_numpy(np.float64, na_value=np.nan)
     return plain_array(series.to_numpy(), name)
 
 
-def _numeric_column(column: Any, name: str) -> np.ndarray:
+def _numeric_column(column: "Series", name: str) -> np.ndarray:
     values = _series_values(column, name)
     if values.dtype.kind in TEXT_KINDS and len(values):
         raise TypeError(
-            f"{name} holds text, such as {values[0]!r:.40}, where numbers are needed. Encode it "
-            f"(pd.get_dummies) or drop it. For a model that reads text, pass the column on its own."
+            f"{name} holds text, such as {values[0]!r:.40}, where numbers are needed. Convert it "
+            f"(pd.to_numeric), encode it (pd.get_dummies) or drop it. A model that reads text takes the column "
+            f"on its own, or dict(frame) if it has an Input for each column."
         )
     if values.ndim != 1:
         raise TypeError(f"{name} holds an array in each cell. Pass it as an input of its own.")
@@ -80,7 +93,7 @@ def _numeric_column(column: Any, name: str) -> np.ndarray:
 def _column_order(names: list[str], name: str, remembered: Columns) -> list[int] | None:
     """Return where each column of training stands in this frame, or None to take it as it is."""
     expected = remembered.get(name)
-    if expected is None:  # The inputs may have come as a dict in training, and as a list now.
+    if expected is None:  # It may have come under another name, or have been given to a layer's `adapt`.
         others = (known for key, known in remembered.items() if key[0] == name[0])
         expected = next((known for known in others if sorted(known) == sorted(names)), names)
     if names == expected:

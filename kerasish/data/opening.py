@@ -1,5 +1,6 @@
 """The door: tells the kinds of input apart, and opens the source for each."""
 
+import collections
 import copy
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from kerasish import arguments
 from kerasish.data.arrays import ArraySource
 from kerasish.data.block import unpack_x_y_sample_weight
-from kerasish.data.convert import SCALARS, is_array
+from kerasish.data.convert import ROW_LISTS, SCALARS, holds_arrays, is_array
 from kerasish.data.frames import Columns
 from kerasish.data.labels import ClassWeights
 from kerasish.data.py_dataset import PyDataset, RowDataset
@@ -20,7 +21,7 @@ from kerasish.data.samples import Expected, Samples
 from kerasish.data.source import DEFAULT_BATCH_SIZE, BatchSource
 from kerasish.data.streams import IterableSource, LoaderSource, MapSource, PyDatasetSource, StreamSource
 
-_AT_HAND = (np.ndarray, Tensor, list, tuple, range, Mapping, *SCALARS)
+_AT_HAND = (np.ndarray, Tensor, *ROW_LISTS, range, Mapping, *SCALARS)
 
 
 def open_source(
@@ -47,7 +48,8 @@ def open_source(
         shuffle: Whether each pass has its own order, where the data allows that.
         class_weight: The weight of each class, 1 for those left out. It multiplies `sample_weight`.
         float_dtype: The type that floats are given.
-        input_count: How many inputs the model has. If None, a list of arrays is taken for several.
+        input_count: How many inputs the model has. If None, a list of arrays is taken for several,
+            unless only its own length fits the rows of y.
         output_count: The same for the outputs and y.
         columns: The `columns` of the source that the model was trained on. Frames are put in that order.
     """
@@ -55,7 +57,7 @@ def open_source(
         batch_size = arguments.integer("batch_size", batch_size)
     expected = Expected(float_dtype, input_count, output_count, columns)
     weights = None if class_weight is None else ClassWeights(class_weight, float_dtype)
-    if not (isinstance(x, _AT_HAND) or is_array(x)) or (input_count == 1 and y is None and _lists_batches(x)):
+    if not (isinstance(x, _AT_HAND) or is_array(x)) or (y is None and _lists_batches(x, input_count)):
         _require_stream(x, y, sample_weight)
         if type(x) is not TensorDataset:
             return _open_stream(x, batch_size, shuffle, expected, weights)
@@ -64,11 +66,13 @@ def open_source(
     return ArraySource(samples, batch_size or DEFAULT_BATCH_SIZE, shuffle, weights)
 
 
-def _lists_batches(x: Any) -> bool:
+def _lists_batches(x: Any, input_count: int | None) -> bool:
     """Recognise `list(loader)`, whose items hold arrays that could not be the rows of one input."""
-    if not (isinstance(x, list) and x and isinstance(x[0], (list, tuple)) and len(x[0]) in (2, 3)):
+    if isinstance(x, collections.deque):
+        return bool(x) and isinstance(x[0], (list, tuple, dict)) and holds_arrays([x[0]])
+    if not (input_count == 1 and isinstance(x, list) and x and isinstance(x[0], (list, tuple))):
         return False
-    return all(map(is_array, x[0])) and len({np.shape(part) for part in x[0]}) > 1
+    return len(x[0]) in (2, 3) and all(map(is_array, x[0])) and len({np.shape(part) for part in x[0]}) > 1
 
 
 def _require_stream(x: Any, y: Any, sample_weight: Any) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kerasish.data.block import Block, named_leaves
 from kerasish.data.convert import (
+    ROW_LISTS,
     SCALARS,
     holds_arrays,
     is_array,
@@ -37,14 +38,14 @@ def open_table(data: Any, name: str, columns: Columns | None = None) -> Table:
     """Return the table for one array of any kind, or for a list of its rows."""
     if type(data) is np.ndarray and data.dtype.kind in "fiub":
         return Table(data, name)
-    if isinstance(data, (list, tuple)):
-        data = stack_rows(data, name)
+    if isinstance(data, ROW_LISTS):
+        data = stack_rows(list(data), name)
     if isinstance(data, Tensor):
         return TensorTable(data, name)
     if is_instance_of(data, "pandas", "DataFrame"):
         return FrameTable(data, name, columns)
     if is_instance_of(data, "pandas", "Series", "Index"):
-        return series_table(data, name)
+        return series_table(data, name, columns)
     if is_sparse(data):
         return SparseTable(data.tocsr(), name)
     if is_instance_of(data, "h5py", "Dataset"):
@@ -81,6 +82,19 @@ def _open_tree(data: Any, name: str, count: int | None, columns: Columns | None)
     return tables if isinstance(data, list) else tuple(tables)
 
 
+def _one_if_rows(data: Any, rows: int | None) -> int | None:
+    """Return 1 for a list of arrays that has `rows` rows only if those arrays are its rows."""
+    is_list = isinstance(data, (list, tuple)) and len(data) == rows != 0 and is_array(data[0])
+    return 1 if is_list and np.shape(data[0])[0] != rows else None
+
+
+def _plain_length(data: Any) -> int | None:
+    """The rows of what is surely one array."""
+    if isinstance(data, ROW_LISTS):
+        return None if holds_arrays(data) else len(data)
+    return np.shape(data)[0] if is_array(data) else None
+
+
 def _take(tables: Tree, rows: Rows, float_dtype: torch.dtype) -> Tree:
     if isinstance(tables, Table):
         return tables.take(rows, float_dtype)
@@ -96,9 +110,11 @@ class Samples:
 
     def __init__(self, x: Any, y: Any, sample_weight: Any, expected: Expected) -> None:
         self.float_dtype = expected.float_dtype
-        self.x = _open_tree(x, "x", expected.input_count, expected.columns)
+        count = expected.input_count or _one_if_rows(x, _plain_length(y))
+        self.x = _open_tree(x, "x", count, expected.columns)
         if y is not None:
-            self.y = _open_tree(y, "y", expected.output_count, expected.columns)
+            count = expected.output_count or _one_if_rows(y, getattr(self.x, "shape", [None])[0])
+            self.y = _open_tree(y, "y", count, expected.columns)
         if sample_weight is not None:
             count = expected.output_count if y is None else len(flatten(self.y))
             self.sample_weight = _open_tree(sample_weight, "sample_weight", count, None)

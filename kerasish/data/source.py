@@ -2,10 +2,10 @@
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from torch import Tensor
+from torch import Generator, Tensor
 
 from kerasish.data.block import Block, named_leaves
 from kerasish.data.frames import Columns
@@ -63,6 +63,19 @@ class BatchSource(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """End the pass and stop any workers."""
 
+    def _own_generators(self) -> dict[str, Generator]:
+        return {}
+
+    def random_state(self) -> dict[str, Tensor]:
+        """Return the state of the user's generators that decide the order in place of a pass's seed."""
+        return {key: generator.get_state() for key, generator in self._own_generators().items()}
+
+    def set_random_state(self, state: Mapping[str, Tensor]) -> None:
+        """Take back what `random_state` returned. A generator with another seed is left alone."""
+        for key, generator in self._own_generators().items():
+            if key in state:
+                generator.set_state(state[key].cpu())
+
     def scan(self, targets_only: bool = False) -> Iterator[tuple[int, Block]]:
         """Yield all data in order, in large pieces, each with its first row's number in the user's arrays.
 
@@ -88,6 +101,9 @@ class BatchSource(abc.ABC):
         if self._class_weights is not None:
             self._class_weights.check(class_count, self._visible_targets, self.at_hand and not one_batch)
 
+    def _weighted(self, block: Block) -> Block:
+        return block if self._class_weights is None else self._class_weights.apply(block)
+
     def _visible_targets(self) -> Iterator[Block]:
         yield self.peek()
 
@@ -95,9 +111,8 @@ class BatchSource(abc.ABC):
         """Say where the first NaN or infinity in the block's "x" or "y" is, or return None."""
         tree = getattr(block, part)
         for name, leaf in ((part, tree),) if isinstance(tree, Tensor) else named_leaves(tree, part):
-            if not (isinstance(leaf, Tensor) and leaf.is_floating_point()) or math.isfinite(
-                leaf.sum().item()
-            ):
+            is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+            if not is_float or math.isfinite(leaf.sum().item()):
                 continue
             faulty = ~leaf.isfinite()
             if not faulty.any():  # Only the sum overflowed.

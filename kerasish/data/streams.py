@@ -23,9 +23,9 @@ _END = object()
 
 
 @contextlib.contextmanager
-def _random_state_kept(generator: torch.Generator | None = None) -> Iterator[None]:
+def _random_state_kept(*generators: torch.Generator) -> Iterator[None]:
     """Undo the draws that are made for batches which are then thrown away."""
-    states = [(each, each.get_state()) for each in (torch.default_generator, generator) if each is not None]
+    states = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield
@@ -133,8 +133,7 @@ class StreamSource(BatchSource):
         if self.columns is None and samples.columns is not None:
             self.columns = samples.columns  # Later batches are matched against the first.
             self._expected = self._expected._replace(columns=samples.columns)
-        block = samples.block(slice(0, samples.rows))
-        return block if self._class_weights is None else self._class_weights.apply(block)
+        return self._weighted(samples.block(slice(0, samples.rows)))
 
     def _batch_of(self, samples: Sequence[Any]) -> Any:
         if not samples:
@@ -212,6 +211,13 @@ class LoaderSource(IterableSource):
     def steps(self) -> int | None:
         return _length(self._data)
 
+    def _own_generators(self) -> dict[str, torch.Generator]:
+        loader = self._data
+        batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        owners = (loader, loader.sampler, getattr(batches, "sampler", None))
+        found = enumerate(getattr(owner, "generator", None) for owner in owners)
+        return {f"data_{i}_{g.initial_seed()}": g for i, g in found if isinstance(g, torch.Generator)}
+
     def _start(self, seed: int | None, skip: int) -> None:
         self.close()
         if seed is None:
@@ -227,7 +233,7 @@ class LoaderSource(IterableSource):
     def _first_batch(self) -> Any:
         if self._iterator is not None and self._data.persistent_workers:
             return super()._first_batch()  # A second iterator would reset the one that is running.
-        with _random_state_kept(self._data.generator):
+        with _random_state_kept(*self._own_generators().values()):
             return next(iter(self._data), _END)
 
 

@@ -45,7 +45,8 @@ class Table:
         self.shape: tuple[int, ...] = data.shape
         if not self.shape:
             raise ValueError(
-                f"{name} must have one row for each sample, but is a single value: {data!r:.60}."
+                f"{name} must have one row for each sample, but is a single value: {data.item()!r:.60}. For one "
+                f"sample, put it in a list; for dicts of single values, pass dict(pd.DataFrame(records))."
             )
 
     @property
