@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kerasish import arguments, registry
 from kerasish.callbacks.base import Logs
-from kerasish.classic.network import Network
+from kerasish.classic.network import LearningRate, Network
 from kerasish.tensors import to_numpy
 
 _BLOCK = 32
@@ -20,7 +20,6 @@ class _Resonance(Network):
     growing = ("templates",)
     step_rows = 32 * _BLOCK
     predict_rows = 1024
-    learning_rate: float | None = None
     _choice_offset: float
 
     def __init__(self, vigilance: float, complement_coding: bool, **kwargs: Any) -> None:
@@ -45,7 +44,7 @@ class _Resonance(Network):
                 f"column {column}. {way_out}"
             )
 
-    def check(self, x: Tensor, y: Tensor | None) -> None:
+    def check(self, x: Tensor, y: None) -> None:
         if not self.complement_coding and (empty := x.sum(1) == 0).any():
             raise ValueError(
                 f"Row {int(empty.nonzero()[0])} of x is all zeros, so no share of it can match. "
@@ -63,7 +62,7 @@ class _Resonance(Network):
         """What meets the vigilance. A row must match its own copy, in whatever order the sums are taken."""
         return rows.sum(1).double() * self.vigilance * (1 - 4 * torch.finfo(rows.dtype).eps)
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
+    def learn(self, x: Tensor, y: None) -> Logs:
         count, changes = self.categories, 0
         templates = x.new_empty(count + len(x), self.templates.shape[1])
         templates[:count] = self.templates
@@ -78,7 +77,7 @@ class _Resonance(Network):
         overlaps, divisors = np.empty((len(rows), count + len(rows))), np.empty(count + len(rows))
         overlaps[:, :count] = to_numpy(self._overlaps(rows, templates[:count]))
         divisors[:count] = to_numpy(templates[:count].sum(1).double()) + self._choice_offset
-        changes, rate = 0, 1.0 if self.learning_rate is None else self.learning_rate
+        changes, rate = 0, getattr(self, "learning_rate", 1)
         for index, (row, least) in enumerate(zip(rows, self._least_overlaps(rows).tolist(), strict=True)):
             shared = overlaps[index, :count]
             choices = np.where(shared >= least, shared / divisors[:count], -1)
@@ -96,7 +95,7 @@ class _Resonance(Network):
             changes += 1
         return count, changes
 
-    def end_epoch(self, x: Tensor, y: Tensor | None, logs: Logs) -> Logs:
+    def end_epoch(self, x: Tensor, y: None, logs: Logs) -> Logs:
         self.converged = logs["changed"] == 0 and not self.stop_training
         return {"categories": self.categories} | logs
 
@@ -108,7 +107,7 @@ class _Resonance(Network):
         choices = choices.where(overlaps >= self._least_overlaps(rows)[:, None], -2)
         return torch.nn.functional.pad(choices, (1, 0), value=-1).argmax(1) - 1
 
-    def measure(self, x: Tensor, y: Tensor | None) -> Logs:
+    def measure(self, x: Tensor, y: None) -> Logs:
         return {"matched": torch.cat([self.call(rows) >= 0 for rows in x.split(1024)]).double().mean()}
 
 
@@ -135,7 +134,7 @@ class ART1(_Resonance):
         self.choice = arguments.number("choice", choice, 1, bounds="()")
         self._choice_offset = self.choice - 1
 
-    def check(self, x: Tensor, y: Tensor | None) -> None:
+    def check(self, x: Tensor, y: None) -> None:
         self._refuse(x, (x != 0) & (x != 1), "zeros and ones", "Threshold it, or use FuzzyART.")
         super().check(x, y)
 
@@ -151,6 +150,8 @@ class FuzzyART(_Resonance):
     towards x ∧ w. With `complement_coding` a template is a box: its lower corner, then 1 less its upper one.
     """
 
+    learning_rate = LearningRate(highest=1)
+
     def __init__(
         self,
         vigilance: float = 0.75,
@@ -161,9 +162,9 @@ class FuzzyART(_Resonance):
     ) -> None:
         super().__init__(vigilance, complement_coding, **kwargs)
         self.choice = self._choice_offset = arguments.number("choice", choice, 0, bounds="()")
-        self.learning_rate = arguments.number("learning_rate", learning_rate, 0, 1, "(]")
+        self.learning_rate = learning_rate
 
-    def check(self, x: Tensor, y: Tensor | None) -> None:
+    def check(self, x: Tensor, y: None) -> None:
         self._refuse(x, (x < 0) | (x > 1), "values from 0 to 1", "Scale each column into that range.")
         super().check(x, y)
 

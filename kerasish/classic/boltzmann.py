@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from kerasish import arguments, torch_private
 from kerasish.callbacks.base import Logs
-from kerasish.classic.network import Network
+from kerasish.classic.network import LearningRate, Network
 from kerasish.registry import register
 from kerasish.tensors import to_numpy
 
@@ -87,13 +87,14 @@ class BoltzmannStack(Network):
     """Machines of binary units, each of which models the hidden units of the one below."""
 
     shuffles = True
+    learning_rate = LearningRate()
     sizes: tuple[int, ...]
 
     def __init__(
         self, learning_rate: float, batch_size: int, gibbs_steps: int, persistent: bool, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.learning_rate = arguments.number("learning_rate", learning_rate, 0)
+        self.learning_rate = learning_rate
         self.batch_size = arguments.integer("batch_size", batch_size)
         self.gibbs_steps = arguments.integer("gibbs_steps", gibbs_steps)
         self.persistent = persistent
@@ -118,7 +119,7 @@ class BoltzmannStack(Network):
             for level in range(len(self.sizes))
         ]
 
-    def check(self, x: Tensor, y: Tensor | None) -> None:
+    def check(self, x: Tensor, y: None) -> None:
         low, high = map(float, x.detach().aminmax())
         if low < 0 or high > 1:
             raise ValueError(
@@ -126,7 +127,7 @@ class BoltzmannStack(Network):
                 f"{high:g}. Rescale it, as with `x / 255` for pixels."
             )
 
-    def start(self, x: Tensor, y: Tensor | None) -> None:
+    def start(self, x: Tensor, y: None) -> None:
         for machine in self.machines:
             machine.kernel.normal_(0, 0.01, generator=self.generator)
         self.machines[0].visible_bias.copy_(x.mean(0).logit(0.01))
@@ -142,7 +143,7 @@ class BoltzmannStack(Network):
         """Apply contrastive divergence to one machine, batch by batch."""
         machine, chains = self.machines[level], getattr(self, self._attribute("chains", level))
         for batch in self.lifted(x, level).split(self.batch_size):
-            rows, rate = len(batch), float(self.learning_rate) / len(batch)
+            rows, rate = len(batch), self.learning_rate / len(batch)
             hidden = chains[:rows] if self.persistent else self._drawn(machine.up(batch))
             for _ in range(self.gibbs_steps - 1):
                 hidden = self._drawn(machine.up(self._drawn(machine.down(hidden))))
@@ -173,7 +174,7 @@ class BoltzmannStack(Network):
         return self.lifted(x, len(self.sizes))
 
     def _as_data(self, rows: Tensor) -> np.ndarray:
-        return to_numpy(rows).reshape(len(rows), *(size or 1 for size in self.input_shape))
+        return to_numpy(self.unflattened(rows, self.input_shape))
 
     def _through_and_back(self, x: Tensor) -> Tensor:
         values = self.call(x)
@@ -233,14 +234,14 @@ class RBM(BoltzmannStack):
         self.units = arguments.integer("units", units)
         self.sizes = (self.units,)
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
+    def learn(self, x: Tensor, y: None) -> Logs:
         self.train_level(0, x)
         return {}
 
-    def end_epoch(self, x: Tensor, y: Tensor | None, logs: Logs) -> Logs:
+    def end_epoch(self, x: Tensor, y: None, logs: Logs) -> Logs:
         return self.level_logs(0, x)
 
-    def measure(self, x: Tensor, y: Tensor | None) -> Logs:
+    def measure(self, x: Tensor, y: None) -> Logs:
         return self.machines[0].measures(x)
 
     @torch.no_grad()

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from kerasish import arguments, layers
-from kerasish.callbacks import History
+from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Logs
+from kerasish.callbacks.monitor import MonitorCallback
 from kerasish.classic.boltzmann import BoltzmannStack
 from kerasish.models import Sequential
 from kerasish.registry import register
@@ -43,23 +44,35 @@ class DBN(BoltzmannStack):
         """
         return super().fit(x, y, epochs=arguments.integer("epochs", epochs, 0) * len(self.units), **options)
 
-    def begin_fit(self, x: Tensor, y: Tensor | None, epochs: int | None) -> None:
-        levels = range(len(self.units))
-        # For each epoch to come, the machines that it trains.
-        self._turns = (
-            [[*levels]] if epochs is None else [[i] for i in levels for _ in range(epochs // len(levels))]
-        )
+    def _require_trainable(self, hooks: CallbackList) -> None:
+        super()._require_trainable(hooks)
+        for callback in hooks if len(self.units) > 1 else ():
+            name = callback.monitor if isinstance(callback, MonitorCallback) else None
+            if name in ("pseudo_likelihood", "reconstruction_error") and name in callback.needed_logs():
+                raise ValueError(
+                    f"{type(callback).__name__} would compare the {name!r} of different machines of the DBN. "
+                    "Pass validation data and monitor 'val_reconstruction_error', which is the whole stack's."
+                )
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
-        for level in self._turns[0]:
+    def begin_fit(self, x: Tensor, y: None, epochs: int | None) -> None:
+        self._epochs_each = epochs and epochs // len(self.units)
+
+    def _levels(self) -> Sequence[int]:
+        """The machines that this epoch trains."""
+        if self._epochs_each is None or self.history is None:
+            return range(len(self.units))
+        return [len(self.history.epoch) // self._epochs_each]
+
+    def learn(self, x: Tensor, y: None) -> Logs:
+        for level in self._levels():
             self.train_level(level, x)
         return {}
 
-    def end_epoch(self, x: Tensor, y: Tensor | None, logs: Logs) -> Logs:
-        level = self._turns.pop(0)[-1]
+    def end_epoch(self, x: Tensor, y: None, logs: Logs) -> Logs:
+        level = self._levels()[-1]
         return {"level": level} | self.level_logs(level, x)
 
-    def end_fit(self, x: Tensor, y: Tensor | None) -> None:
+    def end_fit(self, x: Tensor, y: None) -> None:
         last = self.history.history["level"][-1] if self.history else 0
         if last < len(self.units) - 1:
             warnings.warn(
@@ -68,15 +81,13 @@ class DBN(BoltzmannStack):
                 stacklevel=4,
             )
 
-    def measure(self, x: Tensor, y: Tensor | None) -> Logs:
+    def measure(self, x: Tensor, y: None) -> Logs:
         return {"reconstruction_error": (self._through_and_back(x) - x).square().mean()}
 
     def to_sequential(self, *head: nn.Module) -> Sequential:
         """Return a sigmoid Dense layer with a copy of each machine's weights, followed by the layers of `head`."""
         machines, kind = self.machines, self.dtype
-        model = Sequential([layers.Input(self.input_shape, dtype=kind)], dtype=kind)
-        if len(self.input_shape) != 1:
-            model.add(layers.Flatten(dtype=kind))
+        model = self._empty_sequential()
         for units, machine in zip(self.units, machines, strict=True):
             model.add(
                 layers.Dense(units, "sigmoid", dtype=kind, weights=[machine.kernel, machine.hidden_bias])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, random
+from kerasish.callbacks import History
 from kerasish.callbacks.base import Logs
 from kerasish.classic.readout import ReadoutNetwork
 from kerasish.registry import register
@@ -125,7 +126,7 @@ class EchoStateNetwork(ReadoutNetwork):
         self.add_readout(self.units)
         self.state = self.add_weight((1, self.units), "zeros", trainable=False, name="state")
 
-    def start(self, x: Tensor, y: Tensor | None) -> None:
+    def start(self, x: Tensor, y: Tensor) -> None:
         self.kernel.uniform_(-self.input_scaling, self.input_scaling, generator=self.generator)
         self.bias.uniform_(-self.bias_scaling, self.bias_scaling, generator=self.generator)
         size, stream, device = (self.units, self.units), self.seed_generator, self.device
@@ -139,7 +140,7 @@ class EchoStateNetwork(ReadoutNetwork):
             )
         self.recurrent_kernel.copy_(matrix.mul_(self.spectral_radius / radius).T)
 
-    def begin_fit(self, x: Tensor, y: Tensor | None, epochs: int | None) -> None:
+    def begin_fit(self, x: Tensor, y: Tensor, epochs: int | None) -> None:
         self._starts_afresh = epochs is not None
         if self._starts_afresh or x.ndim == 3:
             self._require_steps_after_washout(x)
@@ -151,7 +152,7 @@ class EchoStateNetwork(ReadoutNetwork):
                 "Lower `washout`. Time is the first axis, or the second of three."
             )
 
-    def fit(self, x: Any, y: Any = None, *, shuffle: bool | None = None, **options: Any) -> Any:
+    def fit(self, x: Any, y: Any = None, *, shuffle: bool | None = None, **options: Any) -> History:
         """Solve for the readout, in one epoch. The other arguments are those of `Network.fit`."""
         if shuffle:
             raise ValueError(
@@ -159,8 +160,7 @@ class EchoStateNetwork(ReadoutNetwork):
             )
         return super().fit(x, y, **options)
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
-        assert y is not None
+    def learn(self, x: Tensor, y: Tensor) -> Logs:
         if self._starts_afresh:
             self.forget_rows()
         if self._starts_afresh or x.ndim == 3:
@@ -197,8 +197,7 @@ class EchoStateNetwork(ReadoutNetwork):
     def call(self, x: Tensor) -> Tensor:
         return _like(x, torch.cat([self.read_out(states) for states in self._stretches(x)]))
 
-    def measure(self, x: Tensor, y: Tensor | None) -> Logs:
-        assert y is not None
+    def measure(self, x: Tensor, y: Tensor) -> Logs:
         self._require_steps_after_washout(x)
         return {"loss": _by_step(self.call(x).reshape(y.shape) - y)[self.washout :].square().mean()}
 

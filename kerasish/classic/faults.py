@@ -11,12 +11,13 @@ from torch import Tensor
 from kerasish import arguments, random
 from kerasish.callbacks import History
 from kerasish.classic import plasticity
-from kerasish.classic.wiring import hidden_wirings, synapses_of
+from kerasish.classic.wiring import Chosen, hidden_wirings, synapses_of
+from kerasish.curvature import flat
 from kerasish.models import Model
 
 
 def damage(
-    model: Model, share: float, of: str = "units", layers: Any = None, seed: int | None = None
+    model: Model, share: float, of: str = "units", layers: Chosen = None, seed: int | None = None
 ) -> None:
     """Make a random `share` of a model's living units or weights fail, in place. They stay dead in training.
 
@@ -26,7 +27,7 @@ def damage(
     plasticity.warn_of_unsaved_masks(model)
 
 
-def _fail(model: Model, share: float, of: str, layers: Any, stream: random.SeedGenerator) -> None:
+def _fail(model: Model, share: float, of: str, layers: Chosen, stream: random.SeedGenerator) -> None:
     share = arguments.number("share", share, 0, 1)
 
     def survivors(mask: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def fault_tolerance(
     y: Any = None,
     shares: float | Sequence[float] = (0.0, 0.1, 0.2, 0.3, 0.5, 0.7),
     of: str = "units",
-    layers: Any = None,
+    layers: Chosen = None,
     trials: int = 5,
     seed: int | None = None,
 ) -> dict[str, np.ndarray]:
@@ -92,5 +93,5 @@ def repair(model: Model, x: Any, y: Any = None, **fit_arguments: Any) -> History
     A kernel's elements that are NaN or infinite count as failed too, and are held at zero with the rest.
     """
     layers = synapses_of(model)
-    plasticity.hold_weights(layers, plasticity.joined([torch.isfinite(layer.kernel) for layer in layers]))
+    plasticity.hold_weights(layers, flat([torch.isfinite(layer.kernel) for layer in layers]))
     return model.fit(x, y, **fit_arguments)

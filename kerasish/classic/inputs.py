@@ -15,6 +15,8 @@ from kerasish.data.labels import require_every_class_trained
 from kerasish.data.samples import open_table
 from kerasish.tensors import to_numpy
 
+Pair = tuple[Tensor, Tensor | None]
+
 
 class Data(NamedTuple):
     """All rows, and the column names of the frames that they came from. `y` may be an array of labels."""
@@ -112,7 +114,7 @@ def _joined(pieces: list[Tensor], name: str) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def split(x: Tensor, y: Tensor | None, fraction: float, labelled: bool) -> tuple[Any, Any]:
+def split(x: Tensor, y: Tensor | None, fraction: float, labelled: bool) -> tuple[Pair, Pair]:
     """Return the pair (x, y) for training, and that of the last `fraction` of the rows, as a model would."""
     with contextlib.closing(open_source(torch.empty(len(x)), None)) as source:
         cut = source.split(fraction)[0].rows or 0

@@ -10,7 +10,7 @@ from torch import Tensor
 from kerasish import activations, arguments, registry
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
-from kerasish.classic.network import Network
+from kerasish.classic.network import LearningRate, Network
 from kerasish.classic.row_by_row import correct_errors
 
 
@@ -65,11 +65,12 @@ class OneLayer(Network):
     """x @ kernel + bias, adjusted after every row."""
 
     step_rows = 2048
+    learning_rate = LearningRate()
     bias: Tensor | None
 
     def __init__(self, learning_rate: float, initial_kernel: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.learning_rate = arguments.number("learning_rate", learning_rate, 0, bounds="()")
+        self.learning_rate = learning_rate
         self.initial_kernel = inputs.numbers("initial_kernel", initial_kernel)
 
     def _add_weights(self, units: int, use_bias: bool = False, initial_bias: Any = None) -> None:
@@ -134,16 +135,16 @@ class Adaline(BiasedLayer):
     def build(self) -> None:
         self._add_weights(self.outputs, self.use_bias, self.initial_bias)
 
-    def begin_fit(self, x: Tensor, y: Any, epochs: int | None) -> None:
+    def begin_fit(self, x: Tensor, y: Tensor, epochs: int | None) -> None:
         longest = float(torch.linalg.vector_norm(x, dim=1).max()) ** 2 + self.use_bias
         self._stable_below = 2 / max(longest, 1e-300)
         self._alarming_loss = 2 * max(float(self.measure(x, y)["loss"]), float(y.square().mean()))
 
-    def learn(self, x: Tensor, y: Any) -> Logs:
+    def learn(self, x: Tensor, y: Tensor) -> Logs:
         errors = correct_errors(x, y, self.kernel, self.bias, self.learning_rate, False)
         return {"loss": errors.double().square().mean()}
 
-    def end_epoch(self, x: Tensor, y: Any, logs: Logs) -> Logs:
+    def end_epoch(self, x: Tensor, y: Tensor, logs: Logs) -> Logs:
         is_risky = self.learning_rate > self._stable_below and bool(self.kernel.isfinite().all())
         if is_risky and float(self.measure(x, y)["loss"]) > self._alarming_loss:
             self._alarming_loss = float("inf")  # Once is enough.
@@ -159,7 +160,7 @@ class Adaline(BiasedLayer):
     def call(self, x: Tensor) -> Tensor:
         return self.unflattened(self._net(x), self.target_shape)
 
-    def measure(self, x: Tensor, y: Any) -> Logs:
+    def measure(self, x: Tensor, y: Tensor) -> Logs:
         return {"loss": (self._net(x) - y).double().square().mean()}
 
 

@@ -36,7 +36,7 @@ def _coding_of(patterns: Tensor, name: str, known: Coding | None) -> Coding:
     return [low, high]
 
 
-def _to_bipolar(values: Tensor, coding: Coding) -> Tensor:
+def _to_bipolar(values: Tensor, coding: Coding | None) -> Tensor:
     """Map the coding to -1 and 1. Its midpoint becomes 0, which is "unknown"."""
     low, high = coding or BIPOLAR
     # A cue in one of the usual codings would be misread if the patterns were in another.
@@ -50,7 +50,7 @@ def _to_bipolar(values: Tensor, coding: Coding) -> Tensor:
     return states.where(states.abs() > 1e-6, 0)
 
 
-def _from_bipolar(states: Tensor, coding: Coding) -> Tensor:
+def _from_bipolar(states: Tensor, coding: Coding | None) -> Tensor:
     low, high = coding or BIPOLAR
     return low * (1 - states) / 2 + high * (1 + states) / 2
 
@@ -74,7 +74,7 @@ class _Memory(Network):
 
     growing: tuple[str, ...] = ("patterns",)
     remembered: tuple[str, ...] = ("coding",)
-    coding: Any = None
+    coding: Coding | None = None
 
     def __init__(self, storage: str = "hebb", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -83,7 +83,7 @@ class _Memory(Network):
     def _add_patterns(self, width: int) -> Tensor:
         return self.add_weight((0, width), "zeros", trainable=False, name="patterns")
 
-    def _keep(self, kept: Tensor, new: Tensor, coding: Coding) -> Tensor:
+    def _keep(self, kept: Tensor, new: Tensor, coding: Coding | None) -> Tensor:
         self.resize(kept, torch.cat([kept, _to_bipolar(new, coding)]))
         return kept.detach()
 
@@ -301,7 +301,7 @@ class BAM(_Memory):
     targets = "required"
     growing = ("patterns", "partners")
     remembered = ("coding", "partner_coding")
-    partner_coding: Any = None
+    partner_coding: Coding | None = None
 
     def build(self) -> None:
         self.kernel = self.add_weight((self.features, self.outputs), "zeros", name="kernel")
@@ -312,11 +312,11 @@ class BAM(_Memory):
     def _kernels(self) -> tuple[Tensor, Tensor]:
         return self.kernel, self.kernel.T if self.storage == "hebb" else self.backward_kernel
 
-    def begin_fit(self, x: Tensor, y: Any, epochs: int | None) -> None:
+    def begin_fit(self, x: Tensor, y: Tensor, epochs: int | None) -> None:
         self.coding = _coding_of(x, "x", self.coding)
         self.partner_coding = _coding_of(y, "y", self.partner_coding)
 
-    def learn(self, x: Tensor, y: Any) -> Logs:
+    def learn(self, x: Tensor, y: Tensor) -> Logs:
         x, y = self._keep(self.patterns, x, self.coding), self._keep(self.partners, y, self.partner_coding)
         if self.storage == "hebb":
             self.kernel.copy_(x.T @ y)
@@ -364,11 +364,8 @@ class BAM(_Memory):
     def trajectory(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return x and y after each round of recall, along a new first axis."""
         rounds = list(self._resonate(_to_bipolar(self.read(x), self.coding), *self._kernels()))
-        xs, ys = (
-            torch.stack([self._as_x(x) for x, _ in rounds]),
-            torch.stack([self._as_y(y) for _, y in rounds]),
-        )
-        return to_numpy(xs), to_numpy(ys)
+        xs, ys = [self._as_x(x) for x, _ in rounds], [self._as_y(y) for _, y in rounds]
+        return to_numpy(torch.stack(xs)), to_numpy(torch.stack(ys))
 
     def energy(self, x: Any, y: Any) -> np.ndarray:
         """Return -x W y for each pair, which recall never raises."""
@@ -379,5 +376,5 @@ class BAM(_Memory):
         fields = _to_bipolar(x, self.coding).double() @ self.kernel.double()
         return to_numpy(-(fields * _to_bipolar(y, self.partner_coding)).sum(1))
 
-    def measure(self, x: Tensor, y: Any) -> Logs:
+    def measure(self, x: Tensor, y: Tensor) -> Logs:
         return {"accuracy": (self.call(x).reshape(y.shape) == y).all(1).double().mean()}

@@ -137,7 +137,7 @@ class Neocognitron(Network):
             planes = self._c_cells(self._s_cells(stage, planes))
         return planes
 
-    def start(self, x: Tensor, y: Tensor | None) -> None:
+    def start(self, x: Tensor, y: Tensor) -> None:
         chosen = torch.randperm(len(x), generator=self.generator, device=self.device)[:_IMAGES_TO_ORGANISE]
         for stage in range(len(self.planes)):
             for images in x[chosen].split(_IMAGES_AT_A_TIME):
@@ -171,8 +171,7 @@ class Neocognitron(Network):
         views = functional.unfold(padded, (height, width), dilation=2).mT
         return views / views[:, _UNMOVED].norm(dim=1).clamp(min=1e-12)[:, None, None]
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
-        assert y is not None
+    def learn(self, x: Tensor, y: Tensor) -> Logs:
         count, labels = len(self.top_cells), self.top_labels.tolist()
         cells = torch.cat([self.top_cells.flatten(1), (views := self._views(x))[:, _UNMOVED]])
         directions = functional.normalize(cells)
@@ -190,7 +189,7 @@ class Neocognitron(Network):
         self.resize(self.top_labels, torch.tensor(labels))
         return {"accuracy": 1 - (len(labels) - count) / len(x)}
 
-    def end_epoch(self, x: Tensor, y: Tensor | None, logs: Logs) -> Logs:
+    def end_epoch(self, x: Tensor, y: Tensor, logs: Logs) -> Logs:
         self.converged = logs["accuracy"] == 1
         return logs | {"top_cells": len(self.top_cells)}
 
@@ -198,12 +197,9 @@ class Neocognitron(Network):
         likeness = self._views(x) @ functional.normalize(self.top_cells.flatten(1)).T
         return self.top_labels[likeness.amax(1).argmax(1)]
 
-    def measure(self, x: Tensor, y: Any) -> Logs:
-        return {
-            "accuracy": (torch.cat([self.call(part) for part in x.split(self.step_rows)]) == y)
-            .double()
-            .mean()
-        }
+    def measure(self, x: Tensor, y: Tensor) -> Logs:
+        answers = torch.cat([self.call(part) for part in x.split(self.step_rows)])
+        return {"accuracy": (answers == y).double().mean()}
 
     @torch.no_grad()
     def responses(self, x: Any) -> dict[str, np.ndarray]:

@@ -9,14 +9,42 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments
-from kerasish.callbacks import BackupAndRestore, CallbackList, History, LambdaCallback, ProgressBar
+from kerasish.callbacks import BackupAndRestore, Callback, CallbackList, History, LambdaCallback, ProgressBar
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
+from kerasish.classic.inputs import Pair
 from kerasish.classic.state import NetworkState
+from kerasish.data.convert import is_instance_of
 from kerasish.tensors import Shape, to_numpy, to_tensor
 from kerasish.training.checks import Divergence
 
-Pair = tuple[Tensor, Tensor | None]
+# A tensor if the network has `targets`, and otherwise None. Each subclass knows which.
+Targets = Any
+
+
+class LearningRate:
+    """An attribute that is checked whenever it is set, since callbacks set it too."""
+
+    def __init__(self, highest: float = math.inf) -> None:
+        self.highest = highest
+
+    def __get__(self, network: object, owner: type | None = None) -> float:
+        return vars(self if network is None else network).get("learning_rate", self)
+
+    def __set__(self, network: object, rate: float) -> None:
+        vars(network)["learning_rate"] = arguments.number("learning_rate", rate, 0, self.highest)
+
+
+class _Standing(Callback):
+    """Gives a backup what a `fit` changes beside the weights and the history."""
+
+    def get_state(self) -> dict[str, Any]:
+        names = ("converged", "learning_rate") if self.model.optimizer else ("converged",)
+        return {name: getattr(self.model, name) for name in names}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        for name in self.get_state():
+            setattr(self.model, name, state[name])
 
 
 class Network(NetworkState):
@@ -27,7 +55,7 @@ class Network(NetworkState):
     network's type and device, which may be the user's own memory and must not be written to.
 
     Attributes:
-        targets: Whether `fit` takes y: "none", "optional", "required", or "labels". Labels are of any kind,
+        targets: Whether `fit` takes y: "none", "required" or "labels". Labels are of any kind,
             and reach the rule as their int64 places in `classes`. `call` answers with such places.
         flattens: Whether the rule sees x and y as matrices, whatever the shape of a row.
         shuffles: Whether each epoch has a new order, unless `fit` is told.
@@ -37,7 +65,7 @@ class Network(NetworkState):
         converged: The rule sets this when more epochs would change nothing, which ends `fit`.
     """
 
-    targets: Literal["none", "optional", "required", "labels"] = "none"
+    targets: Literal["none", "required", "labels"] = "none"
     flattens = True
     shuffles = False
     incremental = True
@@ -51,27 +79,27 @@ class Network(NetworkState):
         """Return what must stay the same in the shape of x, or of y, from one call to the next."""
         return tuple(data.shape[1:])
 
-    def check(self, x: Tensor, y: Tensor | None) -> None:
+    def check(self, x: Tensor, y: Targets) -> None:
         """Refuse values that the network cannot take. All data passes here first, even before `build`."""
 
-    def start(self, x: Tensor, y: Tensor | None) -> None:
+    def start(self, x: Tensor, y: Targets) -> None:
         """Set the values that come from the first data, just after `build`. Loading does not call this."""
 
-    def begin_fit(self, x: Tensor, y: Tensor | None, epochs: int | None) -> None:
+    def begin_fit(self, x: Tensor, y: Targets, epochs: int | None) -> None:
         """Prepare for some epochs on this data. `epochs` is None in `partial_fit`."""
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
+    def learn(self, x: Tensor, y: Targets) -> Logs:
         """Apply the rule to the rows of one step, and return quantities that are means over those rows."""
         raise NotImplementedError(f"{type(self).__name__} must define `learn`.")
 
-    def end_epoch(self, x: Tensor, y: Tensor | None, logs: Logs) -> Logs:
+    def end_epoch(self, x: Tensor, y: Targets, logs: Logs) -> Logs:
         """Return the epoch's logs, given all the data and the means of what `learn` returned."""
         return logs
 
-    def end_fit(self, x: Tensor, y: Tensor | None) -> None:
+    def end_fit(self, x: Tensor, y: Targets) -> None:
         """Finish a `fit` that ran at least one epoch and did not diverge."""
 
-    def measure(self, x: Tensor, y: Tensor | None) -> Logs:
+    def measure(self, x: Tensor, y: Targets) -> Logs:
         """Return what `evaluate` and validation report. No weight may change."""
         raise TypeError(f"{type(self).__name__} has nothing to evaluate. Use `predict`.")
 
@@ -84,6 +112,8 @@ class Network(NetworkState):
         return "Lower the learning rate, or scale the data."
 
     def forward(self, x: Any) -> Tensor:
+        if is_instance_of(x, "pandas", "DataFrame"):  # Its columns go by name.
+            return self.call(self.read(x))
         self.require_built()
         return self.call(self._admitted(to_tensor(x, self.torch_dtype, self.device), None)[0])
 
@@ -112,7 +142,7 @@ class Network(NetworkState):
         x, y, columns = inputs.read_all(x, y, self.torch_dtype, self._run.columns, what, labelled)
         if self.targets == "none":
             y = None  # A dataset cannot leave its labels out.
-        elif y is None and self.targets != "optional":
+        elif y is None:
             raise ValueError(f"{kind} needs targets: pass `y`, or let the dataset give (x, y).")
         shapes = self.row_shape(x), None if y is None or labelled else self.row_shape(y)
         if labelled:
@@ -142,6 +172,10 @@ class Network(NetworkState):
             held_out = self._read_pair(parts[0], (*parts, None)[1], "validation data", trains=False)
         elif validation_split:
             pair, held_out = inputs.split(*pair, validation_split, self.targets == "labels")
+        if held_out is not None and type(self).measure is Network.measure:
+            raise ValueError(
+                f"{type(self).__name__} has nothing to evaluate, so it takes no validation data."
+            )
         if is_new:
             self.start(*pair)
         self.stop_training = self.converged = False
@@ -199,7 +233,7 @@ class Network(NetworkState):
             FloatingPointError: If a weight or a logged value turns NaN or infinite. That epoch is undone.
         """
         epochs, history = arguments.integer("epochs", epochs, 0), History()
-        hooks = CallbackList([callbacks, history], self, verbose=verbose, epochs=epochs)
+        hooks = CallbackList([callbacks, history, _Standing()], self, verbose=verbose, epochs=epochs)
         self._require_trainable(hooks)
         with self.undone_on_error(), torch.no_grad():
             (x, y), held_out = self._begin(x, y, epochs, validation_data, validation_split)
@@ -207,19 +241,18 @@ class Network(NetworkState):
         size, shuffle = self.step_rows or len(x), self.shuffles if shuffle is None else shuffle
         hooks.params["steps"] = steps = -(-len(x) // size)
         logs: Logs = {}
-        self._run.callbacks = hooks
+        self._run.callbacks, self._run.data_setup = hooks, {"rows": len(x), "shuffle": bool(shuffle)}
         try:
-            hooks.on_train_begin()
-            for epoch in range(epochs):
+            hooks.on_train_begin()  # A backup may bring back a history and a random state.
+            self._run.take_up_random_state(self.device)
+            for epoch in range(len(history.epoch), epochs):
                 if self.stop_training or self.converged:
                     break
                 hooks.on_epoch_begin(epoch)
                 with ProgressBar(verbose, steps, f"Epoch {epoch + 1}/{epochs}") as bar, torch.no_grad():
                     logs = self._epoch(x, y, size, shuffle, hooks, bar)
                     if held_out is not None:
-                        logs |= {
-                            f"val_{key}": value for key, value in _plain(self.measure(*held_out)).items()
-                        }
+                        logs |= _plain(self.measure(*held_out), "val_")
                     bar.finish(logs)
                 hooks.on_epoch_end(epoch, logs)
             if history.epoch:
@@ -259,8 +292,8 @@ class Network(NetworkState):
         if not self.trainable:
             raise ValueError(f"{kind} '{self.name}' is frozen. Set `trainable = True` to train it.")
         for callback in hooks:
-            if isinstance(callback, BackupAndRestore):
-                raise ValueError(f"{kind} does not support BackupAndRestore. Use ModelCheckpoint.")
+            if isinstance(callback, BackupAndRestore) and callback.save_freq != "epoch":
+                raise ValueError(f"{kind} resumes only at the end of an epoch. Leave `save_freq` at 'epoch'.")
             if self.optimizer is None and "learning_rate" in (callback.added_logs() or ()):
                 raise ValueError(f"{kind} has no learning rate for {type(callback).__name__} to set.")
 
@@ -335,5 +368,7 @@ class Network(NetworkState):
         self.classes = state["classes"] and list(state["classes"])
 
 
-def _plain(logs: Logs) -> Logs:
-    return {name: value.item() if isinstance(value, Tensor) else value for name, value in logs.items()}
+def _plain(logs: Logs, prefix: str = "") -> Logs:
+    return {
+        prefix + name: value.item() if isinstance(value, Tensor) else value for name, value in logs.items()
+    }

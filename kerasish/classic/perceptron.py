@@ -55,15 +55,15 @@ class Perceptron(BiasedLayer):
         units = torch.arange(self.outputs, device=y.device)[-self.kernel.shape[1] :]
         return (y[:, None] == units).to(self.torch_dtype) * 2 - 1
 
-    def learn(self, x: Tensor, y: Any) -> Logs:
+    def learn(self, x: Tensor, y: Tensor) -> Logs:
         errors = correct_errors(x, self._signs(y), self.kernel, self.bias, self.learning_rate, True)
         return {"error_rate": errors.any(1).double().mean()}
 
-    def end_epoch(self, x: Tensor, y: Any, logs: Logs) -> Logs:
+    def end_epoch(self, x: Tensor, y: Tensor, logs: Logs) -> Logs:
         self.converged = logs["error_rate"] == 0 and not self.stop_training
         return logs
 
-    def end_fit(self, x: Tensor, y: Any) -> None:
+    def end_fit(self, x: Tensor, y: Tensor) -> None:
         if self.converged or self.stop_training:
             return
         wrong = int((self._net(x) * self._signs(y) <= 0).any(1).sum())
@@ -84,5 +84,5 @@ class Perceptron(BiasedLayer):
         """Return x · w + b: one number a row for two classes, and otherwise one for each class."""
         return to_numpy(self._net(self.read(x)).squeeze(1))
 
-    def measure(self, x: Tensor, y: Any) -> Logs:
+    def measure(self, x: Tensor, y: Tensor) -> Logs:
         return {"accuracy": (self.call(x) == y).double().mean()}

@@ -14,6 +14,7 @@ from torch.nn.utils.prune import L1Unstructured
 
 from kerasish import arguments, random, registry
 from kerasish.classic.wiring import (
+    Chosen,
     Synapses,
     Wiring,
     alive,
@@ -23,6 +24,7 @@ from kerasish.classic.wiring import (
     synapses_of,
     wiring_of,
 )
+from kerasish.curvature import flat
 from kerasish.layers import Layer
 from kerasish.models import Model
 from kerasish.tensors import to_tensor
@@ -54,7 +56,9 @@ def widen(model: Model, layer: Layer | str, units: int, seed: int | None = None)
     )
 
 
-def prune(model: Model, share: float, of: str = "weights", layers: Any = None, pooled: bool = False) -> None:
+def prune(
+    model: Model, share: float, of: str = "weights", layers: Chosen = None, pooled: bool = False
+) -> None:
     """Hold the weakest weights or units at zero, so that `share` of them are dead. Then go on with `fit`.
 
     Args:
@@ -70,7 +74,7 @@ def prune(model: Model, share: float, of: str = "weights", layers: Any = None, p
         chosen = synapses_of(model, layers)
         for group in [chosen] if pooled else [[one] for one in chosen]:
             hold_weights(
-                group, _strongest(joined([one.kernel.detach() for one in group]), living(group), share)
+                group, _strongest(flat([one.kernel.detach() for one in group]), living(group), share)
             )
     elif pooled:
         raise ValueError("Units are ranked within each layer, so `pooled` applies only to weights.")
@@ -94,14 +98,9 @@ def _strongest(scores: Tensor, mask: Tensor, share: float) -> Tensor:
     return kept
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """Return the elements of some tensors as one vector."""
-    return torch.cat([tensor.flatten() for tensor in tensors])
-
-
 def living(layers: Sequence[Synapses]) -> Tensor:
     """Return, for each element of the layers' kernels, whether it is free to change."""
-    return joined([alive(layer.kernel) for layer in layers])
+    return flat([alive(layer.kernel) for layer in layers])
 
 
 def hold_weights(layers: Sequence[Synapses], mask: Tensor) -> None:
@@ -123,22 +122,17 @@ def hold_units(wiring: Wiring, mask: Tensor) -> None:
 
 def warn_of_unsaved_masks(model: Model) -> None:
     """A user's constructor makes its layers afresh when a model is loaded."""
-    owners = [
-        part
-        for part in model.modules()
-        if isinstance(part, Layer) and not registry.is_builtin(type(part).__init__)
-    ]
-    if any(
-        not alive(part.kernel).all()
-        for owner in owners
-        for part in owner.modules()
-        if isinstance(part, Synapses)
-    ):
-        warnings.warn(
-            f"{type(owners[0]).__name__} makes its own layers, so a saved copy keeps the zeros but does not "
-            "hold them. Call `prune` again after loading, which finds the same zeros.",
-            stacklevel=3,
-        )
+    for owner in model.modules():
+        is_users = isinstance(owner, Layer) and not registry.is_builtin(type(owner).__init__)
+        if is_users and any(
+            isinstance(one, Synapses) and not alive(one.kernel).all() for one in owner.modules()
+        ):
+            warnings.warn(
+                f"{type(owner).__name__} makes its own layers, so a saved copy keeps the zeros but does not "
+                "hold them. Call `prune` again after loading, which finds the same zeros.",
+                stacklevel=3,
+            )
+            return
 
 
 def kill_units(model: Model, layer: Layer | str, units: Any) -> None:
@@ -177,7 +171,7 @@ def release(model: Model) -> None:
             hold(layer, name, torch.tensor(True, device=layer.device))
 
 
-def shrink(model: Model, layers: Any = None) -> Model:
+def shrink(model: Model, layers: Chosen = None) -> Model:
     """Return a smaller copy with the same outputs: without the dead units. It is compiled as by `widen`."""
     places = [synapses_of(model).index(wiring.layer) for wiring in hidden_wirings(model, layers)]
     for place in places:

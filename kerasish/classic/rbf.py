@@ -81,7 +81,7 @@ class RBFNetwork(ReadoutNetwork):
         self.sigma = self.add_weight((), "ones", name="sigma")
         self.add_readout(self.units or 0)
 
-    def begin_fit(self, x: Tensor, y: Tensor | None, epochs: int | None) -> None:
+    def begin_fit(self, x: Tensor, y: Tensor, epochs: int | None) -> None:
         self._places_centers = epochs is not None or not self.rows_seen
         if self.units is None and len(x) > MOST_POINTS:
             raise ValueError(
@@ -90,8 +90,7 @@ class RBFNetwork(ReadoutNetwork):
         if self._places_centers and len(x) < (self.units or 0):
             raise ValueError(f"k-means needs at least `units`={self.units} rows, but got {len(x)}.")
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
-        assert y is not None
+    def learn(self, x: Tensor, y: Tensor) -> Logs:
         self.converged = True
         if self._places_centers:
             self.forget_rows()
@@ -136,7 +135,7 @@ class RBFNetwork(ReadoutNetwork):
     def call(self, x: Tensor) -> Tensor:
         return self.read_out(self.hidden(x))
 
-    def measure(self, x: Tensor, y: Any) -> Logs:
+    def measure(self, x: Tensor, y: Tensor) -> Logs:
         outputs = torch.cat([self.call(rows) for rows in x.split(_ROWS)])
         return {"loss": (outputs.reshape(len(x), -1) - y).square().mean()}
 
@@ -144,9 +143,7 @@ class RBFNetwork(ReadoutNetwork):
         """Return an `RBF` and a `Dense` layer with copies of the weights, to go on with by gradient descent."""
         self.require_built()
         units, kind = len(self.centers), self.dtype
-        model = Sequential([layers.Input(self.input_shape, dtype=kind)], dtype=kind)
-        if len(self.input_shape) != 1:
-            model.add(layers.Flatten(dtype=kind))
+        model = self._empty_sequential()
         model.add(layers.RBF(units, dtype=kind))
         model.add(layers.Dense(self.outputs, dtype=kind))
         if len(shape := [size or 1 for size in self.target_shape or ()]) > 1:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kerasish import arguments, registry
 from kerasish.callbacks.base import Logs
-from kerasish.classic.network import Network
+from kerasish.classic.network import LearningRate, Network
 from kerasish.tensors import to_numpy
 
 _BLOCK = 48
@@ -34,6 +34,7 @@ class SOM(Network):
 
     remembered = ("updates", "horizon")
     updates = horizon = 0
+    learning_rate = LearningRate(highest=1)
     predict_rows = _ROWS_AT_A_TIME
 
     def __init__(
@@ -51,7 +52,7 @@ class SOM(Network):
             raise ValueError(f"`shape` must be (rows, columns), as in `SOM((10, 10))`, but got {shape!r}.")
         self.shape = arguments.integers("shape", shape, 2)
         self.sigma = arguments.number("sigma", sigma, 0, bounds="()")
-        self.learning_rate = arguments.number("learning_rate", learning_rate, 0, 1, "(]")
+        self.learning_rate = learning_rate
         self.mode = arguments.one_of("mode", mode, ("online", "batch"))
         self.decay = bool(decay)
         self.decay_steps = None if decay_steps is None else arguments.integer("decay_steps", decay_steps)
@@ -67,13 +68,13 @@ class SOM(Network):
     def _units(self) -> Tensor:
         return self.kernel.detach().flatten(0, 1)
 
-    def start(self, x: Tensor, y: Tensor | None) -> None:
+    def start(self, x: Tensor, y: None) -> None:
         count = len(self._units)
         # No row is taken twice while another is left: equal units would tie.
         order = torch.randperm(max(len(x), count), generator=self.generator, device=self.device)
         self._units.copy_(x[order[:count] % len(x)])
 
-    def begin_fit(self, x: Tensor, y: Tensor | None, epochs: int | None) -> None:
+    def begin_fit(self, x: Tensor, y: None, epochs: int | None) -> None:
         if self.decay_steps is not None:
             self.horizon = self.decay_steps
         elif epochs is not None or not self.horizon:
@@ -86,7 +87,7 @@ class SOM(Network):
         divisors = 1 + self.decay * times / (self.horizon / 2)
         return self.learning_rate / divisors, self.sigma / divisors
 
-    def learn(self, x: Tensor, y: Tensor | None) -> Logs:
+    def learn(self, x: Tensor, y: None) -> Logs:
         return {"quantization_error": self._online(x) if self.mode == "online" else self._batch(x)}
 
     def _online(self, x: Tensor) -> float:
@@ -145,7 +146,7 @@ class SOM(Network):
     def call(self, x: Tensor) -> Tensor:
         return self._places(self._nearest(x)[:, 0])
 
-    def measure(self, x: Tensor, y: Tensor | None) -> Logs:
+    def measure(self, x: Tensor, y: None) -> Logs:
         nearest = self._nearest(x, min(2, len(self._units)))
         places = self._places(nearest)
         return {

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import math
+import reprlib
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish import arguments, processes, registry
 from kerasish.files import PathLike
-from kerasish.layers import allocation
+from kerasish.layers import Flatten, Input, allocation
 from kerasish.layers.weighted import WeightedModule
+from kerasish.models import Sequential, summary
 from kerasish.random import SeedGenerator
-from kerasish.saving import model_files
+from kerasish.saving import backups, model_files
 from kerasish.tensors import DType, Shape
 from kerasish.training.feed import RunState
 
@@ -68,7 +71,9 @@ class NetworkState(WeightedModule):
     def build(self) -> None:
         """Make the weights with `add_weight`, from the settings and shapes alone. Loading does this too."""
 
-    def build_for(self, input_shape: Sequence[int | None], target_shape: Any = None) -> None:
+    def build_for(
+        self, input_shape: Sequence[int | None], target_shape: Sequence[int | None] | None = None
+    ) -> None:
         """Make the weights for rows of these shapes, unless that has been done."""
         if not self.built:
             self.input_shape = _checked_shape(input_shape)
@@ -84,6 +89,32 @@ class NetworkState(WeightedModule):
     def count_params(self) -> int:
         """Return how many numbers the weights hold."""
         return sum(weight.numel() for weight in self.weights)
+
+    def summary(
+        self, line_length: int | None = None, print_fn: Callable[[str], object] | None = None
+    ) -> None:
+        """Print the settings, and a table of the weights."""
+        config = self.get_config() if registry.is_builtin(self) else {}  # A user's class may have none.
+        settings = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in config.items() if key != "name")
+        lines = [f'{type(self).__name__}: "{self.name}"', *textwrap.wrap(settings, line_length or 100)]
+        if self.built:
+            rows = [
+                (name, str(tuple(weight.shape)), f"{weight.numel():,}")
+                for name, weight in (*self.named_parameters(), *self.named_buffers())
+            ]
+            lines += [
+                *summary.table([("Weight", "Shape", "Params"), *rows], line_length),
+                *summary.totals(self),
+            ]
+        else:
+            lines.append("It has no weights yet: call `fit`.")
+        for line in lines:
+            (print_fn or processes.say)(line)
+
+    def _empty_sequential(self) -> Sequential:
+        """Return a model that takes the same rows, and only flattens them."""
+        flatten = [] if len(self.input_shape) == 1 else [Flatten(dtype=self.dtype)]
+        return Sequential([Input(self.input_shape, dtype=self.dtype), *flatten], dtype=self.dtype)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Overwrite every weight, or none if a shape does not fit. One that grows may change its size."""
@@ -143,9 +174,7 @@ class NetworkState(WeightedModule):
         for name in self.growing:
             self._resize_to(getattr(self, name), config["grown"][name])
 
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        """Keras's name for `make_room`."""
-        self.make_room(config)
+    build_from_config = make_room
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
@@ -174,6 +203,19 @@ class NetworkState(WeightedModule):
         """Take what a network with the same settings has learnt. Nothing changes unless it all fits."""
         with self.undone_on_error():
             model_files.load_weights(self, filepath)
+
+    def save_backup(self, filepath: PathLike) -> None:
+        """During `fit`, write all that it needs to go on after this epoch. BackupAndRestore calls this."""
+        backups.save(self, filepath)
+
+    def restore_backup(self, filepath: PathLike) -> None:
+        """At the start of `fit`, go to where `save_backup` left off."""
+        with self.undone_on_error():
+            backups.restore(self, filepath)
+
+    def notes_in(self, filepath: PathLike) -> dict[str, Any]:
+        """Return the `file_notes` that callbacks held when a file was saved."""
+        return model_files.read_notes(filepath)
 
 
 def _checked_shape(shape: Sequence[int | None]) -> Shape:

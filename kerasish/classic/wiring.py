@@ -3,7 +3,7 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -17,6 +17,8 @@ from kerasish.optimizers.torch_optimizer import TorchOptimizer
 
 # A kernel of these has its inputs on the last axis but one, and its units on the last.
 Synapses: TypeAlias = layers.Dense | layers.Conv1D | layers.Conv2D | layers.Conv3D
+# Layers, or their names. None stands for all.
+Chosen: TypeAlias = layers.Layer | str | Sequence[layers.Layer | str] | None
 
 _KEEP_UNITS_APART = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.PReLU, layers.Identity),
@@ -35,7 +37,7 @@ class Wiring:
     """
 
     layer: Synapses
-    between: list[Any]
+    between: list[nn.Module]
     readers: list[Synapses]
 
     @property
@@ -73,7 +75,7 @@ def hold(layer: Any, name: str, mask: Tensor) -> None:
     weight.assign(weight.detach().where(mask, 0))
 
 
-def synapses_of(model: Model, wanted: Any = None) -> list[Synapses]:
+def synapses_of(model: Model, wanted: Chosen = None) -> list[Synapses]:
     """Return a model's Dense and Conv layers: all of them, or those that are given as layers or by name."""
     found = [module for module in model.modules() if isinstance(module, Synapses)]
     if not found or not all(layer.built for layer in found):
@@ -102,7 +104,7 @@ def _calls(model: Model) -> Iterator[tuple[Model, Node]]:
             yield from ((part, node) for node in part._graph.nodes)
 
 
-def _is_by_unit(layer: Any, rank: int) -> bool:
+def _is_by_unit(layer: nn.Module, rank: int) -> bool:
     """Whether the layer has its units on the last axis, and each output depends on one of them alone."""
     activation = getattr(layer, "activation", activations.linear)
     return (
@@ -114,7 +116,7 @@ def _is_by_unit(layer: Any, rank: int) -> bool:
     )
 
 
-def _reads_last_axis(layer: Any) -> bool:
+def _reads_last_axis(layer: nn.Module) -> bool:
     return getattr(layer, "data_format", None) != "channels_first" and getattr(layer, "groups", 1) == 1
 
 
@@ -147,11 +149,11 @@ def wiring_of(model: Model, layer: Synapses) -> Wiring:
     return wiring
 
 
-def hidden_wirings(model: Model, wanted: Any = None) -> list[Wiring]:
+def hidden_wirings(model: Model, wanted: Chosen = None) -> list[Wiring]:
     """Return the wiring of the given layers, or of every Dense or Conv layer that has another after it."""
     found, hidden = synapses_of(model, wanted), set[Synapses]()
 
-    def follow(operation: Any, before: set[Synapses]) -> set[Synapses]:
+    def follow(operation: object, before: set[Synapses]) -> set[Synapses]:
         """Return the last Dense or Conv layers on the way to an operation's outputs."""
         if isinstance(operation, Synapses):
             hidden.update(before)

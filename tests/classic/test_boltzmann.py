@@ -125,6 +125,14 @@ def test_large_float32_products_give_the_float64_weights():
 
 
 def test_a_dbn_that_is_stopped_early_says_what_is_untrained():
+    stopping = EarlyStopping("val_reconstruction_error", 1)
     with pytest.warns(UserWarning, match="stopped at machine 0") as caught:
-        DBN((4, 3)).fit(X, epochs=5, verbose=0, callbacks=[EarlyStopping("reconstruction_error", 1)])
+        DBN((4, 3)).fit(X, epochs=5, verbose=0, validation_data=X, callbacks=[stopping])
     assert caught[0].filename == __file__
+
+
+def test_the_logs_of_different_machines_are_not_compared():
+    stopping = EarlyStopping("reconstruction_error", patience=99, restore_best_weights=True)
+    with pytest.raises(ValueError, match="different machines"):
+        DBN((4, 3)).fit(X, callbacks=[stopping])
+    assert DBN((4,)).fit(X, verbose=0, callbacks=[stopping]).epoch == [0]

@@ -12,7 +12,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import kerasish
 from kerasish import classic, registry
-from kerasish.callbacks import History, LambdaCallback, ModelCheckpoint
+from kerasish.callbacks import (
+    BackupAndRestore,
+    History,
+    LambdaCallback,
+    LearningRateScheduler,
+    ModelCheckpoint,
+)
 from tests.classic.contract import all_cases, assert_same_weights
 
 CASES = all_cases()
@@ -113,6 +119,7 @@ def test_columns_are_matched_by_name_even_after_loading(case, tmp_path):
     network.save(tmp_path / "net.keras")
     loaded = kerasish.saving.load_model(tmp_path / "net.keras")
     np.testing.assert_array_equal(loaded.predict(frame.iloc[:, ::-1]), network.predict(x))
+    assert torch.equal(loaded(frame.iloc[:, ::-1]), network(x))
     with pytest.raises(ValueError, match=r"lacks \['c0'\] and adds \['other'\]"):
         loaded.predict(frame.rename(columns={"c0": "other"}))
 
@@ -135,9 +142,8 @@ def test_bad_data_is_refused_and_changes_nothing(case):
     if network.targets != "none" and y is not None:
         with pytest.raises(ValueError, match="same number of rows"):
             network.fit(x, y[1:], verbose=0)
-    if network.targets != "optional":
-        with pytest.raises(ValueError, match="`y`"):
-            network.fit(x, x if y is None else None, verbose=0)
+    with pytest.raises(ValueError, match="`y`"):
+        network.fit(x, x if y is None else None, verbose=0)
     network.trainable = False
     with pytest.raises(ValueError, match="frozen"):
         network.fit(x, y, verbose=0)
@@ -189,6 +195,46 @@ def test_a_loaded_network_goes_on_exactly(case, tmp_path):
     for one in (network, loaded):
         one.fit(*case.arrays(1), verbose=0)
     assert_same(loaded, network, case)
+
+
+@every_learner
+@pytest.mark.parametrize("seed", [1, None])
+def test_an_interrupted_fit_resumes_exactly(case, seed, tmp_path):
+    def fit(torch_seed, *callbacks):
+        torch.manual_seed(torch_seed)
+        network = case.make(seed=seed)
+        schedule = network.optimizer and LearningRateScheduler(lambda epoch, rate: rate / 2)
+        network.fit(*case.arrays(), epochs=3, verbose=0, callbacks=[schedule, *callbacks])
+        return network
+
+    def interrupt(epoch, logs):
+        if epoch == len(whole.history.epoch) // 2:
+            raise KeyboardInterrupt
+
+    whole, crash, begun = fit(0), LambdaCallback(on_epoch_end=interrupt), []
+    crash.order = BackupAndRestore.order + 1
+    with pytest.raises(KeyboardInterrupt):
+        fit(0, BackupAndRestore(tmp_path), crash)
+    resumed = fit(
+        5, BackupAndRestore(tmp_path), LambdaCallback(on_epoch_begin=lambda epoch, _: begun.append(epoch))
+    )
+    assert_same(resumed, whole, case)
+    assert resumed.history.history == whole.history.history and 0 not in begun
+    assert list(tmp_path.iterdir()) == []
+
+
+@every
+def test_summary_lists_the_settings_and_every_weight(case):
+    network, lines, early = case.fitted(name="net"), [], []
+    network.summary(print_fn=lines.append)
+    assert lines[0] == f'{type(network).__name__}: "net"' and "seed=1" in " ".join(lines)
+    rows = lines[-4 - len(network.weights) : -4]
+    assert sorted(int(row.split()[-1].replace(",", "")) for row in rows) == sorted(
+        map(torch.numel, network.weights)
+    )
+    assert lines[-3].startswith(f"Total params: {network.count_params():,} ")
+    case.make(name="net").summary(40, early.append)
+    assert max(map(len, early)) <= 40 and ("no weights yet" in " ".join(early)) == case.learns
 
 
 @every_learner

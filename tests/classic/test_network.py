@@ -58,10 +58,45 @@ def test_validation_and_the_callbacks_that_need_it(tmp_path):
 
 
 def test_callbacks_that_cannot_work_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="Use ModelCheckpoint"):
-        Adaline().fit(X, Y, callbacks=[callbacks.BackupAndRestore(tmp_path)])
+    with pytest.raises(ValueError, match="only at the end of an epoch"):
+        Adaline().fit(X, Y, callbacks=[callbacks.BackupAndRestore(tmp_path, save_freq=5)])
+    with pytest.raises(ValueError, match=r"`learning_rate` must be .* 1], but got 1.5"):
+        SOM((2, 2)).fit(X, callbacks=[callbacks.LearningRateScheduler(lambda epoch: 1.5)])
     with pytest.raises(ValueError, match="no learning rate"):
         Hopfield().fit(X > 0, callbacks=[callbacks.ReduceLROnPlateau()])
+
+
+def test_validation_without_a_measure_is_refused_before_anything_is_learnt():
+    network = Hopfield()
+    with pytest.raises(ValueError, match="takes no validation data"):
+        network.fit(X > 0, validation_split=0.2)
+    assert not network.built
+
+
+def test_a_rate_that_was_scheduled_down_to_zero_can_be_saved(tmp_path):
+    helpers = [
+        callbacks.LearningRateScheduler(lambda epoch: 0.0),
+        callbacks.ModelCheckpoint(tmp_path / "a.keras"),
+    ]
+    Adaline().fit(X, Y, verbose=0, callbacks=helpers)
+    assert saving.load_model(tmp_path / "a.keras").learning_rate == 0
+
+
+def test_a_backup_keeps_the_best_checkpoint_and_belongs_to_its_data(tmp_path):
+    def fit(rows, epochs, rate):
+        helpers = [
+            callbacks.LearningRateScheduler(lambda epoch: rate),
+            callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True),
+            callbacks.BackupAndRestore(tmp_path, delete_checkpoint=False),
+        ]
+        data = X[:rows], Y[:rows]
+        return Adaline().fit(*data, epochs=epochs, verbose=0, callbacks=helpers, validation_data=(X, -Y))
+
+    fit(50, 1, 0.001)
+    losses = fit(50, 2, 0.1).history["val_loss"]
+    assert saving.load_model(tmp_path / "best.keras").evaluate(X, -Y)["loss"] == losses[0] < losses[1]
+    with pytest.raises(ValueError, match="another run, which had rows=50"):
+        fit(40, 3, 0.1)
 
 
 def test_terminate_on_nan_turns_the_error_into_a_message(capsys):
