@@ -15,10 +15,11 @@ from libcst.metadata import PositionProvider
 
 from kerasish.files import atomic_write
 from kerasish.migrate import imports
+from kerasish.migrate.bindings import names_read
 from kerasish.migrate.context import Context, Note
 from kerasish.migrate.documents import Notebook, Script
 from kerasish.migrate.rewriter import Rewriter
-from kerasish.migrate.survey import Survey, names_read
+from kerasish.migrate.survey import Survey
 
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages", "dist-packages")
 
@@ -35,15 +36,12 @@ def migrated(documents: Sequence[Script], era: str | None = None) -> Iterator[tu
         for document, survey in zip(documents, surveys, strict=True):
             context = Context(survey, [other for other in surveys if other is not survey], era or survey.era)
             is_concerned = survey.uses_keras or survey.uses_kerasish or is_keras_project
+            data = document.data
             try:
-                data = (
-                    document.holding(_rewritten(context, document.modules)) if is_concerned else document.data
-                )
+                if is_concerned:
+                    data = document.holding(_rewritten(context, document.modules))
             except (RecursionError, cst.CSTValidationError, SyntaxError) as error:
-                data, context.notes = (
-                    document.data,
-                    {Note(*context.place, f"Could not be rewritten: {error}", True)},
-                )
+                context.notes = {Note(*context.place, f"Could not be rewritten: {error}", True)}
             yield data, sorted({*document.notes, *context.notes})
 
 

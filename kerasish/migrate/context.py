@@ -10,7 +10,8 @@ from typing import NamedTuple
 import libcst as cst
 
 from kerasish.migrate import names, syntax
-from kerasish.migrate.survey import Survey, imports_in, names_read
+from kerasish.migrate.bindings import imports_in, names_read
+from kerasish.migrate.survey import Survey
 
 
 class Note(NamedTuple):
@@ -80,8 +81,8 @@ class Context:
     def build(self, template: str, *parts: cst.BaseExpression) -> cst.BaseExpression:
         """Fill in an expression: `{keras}` and `{math}` are modules or helpers, `{0}` and `{1}` the parts."""
         fields = {
-            field: self.helper(field) if field in helper_nodes() else self.module(module)
-            for field, module in _FIELDS.items() | {(name, name) for name in helper_nodes()}
+            field: self.module(_MODULES[field]) if field in _MODULES else self.helper(field)
+            for field in (*_MODULES, *helper_nodes())
             if f"{{{field}}}" in template
         }
         return syntax.build(template.format(*(f"_{index}" for index in range(len(parts))), **fields), *parts)
@@ -91,7 +92,7 @@ class Context:
         return syntax.dotted(node) in self.survey.models
 
 
-_FIELDS = {"keras": "kerasish", "torch": "torch", "math": "math", "contextlib": "contextlib"}
+_MODULES = {"keras": "kerasish", "torch": "torch", "math": "math", "contextlib": "contextlib"}
 
 
 @functools.cache

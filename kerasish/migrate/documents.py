@@ -19,14 +19,9 @@ _TIMED = re.compile(r"%(?:time|timeit|prun) +(?!-)")
 _PYTHON_CELL = re.compile(r"\s*(?!\s|%%)|\s*%%(time|timeit|capture|prun|writefile +\S+\.py)\b")
 
 
-def tree_of(source: str | bytes) -> ast.Module:
-    """Parse a user's code, whose warnings are not ours to show."""
-    with warnings.catch_warnings(action="ignore"):
-        return ast.parse(source)
-
-
 def _parsed(source: str | bytes) -> cst.Module:
-    tree_of(source)  # Its errors are the ones that people know.
+    with warnings.catch_warnings(action="ignore"):  # A user's warnings are not ours to show.
+        ast.parse(source)  # Its errors are the ones that people know.
     try:
         return cst.parse_module(source)
     except cst.ParserSyntaxError as error:
@@ -72,10 +67,8 @@ class Notebook(Script):
             sources = [(cell["cell_type"], cell.get("source", cell.get("input"))) for cell in cells]
             self._read(sources)
         except (ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
-            self.modules, self.notes = (
-                {},
-                [Note(0, 1, f"Not a notebook, so it was left alone: {type(error).__name__}: {error}.", True)],
-            )
+            text = f"Not a notebook, so it was left alone: {type(error).__name__}: {error}."
+            self.modules, self.notes = {}, [Note(0, 1, text, True)]
 
     def _read(self, sources: Sequence[tuple[str, str | list[str]]]) -> None:
         starts = (key.end() for key in re.finditer(r'(?<!\\)"(?:source|input)"\s*:\s*', self._text))

@@ -8,8 +8,8 @@ from typing import Any
 import libcst as cst
 
 from kerasish.migrate import names, syntax, table
+from kerasish.migrate.bindings import imports_in
 from kerasish.migrate.context import Context, helper_nodes, helper_source
-from kerasish.migrate.survey import imports_in
 
 _ROOM = cst.Expr(cst.Name("__additions__"))
 

@@ -59,9 +59,7 @@ def translate(context: Context, call: Call, method: cst.Attribute) -> cst.BaseEx
             )
     elif name in ("get_input_at", "get_output_at") and value_of(call.get("node_index", 0)) == 0:
         return context.build(f"{{0}}.{name.split('_')[1]}", receiver)
-    elif name == "pop" and syntax.dotted(receiver).removesuffix(".layers") in survey.models - {
-        syntax.dotted(receiver)
-    }:
+    elif name == "pop" and syntax.dotted(receiver) in {f"{model}.layers" for model in survey.models}:
         context.leave(
             "`layers` is a copy, so this removes nothing. Use a Sequential's `pop`, or `layers[-2].output`."
         )
@@ -92,9 +90,7 @@ def _without_arguments(
         return context.build("list({0})", receiver)
     if name == "next" and "next" not in context.survey.bound:
         made_by = context.survey.values.get(syntax.code(receiver), [syntax.plain(receiver)])
-        return (
-            context.build("next({0})", receiver) if all(".flow" in ast.unparse(v) for v in made_by) else None
-        )
+        return context.build("next({0})", receiver) if all(map(_is_flow, made_by)) else None
     return None
 
 
@@ -115,10 +111,15 @@ def attribute(context: Context, node: cst.Attribute) -> cst.BaseExpression:
     if name in ("input_shape", "output_shape") and f"{holder}.{name}" not in survey.values:
         is_layer = holder in survey.layers or survey.makes_layer(syntax.plain(node.value))
         return context.build(f"{{0}}.{name.replace('_', '.')}", node.value) if is_layer else node
-    is_generator = any(".flow" in ast.unparse(value) for value in survey.values.get(holder, []))
+    is_generator = any(map(_is_flow, survey.values.get(holder, [])))
     if name == "_keras_shape" or (name in table.ATTRIBUTES and is_generator):
         return node.with_changes(attr=cst.Name(table.ATTRIBUTES[name]))
     return node
+
+
+def _is_flow(node: ast.expr) -> bool:
+    """Whether an expression makes the iterator of an ImageDataGenerator."""
+    return ".flow" in ast.unparse(node)
 
 
 def _steps(context: Context, call: Call) -> None:
@@ -145,8 +146,7 @@ def _batch_size(context: Context, generator: cst.BaseExpression) -> cst.BaseExpr
         size = Call(generator).get("batch_size", 2 if is_flow else None)
         return size or (cst.Integer("32") if ".flow" in syntax.code(generator.func) else None)
     values = context.survey.values.get(syntax.code(generator), [])
-    is_flow = bool(values) and all(".flow" in ast.unparse(value) for value in values)
-    return context.build("{0}.batch_size", generator) if is_flow else None
+    return context.build("{0}.batch_size", generator) if values and all(map(_is_flow, values)) else None
 
 
 def _compile(context: Context, call: Call) -> None:

@@ -9,8 +9,8 @@ import libcst as cst
 from libcst.metadata import CodeRange
 
 from kerasish.migrate import constructors, file_names, methods, names, strings, syntax, table
+from kerasish.migrate.bindings import imports_in, names_bound
 from kerasish.migrate.context import Context
-from kerasish.migrate.survey import imports_in, names_bound
 from kerasish.migrate.syntax import Call, dotted
 
 
@@ -239,14 +239,12 @@ class Rewriter(cst.CSTTransformer):
             return updated_node
         match original_node.body[0]:
             case cst.Expr(value=cst.Call(func=cst.Attribute(value=model, attr=cst.Name("add")))):
-                siblings = self.parents[-1].body  # type: ignore[attr-defined]
+                siblings = self._enclosing((cst.Module, cst.IndentedBlock)).body
                 before = siblings[max(siblings.index(original_node) - 1, 0)]
                 line: Any = cst.SimpleStatementLine(
                     [cst.Expr(syntax.build("_0.add(_1)", model, self._take_input() or model))]
                 )
-                if not re.search(
-                    r"Sequential\(\)", syntax.code(before)
-                ):  # Keras heeded only the first layer's.
+                if "Sequential()" not in syntax.code(before):  # Keras heeded only the first layer's.
                     line = cst.If(syntax.build("not _0.layers", model), cst.IndentedBlock([line]))
                 line = line.with_changes(leading_lines=updated_node.leading_lines)
                 return cst.FlattenSentinel([line, updated_node.with_changes(leading_lines=[])])
@@ -266,9 +264,10 @@ class Rewriter(cst.CSTTransformer):
                     function and function.name.value in self.survey.tensor_functions
                 ):
                     return updated_node
-                if dotted(model) in self.survey.values and not isinstance(loss.value, cst.Lambda):
+                is_variable = dotted(model) in self.survey.values and not isinstance(loss.value, cst.Lambda)
+                if is_variable and isinstance(model, cst.BaseAssignTargetExpression):
                     value = self.context.build("{with_loss}({0}, {1})", model, loss.value)
-                    return cst.Assign([cst.AssignTarget(model)], value, updated_node.semicolon)  # type: ignore[arg-type]
+                    return cst.Assign([cst.AssignTarget(model)], value, updated_node.semicolon)
                 if dotted(model) != "self" or (function and function.name.value in ("__init__", "build")):
                     self.context.leave("`add_loss` works only on real tensors, inside a layer's `call`.")
         return updated_node

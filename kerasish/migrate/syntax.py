@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import libcst as cst
 
@@ -63,7 +63,7 @@ def build(template: str, *parts: cst.BaseExpression) -> cst.BaseExpression:
                 updated_node.value, updated_node
             )
 
-    return cst.ensure_type(cst.parse_expression(template).visit(Fill()), cst.BaseExpression)  # type: ignore[type-abstract]
+    return cast(cst.BaseExpression, cst.parse_expression(template).visit(Fill()))
 
 
 def retyped(node: cst.SimpleString, text: str) -> cst.SimpleString:
