@@ -109,9 +109,10 @@ class _Score:
         """Return the output with shape (rows, positions, units), and zeros for padding."""
         outputs, names = tree.flatten(y_pred), Outputs(y_pred, self.batch.model.output_names).names
         choice = 0 if self._output is None and len(outputs) == 1 else self._output
-        if choice not in (*names, *range(len(names))):
+        by_key = dict[object, Tensor]([*zip(names, outputs, strict=True), *enumerate(outputs)])
+        if choice not in list(by_key):
             raise ValueError(f"`output` must be one of {names}, or its position, but got {self._output!r}.")
-        values = outputs[names.index(choice) if isinstance(choice, str) else choice]  # type: ignore[index]
+        values = by_key[choice]
         mask, logits = tags.get_mask(values), tags.get_logits(values)
         if self._logits:
             if logits is None:
@@ -142,8 +143,8 @@ def _for_all_rows(
 ) -> Tree:
     batch, size = Batch.read(model, x), arguments.integer("batch_size", batch_size)
     names = layer_names(model)
-    modules = {name: module for module, name in names.items()}
-    wanted: Any = names.get(layer, layer) if isinstance(layer, nn.Module) else layer
+    modules: dict[object, nn.Module] = {name: module for module, name in names.items()}
+    wanted = names.get(layer, layer) if isinstance(layer, nn.Module) else layer
     module = None if layer is None else modules[arguments.one_of("layer", wanted, modules)]
     pieces = []
     with batch.differentiating(False):

@@ -1,7 +1,7 @@
 """The delta rule for stacks of Dense and Activation, without autograd."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -87,7 +87,7 @@ class _Stage:
     dense: Dense | None
     inputs: Tensor
     z: Tensor
-    steps: list[tuple[Any, Tensor, Tensor]] = dataclasses.field(default_factory=list)
+    steps: list[tuple[Callable[[Tensor], Tensor], Tensor, Tensor]] = dataclasses.field(default_factory=list)
 
     @property
     def a(self) -> Tensor:

@@ -134,7 +134,7 @@ class Batch:
         return tree.map_structure(lambda leaf: next(arrays) if is_float(leaf) else None, self.x)
 
 
-def is_float(leaf: Any) -> bool:
+def is_float(leaf: object) -> bool:
     """Whether a leaf can have a gradient."""
     return isinstance(leaf, Tensor) and leaf.is_floating_point()
 

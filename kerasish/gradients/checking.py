@@ -85,7 +85,7 @@ class GradientReport:
 
 
 def check_gradients(
-    model: Any,
+    model: nn.Module | Callable[..., Tree],
     x: Any,
     y: Any = None,
     sample_weight: Any = None,
@@ -160,8 +160,8 @@ def _twin(model: nn.Module) -> Model:
 
 
 def _vector(outputs: Tree) -> Tensor:
-    parts = [leaf.flatten() for leaf in tree.flatten(outputs) if is_float(leaf)]
-    return torch.cat(parts) if parts else torch.zeros(1, dtype=torch.float64)
+    parts = list(filter(is_float, tree.flatten(outputs)))
+    return curvature.flat(parts) if parts else torch.zeros(1, dtype=torch.float64)
 
 
 def _repeatable(function: Callable[[], Tree], start: Snapshot, what: str) -> Function:
@@ -183,7 +183,9 @@ def _repeatable(function: Callable[[], Tree], start: Snapshot, what: str) -> Fun
     return run if finite.all() else lambda: run()[finite]
 
 
-def _check_function(function: Any, given: tuple[Any, ...], generator: torch.Generator) -> GradientReport:
+def _check_function(
+    function: Callable[..., Tree], given: tuple[Any, ...], generator: torch.Generator
+) -> GradientReport:
     def as_argument(value: Any) -> Any:
         is_array = isinstance(value, (Tensor, np.ndarray, list)) or (len(given) == 1 and np.isscalar(value))
         if not is_array:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ Backward: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 # f'(z), from z and a = f(z). At a kink it is the side that torch takes.
-_SLOPES: dict[Any, Callable[[Tensor, Tensor], Tensor | float]] = {
+_SLOPES: dict[object, Callable[[Tensor, Tensor], Tensor | float]] = {
     activations.linear: lambda z, a: 1.0,
     activations.sigmoid: lambda z, a: SigmoidFunction.slope(a),
     SigmoidFunction.apply: lambda z, a: SigmoidFunction.slope(a),
@@ -44,7 +44,7 @@ _SLOPES: dict[Any, Callable[[Tensor, Tensor], Tensor | float]] = {
 }
 
 
-def backward_of(activation: Any) -> Backward | None:
+def backward_of(activation: object) -> Backward | None:
     """Return an activation's step of the chain rule, if it is known."""
     if activation is activations.softmax:
         return lambda z, a, above: a * (above - (above * a).sum(-1, keepdim=True))

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,9 @@ from kerasish.models import Model
 from kerasish.registry import is_builtin
 from kerasish.tree import Tree
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 # A gradient that is this many times smaller or larger than at the output has vanished or exploded.
 FACTOR = 1e3
 # A unit is saturated in this outer share of its range, where a sigmoid keeps less than a tenth of its slope.
@@ -36,6 +41,7 @@ _RANGES: dict[tuple[int, int], tuple[Any, ...]] = {
         *(activations.hard_tanh, activations.symmetric_saturating_linear, activations.symmetric_step),
     ),
 }
+_RECTIFIERS = (activations.relu, activations.relu6, torch.relu, nn.functional.relu, nn.ReLU, nn.ReLU6, ReLU)
 
 
 @dataclasses.dataclass
@@ -115,14 +121,15 @@ class GradientFlow:
                 lines.append(f"Most units are {state} in {', '.join(names)}.")
         return "\n".join(lines)
 
-    def plot(self, ax: Any = None, label: str | None = None) -> Any:
+    def plot(self, ax: "Axes | None" = None, label: str | None = None) -> "Axes":
         """Draw the size of each layer's gradient, and return matplotlib's axes.
 
         Without `ax`, a second panel shows the shares of saturated and dead units.
         """
         names, places = [row.name for row in self.layers], range(len(self.layers))
-        lowest = ax
-        if ax is None:
+        if ax is not None:
+            lowest = ax
+        else:
             _, (ax, lowest) = _pyplot().subplots(2, sharex=True, layout="constrained", height_ratios=(2, 1))
             for state, offset in (("saturated", -0.2), ("dead", 0.2)):
                 shares = [getattr(row, state) or 0 for row in self.layers]
@@ -137,7 +144,7 @@ class GradientFlow:
         return ax
 
 
-def _pyplot() -> Any:
+def _pyplot() -> ModuleType:
     return arguments.import_extra("matplotlib.pyplot", "plot")
 
 
@@ -164,7 +171,7 @@ def _measure(batch: Batch, training: bool) -> GradientFlow:
     outputs: dict[nn.Module, list[Tensor]] = {}
     values: dict[nn.Module, list[Tensor]] = {}
 
-    def keep(layer: nn.Module, args: Any, result: Tree) -> None:
+    def keep(layer: nn.Module, args: tuple[Tree, ...], result: Tree) -> None:
         for tensor in filter(is_float, tree.flatten(result)):
             outputs.setdefault(layer, []).append(tensor)
         for tensor in filter(is_float, tree.flatten(result)[:1]):
@@ -185,7 +192,7 @@ def _measure(batch: Batch, training: bool) -> GradientFlow:
             hook.remove()
     norms |= {tensor: norms[scores] for tensor, scores in logits.items() if norms[tensor] == 0}
 
-    def norm(tensors: Any) -> float | None:
+    def norm(tensors: Iterable[Tensor]) -> float | None:
         found = [float(norms[tensor]) for tensor in tensors if tensor in norms]
         return math.hypot(*found) if found else None
 
@@ -230,16 +237,7 @@ def _shares(layer: nn.Module, outputs: list[Tensor]) -> tuple[float | None, floa
         if outputs and any(kind in members for kind in kinds):
             position = (torch.cat([output.flatten() for output in outputs]) - low) / (high - low)
             return float(((position - 0.5).abs() > 0.5 - MARGIN).double().mean()), None
-    rectifiers = (
-        activations.relu,
-        activations.relu6,
-        torch.relu,
-        nn.functional.relu,
-        nn.ReLU,
-        nn.ReLU6,
-        ReLU,
-    )
-    if outputs and any(kind in rectifiers for kind in kinds):
+    if outputs and any(kind in _RECTIFIERS for kind in kinds):
         same = [output for output in outputs if output.shape[1] == outputs[0].shape[1]]
         return None, float((torch.cat(same) == 0).all(0).double().mean())
     return None, None
@@ -287,7 +285,7 @@ class GradientFlowHistory(Callback):
         titles = ("Epoch", "Loss", "First / last", "Most saturated", "Most dead", "Verdict")
         return table(titles, cells) if cells else "Nothing is recorded yet."
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each layer's gradient against the epoch, from dark to light, and return matplotlib's axes."""
         if not self.flows:
             raise ValueError("Nothing is recorded yet. Pass this callback to `fit` first.")

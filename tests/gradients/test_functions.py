@@ -26,6 +26,7 @@ def test_hand_autograd_and_differences_agree(function, builtin, point, beta):
 
 @both
 @pytest.mark.parametrize("beta", [(), (2.0,)])
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # torch's forward mode calls it.
 def test_second_derivatives_and_forward_mode(function, builtin, beta):
     x = torch.randn(5, dtype=torch.float64, requires_grad=True)
     assert check(function, (x, *beta)).ok
