@@ -29,10 +29,9 @@ def main(units=128, epochs=10, shares=(0, 0.2, 0.4, 0.6, 0.8, 0.9), trials=10):
 
     figure, panels = plt.subplots(1, 2, figsize=(11, 4.5), sharey=True, layout="constrained")
     for axes, of in zip(panels, ("units", "weights"), strict=True):
+        failed = classic.fault_tolerance(model, *test, shares, of, trials=trials)
         curves = {
-            "Failed at random": classic.fault_tolerance(model, *test, shares, of, trials=trials)[
-                "accuracy"
-            ].mean(1),
+            "Failed at random": failed["accuracy"].mean(1),
             "Failed and repaired": [after(classic.damage, share, of, True) for share in shares],
             "Pruned": [after(classic.prune, share, of, False) for share in shares],
             "Pruned and retrained": [after(classic.prune, share, of, True) for share in shares],

@@ -36,9 +36,8 @@ def build(width, depth):
     source, answer = (kerasish.Input((None,), dtype="int32") for _ in range(2))
 
     def embed(ids):  # The mask that starts here keeps all attention away from the padding.
-        x = layers.Embedding(len(ALPHABET), width, kerasish.initializers.RandomNormal(0, 1), mask_zero=True)(
-            ids
-        )
+        start = kerasish.initializers.RandomNormal(0, 1)
+        x = layers.Embedding(len(ALPHABET), width, start, mask_zero=True)(ids)
         return layers.AddPositionEncoding(max_wavelength=100)(x)
 
     context, x = embed(source), embed(answer)
