@@ -13,7 +13,7 @@ from kerasish.ops.dispatch import operation
 from kerasish.tensors import Shape, to_tensor
 
 _Function = Callable[..., Tensor]
-CLASS_OF_FUNCTION: dict[Any, type["BuiltinLoss"]] = {}
+CLASS_OF_FUNCTION: dict[_Function, type["BuiltinLoss"]] = {}
 
 
 class BuiltinLoss(Loss):
@@ -152,13 +152,16 @@ class BuiltinLoss(Loss):
         return self.call(*self._checked(y_true, y_pred))
 
 
-def function_of(kind: type[BuiltinLoss], *aliases: str) -> Callable[[_Function], _Function]:
+def function_of(
+    kind: type[BuiltinLoss], *aliases: str, is_metric: bool = True
+) -> Callable[[_Function], _Function]:
     """Enter a function as the short form of a loss class. Like an operation, it takes symbolic tensors."""
 
     def enter(function: _Function) -> _Function:
         public = operation(function, family="losses")
         CLASS_OF_FUNCTION[public] = kind
-        return registry.register("losses", *aliases)(public)
+        registry.register("losses", *aliases)(public)
+        return registry.register("metrics", *aliases)(public) if is_metric else public
 
     return enter
 

@@ -72,8 +72,8 @@ class Loss(registry.Configurable):
         self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Return the unweighted losses, fine enough for `sample_weight`, and the mask of those that count."""
-        values = self.call(*self._arguments(y_true, y_pred))
-        mask = both(mask_for(values := to_tensor(values), tags.get_mask(y_pred)), tags.get_mask(values))
+        values = to_tensor(self.call(*self._arguments(y_true, y_pred)))
+        mask = both(mask_for(values, tags.get_mask(y_pred)), tags.get_mask(values))
         return self._as_float(values), mask
 
     def check_targets(

@@ -243,7 +243,9 @@ class CosineSimilarity(BuiltinLoss):
         return -(F.normalize(y_true, dim=-1, eps=floor) * F.normalize(scores, dim=-1, eps=floor)).sum(-1)
 
 
-@function_of(CosineSimilarity)
+@function_of(
+    CosineSimilarity, is_metric=False
+)  # As a metric, the name means the cosine and not its negative.
 def cosine_similarity(y_true: Any, y_pred: Any, axis: int = -1) -> Tensor:
     """Return `CosineSimilarity` for each sample."""
     return CosineSimilarity(axis).each(y_true, y_pred)

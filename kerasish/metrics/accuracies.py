@@ -103,9 +103,8 @@ class Accuracy(_Matches):
         if self._form == "binary":
             doubtful = bool(checks.first_outside(y_true, 0, 1, whole=True))
         else:
-            doubtful = self._form == "categorical" and bool(
-                ((y_true.sum(-1) - 1) * y_true.any(-1)).abs().max() > 0.01
-            )
+            excess = (y_true.sum(-1) - 1) * y_true.any(-1)
+            doubtful = self._form == "categorical" and bool(excess.abs().max() > 0.01)
         if doubtful:
             warnings.warn(f"'{self.name}' says little here: the targets are not labels. {mend}", stacklevel=2)
 
@@ -243,6 +242,7 @@ def sparse_top_k_categorical_accuracy(
 ) -> Tensor:
     """Return 1 for each sample whose integer label is among the `k` highest scores, else 0."""
     (y_true, y_pred), name = _tensors(y_true, y_pred), "sparse_top_k_categorical_accuracy"
+    k = arguments.integer("k", k)
     if from_sorted_ids:
         return _is_listed(y_true, y_pred, k, name).to(torch_dtype(None))
     return _is_among_best(y_true, y_pred, k, -1, name).to(torch_dtype(None))

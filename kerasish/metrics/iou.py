@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kerasish import arguments, registry
@@ -72,10 +71,8 @@ class IoU(Metric):
     def _compared(self, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         actual, predicted = self._classes(y_true, y_pred)
         mend = "For scores in place of class numbers, pass `sparse_y_pred=False` or `sparse_y_true=False`."
-        actual, mask = (
-            shaped_like(actual, predicted.shape, self.name, mend).long(),
-            self._task.mask(y_true, y_pred),
-        )
+        actual = shaped_like(actual, predicted.shape, self.name, mend).long()
+        mask = self._task.mask(y_true, y_pred)
         if self.ignore_class is not None:
             labels = y_true.reshape(actual.shape).long() if y_true.numel() == actual.numel() else actual
             mask = both(mask, labels != self.ignore_class)
@@ -84,9 +81,7 @@ class IoU(Metric):
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
         actual, predicted, mask = self._compared(y_true, y_pred)
-        known = (torch.minimum(actual, predicted) >= 0) & (
-            torch.maximum(actual, predicted) < self.num_classes
-        )
+        known = (actual.minimum(predicted) >= 0) & (actual.maximum(predicted) < self.num_classes)
         cells = blanked(actual * self.num_classes + predicted, known)
         weights = weights_for(cells, weight, both(mask, known))
         self.total_cm.view(-1).scatter_add_(0, cells.flatten(), weights.flatten())

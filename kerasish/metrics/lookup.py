@@ -8,25 +8,11 @@ import torch
 from torch import Tensor
 
 from kerasish import losses, registry
-from kerasish.losses.builtin import CLASS_OF_FUNCTION
 from kerasish.metrics import errors
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.reduction import MeanMetricWrapper
 from kerasish.metrics.task import Task
 from kerasish.naming import snake_case
-
-_ALIASES = {
-    losses.mean_squared_error: ["mse"],
-    losses.mean_absolute_error: ["mae"],
-    losses.mean_absolute_percentage_error: ["mape"],
-    losses.mean_squared_logarithmic_error: ["msle"],
-    losses.binary_crossentropy: ["bce"],
-    losses.kl_divergence: ["kld"],
-}
-for _function in CLASS_OF_FUNCTION:
-    # As a metric's name, "cosine_similarity" means the cosine and not its negative.
-    if _function is not losses.cosine_similarity:
-        registry.register("metrics", *_ALIASES.get(_function, []))(_function)
 
 
 def get(identifier: Any) -> Metric | Callable[..., Any] | None:

@@ -77,15 +77,7 @@ class Metric(registry.Configurable):
         self._variables.append(variable)
         return variable
 
-    def add_weight(
-        self,
-        shape: Sequence[int] = (),
-        initializer: Any = "zeros",
-        dtype: DType | None = None,
-        name: str | None = None,
-    ) -> Variable:
-        """The same as `add_variable`."""
-        return self.add_variable(shape, initializer, dtype, name)
+    add_weight = add_variable
 
     @property
     def variables(self) -> list[Variable]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kerasish import losses, registry, tags
 from kerasish.losses.builtin import CLASS_OF_FUNCTION, BuiltinLoss
-from kerasish.losses.overlap import Overlap
+from kerasish.losses.crossentropy import Crossentropy
 from kerasish.losses.weighting import blanked, both, divide_or_zero, mask_for, paired, without_trailing_ones
 from kerasish.losses.wrappers import name_of, takes_outputs_first
 from kerasish.metrics.metric import Metric
@@ -120,8 +120,7 @@ class MeanMetricWrapper(SampleMean):
 
     @property
     def additive(self) -> bool:
-        ours = self._loss is not None and not self._loss.is_custom and self._loss.reduction != "sum"
-        return super().additive and ours and not isinstance(self._loss, Overlap)
+        return super().additive and self._loss is not None and self._loss.averages_rows
 
     def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
         super().follow(task, y_true, y_pred)
@@ -145,8 +144,9 @@ class MeanMetricWrapper(SampleMean):
 
 
 def following(loss: BuiltinLoss, task: Task, y_pred: Tensor) -> BuiltinLoss:
-    """Return a cross-entropy that reads outputs and labels as the model's own loss does."""
-    if "from_logits" not in vars(loss):
+    """Return a cross-entropy or divergence that reads outputs and labels as the model's own loss does."""
+    takes_logits = isinstance(loss, losses.KLDivergence) and task.logits and task.kind == "categorical"
+    if not (takes_logits or isinstance(loss, Crossentropy)):
         return loss
     loss = copy.copy(loss)
     loss.from_logits = loss.from_logits or task.logits

@@ -125,3 +125,13 @@ def test_names_hold_the_right_epoch_after_resuming_in_the_middle_of_one():
     with pytest.raises(KeyboardInterrupt):
         run(interrupt_at=(1, 1))
     assert run() == ["2-2.keras", "3-2.keras"]
+
+
+def test_a_backup_keeps_the_cooldown():
+    def rates(**options):
+        callbacks = [BackupAndRestore("backup"), ReduceLROnPlateau(factor=0.5, patience=1, cooldown=3)]
+        return FakeModel().fit(callbacks, [1] * 6, **options).history["learning_rate"]
+
+    with pytest.raises(KeyboardInterrupt):
+        rates(interrupt_at=(2, 0))
+    assert rates() == [1, 1, 0.5, 0.5, 0.5, 0.25]

@@ -17,6 +17,7 @@ def compiled(rate=0.1, layers=layers, models=models, optimizers=optimizers):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
 def test_a_run_with_several_callbacks_equals_that_of_keras(keras):
     def run(model, module):
         chosen = [
@@ -74,3 +75,8 @@ def test_save_freq_counts_batches_not_executions(tmp_path, monkeypatch):
     checkpoint = callbacks.ModelCheckpoint("{epoch}-{batch}.keras", save_freq=4)
     model.fit(X, Y, batch_size=4, epochs=2, verbose=0, callbacks=[checkpoint])
     assert saved == ["1-4.keras", "2-2.keras", "2-6.keras"]
+    saved.clear()
+    model.fit(
+        X, Y, batch_size=4, verbose=0, callbacks=[callbacks.ModelCheckpoint("{batch}.keras", save_freq=3)]
+    )
+    assert saved == ["4.keras", "6.keras"]

@@ -44,6 +44,7 @@ CASES = [
     ("BinaryCrossentropy", "binary", {}),
     ("BinaryCrossentropy", "binary", {"from_logits": True, "label_smoothing": 0.2}),
     ("BinaryFocalCrossentropy", "binary", {}),
+    ("BinaryFocalCrossentropy", "binary", {"label_smoothing": 0.2}),
     ("BinaryFocalCrossentropy", "binary", {"from_logits": True, "apply_class_balancing": True, "gamma": 0.5}),
     ("CategoricalCrossentropy", "one-hot", {}),
     ("CategoricalCrossentropy", "one-hot", {"from_logits": True, "label_smoothing": 0.2}),

@@ -100,6 +100,12 @@ def test_overlap_of_the_whole_batch(keras):
     )
 
 
+def test_the_logits_of_a_softmax_serve_only_its_own_axis():
+    y_true, y_pred = torch.rand(3, 4, 5), activated(torch.randn(3, 4, 5), "softmax")
+    loss = losses.CategoricalCrossentropy(axis=1)
+    close(loss(y_true, y_pred), loss(y_true, y_pred.clone()))
+
+
 def test_classes_on_another_axis():
     scores, labels = torch.randn(3, 4, 5), torch.randint(4, (3, 5))
     expected = torch.nn.functional.cross_entropy(scores, labels)

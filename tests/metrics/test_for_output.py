@@ -119,3 +119,9 @@ def test_names_and_objects():
     assert made[-1] is own
     assert type(metrics.get("mse")) is metrics.MeanSquaredError
     assert metrics.get("cosine_similarity")([[1.0, 0.0]], [[2.0, 0.0]]) == 1
+
+
+def test_a_divergence_reads_logits_as_the_loss_does():
+    y_true, scores = draw("one-hot", from_logits=True)
+    found = score("kld", losses.CategoricalCrossentropy(from_logits=True), y_true, scores)
+    assert found == pytest.approx(score("kld", "categorical_crossentropy", y_true, scores.softmax(-1)))

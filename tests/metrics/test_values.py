@@ -86,6 +86,7 @@ def test_the_cases_cover_every_metric():
     assert names == {"Mean", "Sum", "MeanMetricWrapper", *(case[0] for case in CASES)}
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
 @each_case
 def test_results_and_configs_are_those_of_keras(keras, name, form, settings):
     ours, theirs = getattr(metrics, name)(**settings), getattr(keras.metrics, name)(**settings)
@@ -109,12 +110,14 @@ def test_padding_and_batch_sizes_change_nothing(name, form, settings):
     (y_true, y_pred), mask = draw(form, (7, 5, 4), settings), torch.rand(7, 5) > 0.4
     with torch.inference_mode():
         expected = metric(y_true[mask], y_pred[mask]).clone()
+    addresses = [variable.data_ptr() for variable in metric.variables]
     metric.reset_state()
     y_true, y_pred = y_true.float(), y_pred.float()
     y_true[~mask] = y_pred[~mask] = math.nan
     y_pred.requires_grad_()
     for rows in torch.arange(7).split(3):
         metric.update_state(y_true[rows], tags.with_mask(y_pred[rows], mask[rows]))
+    assert addresses == [variable.data_ptr() for variable in metric.variables]  # As a CUDA graph needs.
     assert all(v.dtype == torch.float64 and not v.requires_grad for v in metric.variables)
     for twin in (metric, copy.deepcopy(metric), pickle.loads(pickle.dumps(metric))):
         close(twin.result(), expected)
@@ -221,3 +224,16 @@ def test_a_wrapped_function():
 def test_wrong_shapes_are_refused(metric, y_true, y_pred, message):
     with pytest.raises(ValueError, match=message):
         metric(y_true, y_pred)
+
+
+def test_a_result_is_not_changed_by_later_updates():
+    metric = metrics.Sum(dtype="float64")
+    first = metric([1, 2])
+    assert metric([4]) == 7 and first == 3
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
+def test_an_output_at_the_threshold(keras):
+    for name in ("BinaryIoU", "BinaryAccuracy", "Precision", "Recall"):
+        batch = torch.tensor([1.0, 1, 0, 1]), torch.tensor([0.5, 0.5, 0.25, 1])
+        close(*(getattr(module, name)()(*batch) for module in (metrics, keras.metrics)))
