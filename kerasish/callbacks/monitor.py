@@ -10,8 +10,8 @@ from kerasish.callbacks.base import Callback, Logs, missing_log
 from kerasish.tensors import to_numpy
 
 # Whole words of a name. "score" is not here: a Brier score falls, and an F1 score rises.
-_LOWER_IS_BETTER = {"loss", "error", "crossentropy", "mse", "mae", "rmse", "mape", "msle", "perplexity"}
-_HIGHER_IS_BETTER = {"acc", "accuracy", "auc", "precision", "recall", "f1", "fbeta", "iou", "r2"}
+_LOWER_IS_BETTER = set("loss error crossentropy mse mae rmse mape msle perplexity".split())
+_HIGHER_IS_BETTER = set("acc accuracy auc precision recall f1 fbeta iou r2 likelihood".split())
 
 
 def _with_nested(metrics: Iterable[Any]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """The progress of one epoch, evaluation or prediction."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -41,11 +42,22 @@ def _described(logs: Logs | None) -> list[str]:
     return [f"{name}: {_value(value)}" for name, value in (logs or {}).items()]
 
 
+def _folded(head: str, results: list[str], width: int) -> list[str]:
+    """Put the results under the head, on as many lines as they need, since a terminal would cut a word."""
+    lines = [head]
+    for result in results:
+        if len(lines) > 1 and len(lines[-1]) + len(" - ") + len(result) <= width:
+            lines[-1] += f" - {result}"
+        else:
+            lines.append(f"  {result}")
+    return lines
+
+
 class ProgressBar:
-    """A context manager that shows progress on stdout, and leaves one line behind.
+    """A context manager that shows progress on stdout, and leaves a line of results behind.
 
     `verbose` 0 is silent and 2 prints only that line. 1 and "auto" also draw a bar, unless stdout
-    is a file or a pipe. `steps` is None when their number is not known.
+    is a file or a pipe, and then fold a line that is too wide. `steps` is None when their number is not known.
     """
 
     def __init__(self, verbose: int | str, steps: int | None, label: str = "") -> None:
@@ -87,10 +99,13 @@ class ProgressBar:
             self._position(),
             _duration(time.perf_counter() - self._started),
             f"{_duration((self._last_step - self._started) / max(self.done - self._skipped, 1))}/step",
-            *_described(logs),
         ]
+        head, results = " - ".join(filter(None, parts)), _described(logs)
+        line = " - ".join([head, *results])
+        if self._draws and len(line) > (width := shutil.get_terminal_size().columns):
+            line = "\n".join(_folded(head, results, width))
         self._erase()
-        print(" - ".join(filter(None, parts)), flush=True)
+        print(line, flush=True)
 
     def _position(self) -> str:
         """The last line keeps the bar, since a quick epoch is over before its first redrawing."""

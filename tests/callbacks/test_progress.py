@@ -24,6 +24,7 @@ def show(monkeypatch):
     """Run steps of 1/64 s on a made-up clock, and return the output and how often the logs were read."""
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setenv("COLUMNS", "120")
 
     def show(stream, verbose, count=64, total=64, has_logs=True):
         monkeypatch.setattr(sys, "stdout", stream)
@@ -58,6 +59,13 @@ def test_a_quick_epoch_leaves_a_bar_too(show):
 
     output, reads = show(UnicodeTerminal(), 1, count=2, total=4)
     assert output.startswith(f"Epoch 2/5 - 2/4 |{'█' * 10:20}| - 31ms") and reads == 0
+
+
+def test_a_line_that_is_too_wide_for_the_terminal_is_folded(show, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    lines = show(Terminal(), 1, count=2)[0].splitlines()
+    assert lines[0].endswith("/step") and lines[1:] == ["  loss: 0.2500 - f1: 0.7500", "  rate: 1.0000e-05"]
+    assert show(io.StringIO(), 1)[0] == show(Terminal(), 2)[0] == LINE
 
 
 def test_silence(show):
