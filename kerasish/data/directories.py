@@ -13,9 +13,11 @@ from kerasish import arguments, config, processes
 from kerasish.data.images import COLOR_MODES, INTERPOLATIONS, ImageReader
 from kerasish.data.py_dataset import RowDataset
 from kerasish.data.source import pass_seed
+from kerasish.files import PathLike
 from kerasish.tree import Tree
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
+_PICTURES = (*IMAGE_SUFFIXES, ".avif", ".heic", ".jfif", ".ppm", ".tif", ".tiff", ".webp")
 Labels: TypeAlias = str | Sequence[Any] | np.ndarray | None
 
 
@@ -78,8 +80,16 @@ def find_files(folder: str, suffixes: tuple[str, ...], follow_links: bool) -> li
     found = []
     for root, folders, names in os.walk(folder, onerror=fail, followlinks=follow_links):
         folders[:] = filter(_is_visible, folders)
-        found += [(root, name) for name in names if _is_visible(name) and name.lower().endswith(suffixes)]
-    return [os.path.join(root, name) for root, name in sorted(found)]
+        found += [(root, name) for name in names if _is_visible(name)]
+    paths = [os.path.join(root, name) for root, name in sorted(found)]
+    others = [path for path in paths if not path.lower().endswith(suffixes)]
+    if ".png" in suffixes and (unread := [path for path in others if path.lower().endswith(_PICTURES)]):
+        warnings.warn(
+            f"Only {', '.join(suffixes)} files are read, which leaves out {len(unread)} of the images in "
+            f"{folder}, such as {os.path.basename(unread[0])}. Convert them to use them.",
+            stacklevel=1,
+        )
+    return [path for path in paths if path.lower().endswith(suffixes)]
 
 
 def _list_files(
@@ -120,7 +130,7 @@ def _check_label_mode(label_mode: str | None, labels: np.ndarray, class_names: l
 
 
 def _open_directory(
-    directory: str | os.PathLike[str],
+    directory: PathLike,
     suffixes: tuple[str, ...],
     read: Callable[[str], np.ndarray | str],
     labels: Labels,
@@ -186,7 +196,7 @@ def _open_directory(
 
 
 def image_dataset_from_directory(
-    directory: str | os.PathLike[str],
+    directory: PathLike,
     labels: Labels = "inferred",
     label_mode: str | None = "int",
     class_names: Sequence[str] | None = None,
@@ -256,7 +266,7 @@ def _read_text(path: str, max_length: int | None) -> str:
 
 
 def text_dataset_from_directory(
-    directory: str | os.PathLike[str],
+    directory: PathLike,
     labels: Labels = "inferred",
     label_mode: str | None = "int",
     class_names: Sequence[str] | None = None,

@@ -25,12 +25,12 @@ class FrameTable(Table):
         self.order = _column_order(names, name, remembered or {})
         self.columns = names if self.order is None else [names[place] for place in self.order]
         self.index = frame.index
-        dtypes = set()
+        dtypes, given = set(), frame
         for place, dtype in enumerate(frame.dtypes):
             if not (isinstance(dtype, np.dtype) and dtype.kind in "biuf"):
                 values = _numeric_column(frame.iloc[:, place], f"Column {names[place]!r} of {name}")
                 if dtype.kind == "O":  # Objects and categories; pandas converts the rest block by block.
-                    frame = frame.copy(deep=False)
+                    frame = frame.copy(deep=False) if frame is given else frame
                     frame.isetitem(place, values)
                 dtype = values.dtype
             dtypes.add(dtype)

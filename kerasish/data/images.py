@@ -1,15 +1,50 @@
 """Reading an image file at a given size, with the numbers of Keras's TensorFlow pipeline."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from kerasish import arguments
+from kerasish.files import PathLike
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 COLOR_MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
+
+
+def open_upright(path: PathLike | IO[bytes]) -> "Image":
+    """Read an image file, and turn it as its EXIF tag says."""
+    with arguments.import_extra("PIL.Image", "images").open(path) as image:
+        image.load()
+        arguments.import_extra("PIL.ImageOps", "images").exif_transpose(image, in_place=True)
+    return image
+
+
+def in_mode(image: "Image", mode: str) -> "Image":
+    """Return an image in one of pillow's 8-bit modes."""
+    if image.mode.startswith("I"):  # pillow would clip 16 bits instead of scaling them.
+        high_bytes = (np.asarray(image) >> 8).astype(np.uint8)
+        image = arguments.import_extra("PIL.Image", "images").fromarray(high_bytes)
+    elif "transparency" in image.info and image.mode != mode:
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)
+
+
+@contextlib.contextmanager
+def naming_the_file(path: str) -> Iterator[None]:
+    """Say which of a dataset's many images is damaged."""
+    too_large = arguments.import_extra("PIL.Image", "images").DecompressionBombError
+    try:
+        yield
+    except (OSError, SyntaxError, ValueError, too_large) as error:
+        raise ValueError(f"Cannot read the image {path} ({error}). Repair or remove it.") from error
 
 
 def _cubic(b: float, c: float, x: np.ndarray) -> np.ndarray:
@@ -51,13 +86,19 @@ def _taps(old: int, new: int, interpolation: str) -> tuple[np.ndarray, np.ndarra
 
 def resize(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
     """Resize an array of shape (height, width, channels) to float32, without antialiasing."""
-    for size in (height, width):  # One axis at a time, each brought to the front in turn.
-        pixels, weights = _taps(len(image), size, interpolation)
-        total = np.zeros((size, *image.shape[1:]), np.float32)
-        for tap, weight in zip(pixels, weights, strict=True):
-            total += image[tap] * weight[:, None, None]
-        image = np.ascontiguousarray(total.swapaxes(0, 1))
-    return image
+    old_height, old_width, channels = image.shape
+    # Columns and channels share an axis, since NumPy is slow on a last axis as short as three.
+    image = image.reshape(old_height, -1)
+    rows, weights = _taps(old_height, height, interpolation)
+    image = _mixed(image, 0, rows, weights[..., None])
+    columns, weights = _taps(old_width, width, interpolation)
+    cells = (columns[..., None] * channels + np.arange(channels)).reshape(len(columns), -1)
+    return _mixed(image, 1, cells, weights.repeat(channels, 1)).reshape(height, width, channels)
+
+
+def _mixed(matrix: np.ndarray, axis: int, taps: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    parts = (matrix.take(tap, axis, mode="wrap") * weight for tap, weight in zip(taps, weights, strict=True))
+    return functools.reduce(operator.iadd, parts)
 
 
 def central_part(height: int, width: int, new_height: int, new_width: int) -> tuple[slice, slice]:
@@ -81,22 +122,10 @@ class ImageReader:
     channels_first: bool
 
     def __call__(self, path: str) -> np.ndarray:
-        image = self._decode(path)
+        with naming_the_file(path):
+            image = np.atleast_3d(np.asarray(in_mode(open_upright(path), COLOR_MODES[self.color_mode])))
         image = self._padded(image) if self.pad else self._resized(image)
         return image.transpose(2, 0, 1) if self.channels_first else image
-
-    def _decode(self, path: str) -> np.ndarray:
-        pillow = arguments.import_extra("PIL.Image", "images")
-        try:
-            with pillow.open(path) as file:
-                image = arguments.import_extra("PIL.ImageOps", "images").exif_transpose(file)
-                if image.mode.startswith("I"):  # pillow would clip 16 bits instead of scaling them.
-                    image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                elif "transparency" in image.info:
-                    image = image.convert("RGBA")
-                return np.atleast_3d(np.asarray(image.convert(COLOR_MODES[self.color_mode])))
-        except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
-            raise ValueError(f"Cannot read the image {path} ({error}). Repair or remove it.") from error
 
     def _resized(self, image: np.ndarray) -> np.ndarray:
         if self.crop:

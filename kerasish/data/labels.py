@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def class_labels(y: Tensor, one_hot: bool) -> Tensor:
 class ClassWeights:
     """Turns the targets of each block into sample weights."""
 
-    def __init__(self, class_weight: Any, float_dtype: torch.dtype) -> None:
+    def __init__(self, class_weight: Mapping[Any, float], float_dtype: torch.dtype) -> None:
         if not hasattr(class_weight, "items"):
             raise TypeError(
                 f"`class_weight` must be a dict from class number to weight, but got "
@@ -84,7 +84,9 @@ class ClassWeights:
         weights = weights[places].where(keys[places] == labels, 1)
         if block.sample_weight is None:
             return block._replace(sample_weight=weights)
-        return block._replace(sample_weight=map_structure(lambda given: _product(given, weights), block[2]))
+        return block._replace(
+            sample_weight=map_structure(lambda given: _product(given, weights), block.sample_weight)
+        )
 
     def check(self, class_count: int, blocks: Callable[[], Iterable[Block]], complete: bool) -> None:
         """Settle how the targets are read, and refuse keys that cannot be meant.

@@ -9,14 +9,14 @@ import numpy as np
 import numpy.typing as npt
 
 from kerasish import arguments, config
-from kerasish.data.images import COLOR_MODES, central_part
+from kerasish.data.images import COLOR_MODES, central_part, in_mode, open_upright
 from kerasish.files import PathLike, atomic_write
 from kerasish.tensors import to_numpy
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "hamming", "box", "lanczos")
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "hamming", "box", "lanczos")
 
 
 def load_img(
@@ -26,20 +26,18 @@ def load_img(
     interpolation: str = "nearest",
     keep_aspect_ratio: bool = False,
 ) -> "Image":
-    """Read an image, and resize it to (height, width) if asked, from its centre with `keep_aspect_ratio`.
+    """Read an image, turned upright by its EXIF tag, and resize it to (height, width) if asked.
 
+    With `keep_aspect_ratio` the largest central part of those proportions is used.
     `color_mode` is "grayscale", "rgb" or "rgba". `interpolation` is "nearest", "bilinear", "bicubic",
     "hamming", "box" or "lanczos".
     """
     pillow = arguments.import_extra("PIL.Image", "images")
     mode = COLOR_MODES[arguments.one_of("color_mode", color_mode, COLOR_MODES)]
-    resampling = pillow.Resampling[arguments.one_of("interpolation", interpolation, _INTERPOLATIONS).upper()]
-    with pillow.open(path) as image:
-        image.load()
-    if image.mode.startswith("I") and mode != "L":  # pillow would clip 16 bits instead of scaling them.
-        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode != mode and not image.mode.startswith("I"):
-        image = image.convert(mode)
+    resampling = pillow.Resampling[arguments.one_of("interpolation", interpolation, INTERPOLATIONS).upper()]
+    image = open_upright(path)
+    if not (mode == "L" and image.mode.startswith("I")):  # Grey keeps its 16 bits.
+        image = in_mode(image, mode)
     if target_size is None:
         return image
     height, width = arguments.integers("target_size", tuple(target_size)[:2], 2)
@@ -105,6 +103,7 @@ def save_img(
         warnings.warn("JPEG has no transparency, so the fourth channel is left out.", stacklevel=2)
         image = image.convert("RGB")
     if not isinstance(path, (str, os.PathLike)):
-        return image.save(path, file_format, **kwargs)
+        image.save(path, file_format, **kwargs)
+        return
     with atomic_write(path) as temporary:
         image.save(temporary, file_format, **kwargs)

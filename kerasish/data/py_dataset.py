@@ -6,7 +6,7 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from typing import Any, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,13 @@ import torch
 from kerasish import arguments
 from kerasish.data.source import pass_seed, shuffled_order
 from kerasish.tree import Tree, map_structure
+
+_INSTEAD = {
+    "map": "put the function in the model, as a layer such as Rescaling or Lambda.",
+    "take": "use dataset[0] for a batch, or itertools.islice(dataset, count).",
+    "batch": "pass `batch_size` when you make it.",
+    **dict.fromkeys(("cache", "prefetch", "repeat"), "leave the call out."),
+}
 
 
 class PyDataset:
@@ -32,8 +39,6 @@ class PyDataset:
     workers = 1
     use_multiprocessing = False
     max_queue_size = 10
-    # Whether its rows come in a random order even outside training, which `predict` warns of.
-    shuffles_rows = False
 
     def __init__(self, workers: int = 1, use_multiprocessing: bool = False, max_queue_size: int = 10) -> None:
         self.workers = arguments.integer("workers", workers, minimum=0)
@@ -55,6 +60,11 @@ class PyDataset:
         raise NotImplementedError(
             f"{type(self).__name__} must define __len__, or a `num_batches` property (None for no end)."
         )
+
+    @property
+    def shuffles_rows(self) -> bool:
+        """Whether its rows come in a random order even outside training, which `predict` warns of."""
+        return False
 
     @staticmethod
     def rows_of_batch(order: np.ndarray, index: int, batch_size: int) -> np.ndarray:
@@ -106,8 +116,16 @@ class RowDataset(PyDataset):
         """The rows in an order that a resumed run has too, whatever its first shuffle drew."""
         return np.sort(self.order)
 
+    if not TYPE_CHECKING:
 
-_worker_dataset: Any = None
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = (
+                " This is a PyDataset, not a tf.data dataset: " + _INSTEAD[name] if name in _INSTEAD else ""
+            )
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")
+
+
+_worker_dataset: PyDataset
 
 
 def _start_worker(dataset: PyDataset) -> None:

@@ -1,5 +1,6 @@
 """Padding for sequences of different lengths, and windows over a time series."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,6 +42,11 @@ def pad_sequences(
     arguments.one_of("padding", padding, ("pre", "post"))
     arguments.one_of("truncating", truncating, ("pre", "post"))
     dtype = np.dtype(dtype)
+    if maxlen is not None:
+        maxlen = arguments.integer("maxlen", maxlen)
+    wanted = slice(-maxlen, None) if maxlen and truncating == "pre" else slice(maxlen)
+    # Making arrays of lists takes most of the time, so they are cut first.
+    sequences = (item[wanted] if type(item) is list else item for item in sequences)
     arrays = [np.array(item, object) if dtype.kind == "O" else to_numpy(item) for item in sequences]
     for place, array in enumerate(arrays):
         if not array.ndim:
@@ -48,12 +54,8 @@ def pad_sequences(
                 f"`sequences` must be a list of sequences, but item {place} is {array.item()!r:.40}. "
                 f"To pad one sequence, pass [sequence]."
             )
-    length = max(map(len, arrays), default=0) if maxlen is None else arguments.integer("maxlen", maxlen)
-    kept = {
-        place: array[-length:] if truncating == "pre" else array[:length]
-        for place, array in enumerate(arrays)
-        if len(array)
-    }
+    length = maxlen or max(map(len, arrays), default=0)
+    kept = {place: array[wanted] for place, array in enumerate(arrays) if len(array)}
     if dtype.kind in "US" and not dtype.itemsize:  # Left to itself, NumPy would keep one character.
         dtype = np.result_type(*{np.asarray(part, dtype).dtype for part in (value, *kept.values())})
     step_shape = next((array.shape[1:] for array in kept.values()), ())
@@ -64,8 +66,14 @@ def pad_sequences(
                 f"The steps of sequence {place} have shape {array.shape[1:]}, but those before it have "
                 f"shape {step_shape}. Only the length may differ."
             )
-        start = length - len(array) if padding == "pre" else 0
-        result[place, start : start + len(array)] = _cast(array, dtype, f"Sequence {place}")
+    try:  # Sequences of different types are not joined before the cast, since that could change values.
+        runs = itertools.groupby(kept.values(), lambda array: array.dtype)
+        steps = [_cast(np.concatenate(list(run)), dtype, "A sequence") for _, run in runs]
+    except ValueError:
+        steps = [_cast(array, dtype, f"Sequence {place}") for place, array in kept.items()]
+    if steps:
+        is_step = np.arange(length) < np.minimum(list(map(len, arrays)), length)[:, None]
+        result[is_step[:, ::-1] if padding == "pre" else is_step] = np.concatenate(steps)
     return result
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from kerasish import arguments, processes
 from kerasish.data import PyDataset, directories
-from kerasish.data.pictures import img_to_array, load_img, save_img
+from kerasish.data.images import COLOR_MODES, naming_the_file
+from kerasish.data.pictures import INTERPOLATIONS, img_to_array, load_img, save_img
 from kerasish.files import PathLike
 from kerasish.preprocessing.augmenter import Augmenter, numpy_seeded
 from kerasish.tensors import to_numpy
@@ -38,7 +39,7 @@ class Iterator(PyDataset):
         self.index_array: np.ndarray | None = None
 
     @property
-    def shuffles_rows(self) -> bool:  # type: ignore[override]
+    def shuffles_rows(self) -> bool:
         return self.shuffle
 
     def _get_batches_of_transformed_samples(self, index_array: np.ndarray) -> Tree:
@@ -191,9 +192,11 @@ class _FileIterator(_ImageIterator):
         **options: Any,
     ) -> None:
         super().__init__(len(filepaths), image_data_generator, **options)
-        self.filepaths, self.class_mode, self.color_mode = filepaths, class_mode, color_mode
+        self.filepaths, self.class_mode = filepaths, class_mode
+        self.color_mode = arguments.one_of("color_mode", color_mode, COLOR_MODES)
         self.target_size = arguments.integers("target_size", target_size, 2)
-        self.interpolation, self.keep_aspect_ratio = interpolation, keep_aspect_ratio
+        self.interpolation = arguments.one_of("interpolation", interpolation, INTERPOLATIONS)
+        self.keep_aspect_ratio = keep_aspect_ratio
         self.image_shape = self._read(0).shape
 
     def _name_classes(self, names: Sequence[Any]) -> None:
@@ -209,12 +212,10 @@ class _FileIterator(_ImageIterator):
 
     def _read(self, row: int) -> np.ndarray:
         path, generator = self.filepaths[row], self.image_data_generator
-        try:
+        with naming_the_file(path):
             image = load_img(
                 path, self.color_mode, self.target_size, self.interpolation, self.keep_aspect_ratio
             )
-        except OSError as error:
-            raise ValueError(f"Cannot read the image {path} ({error}). Repair or remove it.") from error
         return img_to_array(image, generator.data_format, generator.dtype)
 
     def _get_batches_of_transformed_samples(self, index_array: np.ndarray) -> Tree:

@@ -53,10 +53,13 @@ class TimeseriesGenerator(PyDataset):
                 f"`end_index` must lie between the first target, `start_index` + `length` = "
                 f"{self.start_index}, and the last step, {last}, but is {self.end_index}."
             )
-        self.shuffle = self.shuffles_rows = shuffle
-        self.reverse = reverse
+        self.shuffle, self.reverse = shuffle, reverse
         self._ends = np.arange(self.start_index, self.end_index + 1, self.stride)
         self.on_epoch_end()
+
+    @property
+    def shuffles_rows(self) -> bool:
+        return bool((np.diff(self._ends) < 0).any())
 
     def on_epoch_end(self) -> None:
         if self.shuffle:

@@ -61,10 +61,10 @@ class _Style:
     show_layer_activations: bool
     show_trainable: bool
 
-    def frame(self, model: Any, lines: list[str]) -> Box:
+    def frame(self, model: Model, lines: list[str]) -> Box:
         """A box for each call in a model. The layers of a model without a graph stand side by side."""
         graph = model._graph
-        nodes = [*(tensor.node for tensor in graph.flat_inputs), *graph.nodes] if graph else []
+        nodes = [*(t.node for t in graph.flat_inputs if t.node), *graph.nodes] if graph else []
         number = {node: index for index, node in enumerate(nodes)}
         edges = list(dict.fromkeys((number[t.node], number[node]) for node in nodes for t in node.inputs))
         boxes = [self.box(node.operation, node) for node in nodes]

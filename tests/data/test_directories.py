@@ -129,3 +129,20 @@ def test_resize_equals_torch(ours, mode, size):
 def test_enlarging_equals_pillow(ours, theirs):
     expected = Image.fromarray(PIXELS[..., 0].astype("float32")).resize((13, 9), Image.Resampling[theirs])
     np.testing.assert_allclose(resize(PIXELS, 9, 13, ours)[..., 0], expected, atol=1e-3)
+
+
+def test_images_of_other_formats_are_not_left_out_silently(pets):
+    Image.new("L", (3, 2)).save(pets / "dog" / "scan.tif")
+    with pytest.warns(UserWarning, match=r"leaves out 1 of the images in .*dog, such as scan.tif"):
+        assert len(image_dataset_from_directory(pets).file_paths) == 10
+
+
+def test_linked_folders_within_a_class(pets):
+    (pets / "cat" / "more").symlink_to(pets / "dog")
+    for make in (image_dataset_from_directory, text_dataset_from_directory):
+        assert [len(make(pets, follow_links=follow).file_paths) for follow in (False, True)] == [10, 15]
+
+
+def test_the_methods_of_tf_data_get_a_way_out(pets):
+    with pytest.raises(AttributeError, match="not a tf.data dataset: leave the call out"):
+        image_dataset_from_directory(pets).prefetch(2)

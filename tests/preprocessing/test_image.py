@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_equal
+from PIL import Image
 
 import kerasish
 from kerasish import layers, utils
@@ -216,3 +217,29 @@ def test_values_beyond_a_byte_do_not_wrap_round():
 def test_smart_resize(keras):
     expected = keras.preprocessing.image.smart_resize(X[0], (3, 6))
     assert_allclose(image.smart_resize(X[0], (3, 6)), expected, atol=1e-3)
+
+
+def test_every_reader_turns_a_photo_upright(tmp_path):
+    pixels, exif = X[0, :4].astype("uint8"), Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(pixels).rotate(90, expand=True).save(tmp_path / "photo.png", exif=exif)
+    assert_equal(np.asarray(utils.load_img(tmp_path / "photo.png")), pixels)
+    assert_equal(ImageDataGenerator().flow_from_directory(tmp_path, (4, 8), classes=["."])[0][0][0], pixels)
+    assert_equal(utils.image_dataset_from_directory(tmp_path, None, image_size=(4, 8))[0][0].numpy(), pixels)
+
+
+def test_channels_last_and_a_constant_margin(theirs):
+    options = {"row_axis": 0, "col_axis": 1, "channel_axis": 2, "fill_mode": "constant", "cval": 9}
+    moved = [m.apply_affine_transform(X[0], tx=2, ty=-1, **options) for m in (image, theirs("image"))]
+    assert_allclose(*moved, atol=1e-3)
+
+
+def test_statistics_of_augmented_images():
+    generator = ImageDataGenerator(featurewise_center=True, brightness_range=(0.5, 0.5))
+    generator.fit(X, augment=True, rounds=2)
+    assert_allclose(generator.mean.ravel(), X.mean((0, 1, 2)) / 2, rtol=1e-4)
+
+
+def test_a_shuffled_series_says_that_predictions_will_not_line_up():
+    series = [kerasish.preprocessing.sequence.TimeseriesGenerator(Y, Y, 2, shuffle=s) for s in (False, True)]
+    assert [each.shuffles_rows for each in series] == [False, True]
