@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kerasish import arguments
 from kerasish.data import PyDataset, open_source
+from kerasish.data.frames import in_order_of
 from kerasish.layers.calling import context
 from kerasish.layers.layer import Layer
 
@@ -21,7 +22,12 @@ class Adaptable(Layer):
 
     may_mix = False
 
+    # The columns of the DataFrame that `adapt` was given. A later one with those names is put in their order.
+    adapted_columns: list[str] | None = None
     _lacks: ClassVar[str]
+
+    def _as_input(self, value: Any) -> Any:
+        return super()._as_input(in_order_of(self.adapted_columns, value))
 
     def _has_state(self) -> bool:
         raise NotImplementedError
@@ -39,16 +45,20 @@ class Adaptable(Layer):
             warnings.warn(self._complaint(), stacklevel=1)
 
 
-def inputs_in(data: Any, batch_size: int | None, steps: int | None) -> Iterator[Tensor | np.ndarray]:
+def inputs_in(
+    layer: Adaptable, data: Any, batch_size: int | None, steps: int | None
+) -> Iterator[Tensor | np.ndarray]:
     """Yield the inputs of anything that `fit` takes, piece by piece, with floats as float64."""
     steps = None if steps is None else arguments.integer("steps", steps)
     if isinstance(data, PyDataset) and data.num_batches is None and steps is None:
         raise ValueError(f"This {type(data).__name__} has no end, so `adapt` needs `steps`.")
     if isinstance(data, Iterator):  # Such as the lines of a file.
         data = ([item] if isinstance(item, (str, bytes)) else item for item in data)
-    source = open_source(data, batch_size=batch_size, float_dtype=torch.float64, input_count=1)
+    known = {"x before": layer.adapted_columns} if layer.adapted_columns else None
+    source = open_source(data, batch_size=batch_size, float_dtype=torch.float64, input_count=1, columns=known)
     with contextlib.closing(source):
         source.peek()  # Refuses an empty stream.
+        layer.adapted_columns = (source.columns or {}).get("x")
         source.start_pass(0)
         if source.at_hand and steps is None:
             blocks = (block for _, block in source.scan())

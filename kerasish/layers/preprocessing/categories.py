@@ -58,7 +58,10 @@ class TextLookup(Lookup):
 
     def _keys(self, texts: Any) -> list[bytes]:
         cells = to_numpy(texts).ravel().tolist()
-        return [(cell if type(cell) is str else self._token(cell)).encode() for cell in cells]
+        try:
+            return list(map(str.encode, cells))
+        except TypeError:
+            return [self._token(cell).encode() for cell in cells]
 
     def _make_table(self) -> None:
         self._table = {token.encode(): index for token, index in self._known_tokens().items()}
@@ -173,6 +176,8 @@ class IntegerLookup(Lookup):
         self._configure(max_tokens, output_mode, pad_to_max_tokens, vocabulary, idf_weights)
 
     def _token(self, value: Any) -> int:
+        if type(value) is int:
+            return value
         if not isinstance(value, numbers.Real) or value % 1:
             raise TypeError(f"Layer '{self.name}' (IntegerLookup) takes integers, but got {value!r:.40}.")
         return int(value)  # type: ignore[call-overload]
@@ -181,9 +186,13 @@ class IntegerLookup(Lookup):
         pairs = enumerate(self.get_vocabulary()) if self.invert else self._known_tokens().items()
         # An empty table would have no place to look at. This entry gives what an unknown key gets.
         unknown = self.oov_token if self.invert else len(self._special_tokens()) - self.num_oov_indices
-        table = torch.tensor(sorted(pairs) or [(0, unknown)], dtype=torch.int64, device=self.device)
-        self.register_buffer("_keys", table[:, 0].contiguous(), False)
-        self.register_buffer("_values", table[:, 1].contiguous(), False)
+        keys, values = np.array(sorted(pairs) or [(0, unknown)], np.int64).T
+        # Keys that lie close together get a place for each integer between them, which spares the search.
+        span = int(keys[-1]) - int(keys[0]) + 1
+        self._is_dense = span <= max(8 * len(keys), 4096)
+        places = keys.searchsorted(keys[0] + np.arange(span)) if self._is_dense else np.arange(len(keys))
+        self.register_buffer("_keys", torch.tensor(keys[places], device=self.device), False)
+        self.register_buffer("_values", torch.tensor(values[places], device=self.device), False)
 
     def _documents(self, piece: Tensor | np.ndarray) -> Sequence[Sequence[int]]:
         _require_whole(self, piece)
@@ -195,7 +204,8 @@ class IntegerLookup(Lookup):
     def call(self, inputs: Tensor) -> Tensor:
         inputs = torch.as_tensor(inputs, device=self.device)
         keys = inputs.long().contiguous()
-        places = torch.searchsorted(self._keys, keys).clamp_max(len(self._keys) - 1)
+        places = keys - self._keys[0] if self._is_dense else torch.searchsorted(self._keys, keys)
+        places = places.clamp(0, len(self._keys) - 1)
         is_known, values = self._keys[places] == inputs, self._values[places]
         if self.invert:
             return self._output(values.where(is_known, self.oov_token))

@@ -170,7 +170,7 @@ class Normalization(Adaptable):
         count: int = 0
         mean: Any = 0.0
         squares: Any = 0.0
-        for piece in inputs_in(data, batch_size, steps):
+        for piece in inputs_in(self, data, batch_size, steps):
             features = self._features(piece)
             # Chan's update joins the centred sums of two pieces, so a large mean costs no digits.
             piece_mean, added = features.mean(0), len(features)

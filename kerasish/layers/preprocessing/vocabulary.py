@@ -206,7 +206,7 @@ class Lookup(Adaptable):
         Frequent tokens come first, and ties in descending order. idf = log(1 + rows / (1 + rows with it)).
         """
         counts, rows_with, rows = collections.Counter[Any](), collections.Counter[Any](), 0
-        for piece in inputs_in(data, batch_size, steps):
+        for piece in inputs_in(self, data, batch_size, steps):
             for start in range(0, len(piece), 1024):  # Tokens take far more memory than their text.
                 documents = self._documents(piece[start : start + 1024])
                 rows += len(documents)

@@ -89,6 +89,13 @@ def test_idf_weights_are_stored_in_both_places_where_keras_looks():
     assert_close(inner, outer, 0)
 
 
+@pytest.mark.parametrize("known", [[5, 9, 7], [3, 10**7], [2**63 - 1, 2**63 - 4], [-(2**63), 2**63 - 1]])
+def test_integers_are_found_whether_they_lie_close_together_or_far_apart(known):
+    asked = [*known, 0, 6, 8, 2**63 - 2, -(2**63)]
+    expected = [known.index(value) + 1 if value in known else 0 for value in asked]
+    assert IntegerLookup(vocabulary=known)(np.array(asked)).tolist() == expected
+
+
 def test_a_text_model_learns():
     stack = [
         layers.Embedding(13, 4, mask_zero=True),
