@@ -31,6 +31,12 @@ def with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
     return alias if logits is None else with_logits(alias, logits)
 
 
+def drop_mask(tensor: Any) -> None:
+    """Take the mask off `tensor` itself, for every layer that reads it from now on."""
+    if get_mask(tensor) is not None:
+        tensor._keras_mask = None
+
+
 def get_logits(tensor: Any) -> Logits | None:
     """Return the logits that `tensor` came from, unless either has been changed in place since."""
     logits, versions = getattr(tensor, "_logits", (None, None))

@@ -113,6 +113,8 @@ class Attention(BaseAttention):
             )
         query, value, key = inputs[0], inputs[1], inputs[-1]
         query_mask, *key_masks = mask or [None]
+        if "ignore_keys" in self.mask_rules:
+            del key_masks[1:]
         masks = [padding_mask(m, value.shape[:-1]).unsqueeze(-2) for m in key_masks if m is not None]
         if self.score_mode == "dot" and not return_attention_scores and self._can_fuse(query, training):
             # The fused kernel wants an axis for heads.

@@ -47,7 +47,7 @@ class Buildable(WeightedModule):
         passes_through = self._is_builtin and not self.casts_integers and "float" not in input_dtype
         return input_dtype if passes_through else self.compute_dtype
 
-    def configure_weight(
+    def _configure_weight(
         self, name: str, initializer: Identifier, regularizer: Identifier, constraint: Identifier
     ) -> None:
         """Keep a weight's settings in the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
@@ -55,14 +55,14 @@ class Buildable(WeightedModule):
         setattr(self, f"{name}_regularizer", regularizers.get(regularizer))
         setattr(self, f"{name}_constraint", constraints.get(constraint))
 
-    def weight_settings(self, name: str) -> dict[str, Any]:
+    def _weight_settings(self, name: str) -> dict[str, Any]:
         """Return those attributes as arguments of `add_weight`."""
         parts = "initializer", "regularizer", "constraint"
         return {part: getattr(self, f"{name}_{part}", None) for part in parts}
 
     def add_configured_weight(self, name: str, shape: Shape, **options: Any) -> Variable:
         """Make a weight with the settings of its name."""
-        return self.add_weight(shape, name=name, **(self.weight_settings(name) | options))
+        return self.add_weight(shape, name=name, **(self._weight_settings(name) | options))
 
     def require_rank(self, shape: Tree, rank: int | None = None, minimum: int = 0) -> None:
         """Refuse anything but one input with this many axes, the batch axis included."""

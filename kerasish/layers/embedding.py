@@ -54,7 +54,7 @@ class Embedding(Layer):
         super().__init__(weights=weights, **kwargs)
         self.input_dim = arguments.integer("input_dim", input_dim)
         self.output_dim = arguments.integer("output_dim", output_dim)
-        self.configure_weight(
+        self._configure_weight(
             "embeddings", embeddings_initializer, embeddings_regularizer, embeddings_constraint
         )
         self.mask_zero = mask_zero

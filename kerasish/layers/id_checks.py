@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from kerasish import devices, fusion
+from kerasish import devices, fusion, torch_private
 from kerasish.layers.layer import Layer
 from kerasish.losses.checks import can_read
 
@@ -36,7 +36,8 @@ def guarded(layer: Layer, given: Tensor, ids: Tensor, low: int, high: int) -> Te
             layer.check_values(given)
         return ids.clamp(low, high) if fusion.is_recording() else ids
     if layer not in _faults or _faults[layer].device != ids.device:
-        _faults[layer] = torch.zeros(2, dtype=torch.float64, device=ids.device)
+        with torch_private.unrecorded():
+            _faults[layer] = torch.zeros(2, dtype=torch.float64, device=ids.device)
     safe = ids.clamp(low, high)
     lowest, highest = torch.where(safe == given, 0, given.detach().double()).aminmax()
     torch.maximum(_faults[layer], torch.stack([-lowest, highest]), out=_faults[layer])

@@ -1,6 +1,7 @@
 """The attention layer of Transformers."""
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class Projection(Layer):
         self.built = True
 
     def _add(self, owner: Layer, name: str, shape: Shape, **options: Any) -> Tensor:
-        weight = self.add_weight(shape, name=name, **(owner.weight_settings(name) | options))
+        weight = self.add_weight(shape, name=name, **(owner._weight_settings(name) | options))
         weight.path = f"{owner.name}/{weight.path}"
         return weight
 
@@ -102,8 +103,8 @@ class MultiHeadAttention(BaseAttention):
         self.sliding_window = (
             None if sliding_window is None else arguments.integer("sliding_window", sliding_window)
         )
-        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self._configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def build(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
@@ -179,6 +180,11 @@ class MultiHeadAttention(BaseAttention):
             heads = self._attend_fused((q, k, v), scale, masks, use_causal_mask, training)
         else:
             heads, weights, _ = self._attend((q * scale) @ k.mT, v, masks, use_causal_mask, training)
+        if "average" in self.mask_rules and masks and not return_attention_scores:
+            allowed = functools.reduce(torch.logical_and, masks)
+            if use_causal_mask:
+                allowed = allowed & allowed.new_ones(q.shape[-2], k.shape[-2]).tril()
+            heads = torch.where(allowed.any(-1, keepdim=True), heads, v.mean(-2, keepdim=True))
         heads = heads.unflatten(-2, [query.shape[axis] for axis in axes]).movedim(_before_last(axes), axes)
         if self.use_gate:
             heads = heads * torch.sigmoid(self._gate_dense(query))

@@ -72,8 +72,8 @@ class _Affine(_Normalization):
         self.axis = stored_axes(axis)
         self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.center, self.scale = bool(center), bool(scale)
-        self.configure_weight("beta", beta_initializer, beta_regularizer, beta_constraint)
-        self.configure_weight("gamma", gamma_initializer, gamma_regularizer, gamma_constraint)
+        self._configure_weight("beta", beta_initializer, beta_regularizer, beta_constraint)
+        self._configure_weight("gamma", gamma_initializer, gamma_regularizer, gamma_constraint)
 
     def _add_gamma_and_beta(self, shape: Shape) -> None:
         self.gamma = self.add_configured_weight("gamma", shape) if self.scale else None

@@ -1,6 +1,6 @@
 """What happens around a layer's `call`: casts, the first build, the mode, masks, added losses and errors."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,9 +24,8 @@ class Runnable(Buildable):
     makes_mask: ClassVar[bool] = False
     # False for users' layers and for those that run users' functions, which may change an input in place.
     leaves_inputs_alone: ClassVar[bool] = False
-    # Set by a loader where Keras treats the input's mask otherwise: it ignores it, or reads it and then drops
-    # it or keeps it as it is.
-    mask_rule: Literal["ignore", "drop", "keep"] | None = None
+    # Where Keras treats masks otherwise, a layer from its files does too. docs/saving.md lists the rules.
+    mask_rules: tuple[str, ...] = ()
     # Whether a subclass's `**kwargs` are given what this class's `call` takes, such as the mask.
     _hands_down_arguments: ClassVar[bool] = True
 
@@ -68,7 +67,7 @@ class Runnable(Buildable):
         kwargs = tree.map_structure(self._as_extra, kwargs)
         if is_first := not self.built:
             self.build_for(args, kwargs)
-        if self.mask_rule == "ignore":
+        if "ignore" in self.mask_rules:
             args = (*calling.masked(args[:1], [None]), *args[1:])
         given = self._call_signature.by_name(args, kwargs)
         training = given.get("training")
@@ -76,6 +75,8 @@ class Runnable(Buildable):
         if "training" in names[len(args) :]:
             kwargs["training"] = self.training if training is None else training
         mask = self._pass_masks(args, kwargs, given)
+        if "consume" in self.mask_rules:
+            tree.map_structure(tags.drop_mask, (args, kwargs))
         if training is None or (not self._modules and bool(training) == self.training):
             outputs = self._run_forward(args, kwargs, mask)
         else:
@@ -152,8 +153,8 @@ class Runnable(Buildable):
         return with_stand_ins
 
     def _with_masks(self, outputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Any:
-        if self.mask_rule is not None:
-            masks = [mask if self.mask_rule == "keep" else None, *[None] * len(tree.flatten(outputs))]
+        if "keep" in self.mask_rules or "drop" in self.mask_rules:
+            masks = [mask if "keep" in self.mask_rules else None, *[None] * len(tree.flatten(outputs))]
             return calling.masked(outputs, masks)
         if not self.supports_masking:
             reads_mask = any(name.endswith("mask") for name in (*self._call_signature.names, *kwargs))

@@ -149,3 +149,10 @@ def test_other_modules_of_the_same_class_are_left_alone():
     assert other.trainable is False and other.weight.requires_grad
     del other.trainable
     assert not hasattr(other, "trainable")
+
+
+def test_children_that_a_frozen_layer_gains_are_frozen():
+    layer = layers.Layer(trainable=False)
+    layer.dense, layer.more = layers.Dense(2), nn.ModuleList([nn.Linear(2, 2)])
+    layer.dense(X)
+    assert len(layer.weights) == 4 and not layer.trainable_weights
