@@ -1,15 +1,17 @@
 """All that the library asks of CUDA itself. Tests without a card stand in for these few functions."""
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+import gc
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result")
+# What to queue, in which lane, and the numbers of the jobs in other lanes that must end first.
+Job = tuple[Callable[[], None], int, Sequence[int]]
 
 # How many uploads the host may be ahead of the card. Each holds its memory on both until the card gets there.
 _MOST_AHEAD = 3
@@ -27,7 +29,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> tuple[Any, collections.deque[Any]]:
+def _side_stream(device: torch.device) -> tuple[torch.cuda.Stream, collections.deque[torch.cuda.Event]]:
     return torch.cuda.Stream(device), collections.deque()
 
 
@@ -50,29 +52,79 @@ def upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     return moved
 
 
-@contextlib.contextmanager
-def warming_up(device: torch.device) -> Iterator[None]:
-    """Run a `with` block on the stream that `capture` uses, so that libraries set themselves up for it."""
-    side, computing = _side_stream(device)[0], torch.cuda.current_stream(device)
-    side.wait_stream(computing)
+def send(values: Tensor, target: Tensor) -> None:
+    """Queue the copy of a few numbers from the host, without waiting for the card."""
+    target.copy_(_pinned_copy(values), non_blocking=True)
+
+
+def kernel_settings() -> tuple[bool | str, ...]:
+    """Return torch's switches that choose kernels, which a graph would not follow."""
+    cudnn = torch.backends.cudnn
+    kinds: list[Any] = [torch.backends.cuda.matmul, *(getattr(cudnn, name) for name in ("conv", "rnn"))]
+    precisions = [kind.fp32_precision for kind in kinds]
+    is_strict = torch.are_deterministic_algorithms_enabled()
+    return *precisions, cudnn.enabled, cudnn.benchmark, cudnn.deterministic, is_strict
+
+
+@functools.cache
+def _lane(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def run_in_lanes(jobs: Iterable[Job], device: torch.device) -> None:
+    """Queue jobs on several streams, which all begin after the work so far and end before what follows."""
+    main = torch.cuda.current_stream(device)
+    start, streams, ends = main.record_event(), {0: main}, list[torch.cuda.Event]()
     try:
-        with torch.cuda.stream(side):
-            yield
+        for job, lane, awaited in jobs:
+            if lane not in streams:
+                streams[lane] = _lane(device, lane)
+                streams[lane].wait_event(start)
+            for number in awaited:
+                streams[lane].wait_event(ends[number])
+            torch.cuda.set_stream(streams[lane])
+            job()
+            ends.append(streams[lane].record_event())
     finally:
-        computing.wait_stream(side)
+        torch.cuda.set_stream(streams.pop(0))
+        for stream in streams.values():
+            main.wait_stream(stream)
+
+
+def waits_for_card(function: Callable[[], object], device: torch.device) -> bool:
+    """Run a function as `capture` would, so that libraries set themselves up, and say if the host had to wait."""
+    side, computing, mode = (
+        _lane(device, 0),
+        torch.cuda.current_stream(device),
+        torch.cuda.get_sync_debug_mode(),
+    )
+    side.wait_stream(computing)
+    with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.stream(side):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            computing.wait_stream(side)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def capture(
-    function: Callable[[], Result], generators: Iterable[torch.Generator], device: torch.device
-) -> tuple[Result, Callable[[], None]]:
-    """Capture a function's kernels without running them. Each call of the second result refills the first."""
-    graph = torch.cuda.CUDAGraph()
+    function: Callable[[], object], generators: Iterable[torch.Generator], device: torch.device
+) -> Callable[[], None]:
+    """Capture a function's kernels without running them, and return what launches them all."""
+    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
     for generator in generators:
         graph.register_generator_state(generator)
-    # Other threads, such as a DataLoader's, may go on using CUDA.
-    with torch.cuda.graph(graph, stream=_side_stream(device)[0], capture_error_mode="thread_local"):
-        result = function()
-    return result, graph.replay
+    gc.disable()  # Destroying an older graph would spoil the capture.
+    try:
+        # Other threads, such as a DataLoader's, may go on using CUDA.
+        with torch.cuda.graph(graph, stream=_lane(device, 0), capture_error_mode="thread_local"):
+            function()
+    finally:
+        if collects:
+            gc.enable()
+    return graph.replay
 
 
 class AdviceOnMemory:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 def version(tensor: Tensor) -> int:
@@ -78,6 +78,8 @@ class DispatchMode(TorchDispatchMode):
         return False  # The default imports torch._dynamo, which takes as long as importing torch.
 
 
+# A `with` block that no dispatch mode sees, so what it makes counts as having been there before a recording.
+unrecorded = _disable_current_modes
 # Where torch keeps the compiled Python bindings of its kernels.
 BINDING_SPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
 COMPILED_MODULES = torch._C.__name__

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,15 @@ from torch import Tensor
 
 from kerasish import registry
 from kerasish.arguments import number
-from kerasish.optimizers.group import Group, Tensors
+from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.state import Rate
 from kerasish.torch_private import (
     foreach_abs_,
-    foreach_addcdiv_,
     foreach_addcmul_,
     foreach_lerp_,
     foreach_maximum_,
+    foreach_mul_,
     foreach_sqrt_,
     fused_adam_,
 )
@@ -62,8 +63,12 @@ class Adam(_Moments):
     def _rule_slots(self) -> list[tuple[str, ...]]:
         return [("momentum", "velocity"), ("velocity_hat",)] if self.amsgrad else [("momentum", "velocity")]
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
-        t, slots = self._time(group), group.slots
+    def _factors(self, group: Group, rate: float) -> Sequence[float]:
+        t = self._time(group)
+        return (rate * math.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t),)
+
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
+        slots = group.slots
         fused_adam_(
             group.weights,
             gradients,
@@ -71,7 +76,7 @@ class Adam(_Moments):
             slots["velocity"],
             slots["velocity_hat"] if self.amsgrad else (),
             group.late_steps,
-            lr=rate * math.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t),
+            lr=factors[0],
             beta1=self.beta_1,
             beta2=self.beta_2,
             eps=self.epsilon,
@@ -111,7 +116,10 @@ class Adamax(_Moments):
     def _rule_slots(self) -> list[tuple[str, ...]]:
         return [("momentum", "norm")]
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _factors(self, group: Group, rate: float) -> Sequence[float]:
+        return (-rate / (1 - self.beta_1 ** self._time(group)),)
+
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         m, u = group.slots["momentum"], group.slots["norm"]
         foreach_lerp_(m, gradients, 1 - self.beta_1)
         magnitudes = group.copy(gradients)
@@ -120,7 +128,7 @@ class Adamax(_Moments):
         foreach_maximum_(u, magnitudes)
         divisors = group.copy(u)
         group.shift(divisors, self.epsilon)
-        foreach_addcdiv_(group.weights, m, divisors, -rate / (1 - self.beta_1 ** self._time(group)))
+        group.add(group.weights, factors[0], m, over=divisors)
 
 
 @registry.register("optimizers")
@@ -141,19 +149,23 @@ class Nadam(_Moments):
     def _product(self, t: int) -> float:
         return self.beta_1**t * _ramp_product(min(t, 1000))  # Later factors round to 1.
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
-        t, m, v = self._time(group), group.slots["momentum"], group.slots["velocity"]
+    def _factors(self, group: Group, rate: float) -> Sequence[float]:
+        t = self._time(group)
+        of_m = self.beta_1 * _ramp(t + 1) / (1 - self._product(t + 1))
+        of_g = (1 - self.beta_1 * _ramp(t)) / (1 - self._product(t))
+        return 1 / math.sqrt(1 - self.beta_2**t), -rate * of_m, -rate * of_g
+
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
+        (correction, of_m, of_g), m, v = factors, group.slots["momentum"], group.slots["velocity"]
         foreach_lerp_(m, gradients, 1 - self.beta_1)
         group.scale(v, self.beta_2)
         foreach_addcmul_(v, gradients, gradients, 1 - self.beta_2)
-        correction = math.sqrt(1 - self.beta_2**t)
         divisors = group.copy(v)
         foreach_sqrt_(divisors)
-        group.shift(divisors, self.epsilon * correction)
-        of_m = self.beta_1 * _ramp(t + 1) / (1 - self._product(t + 1))
-        of_g = (1 - self.beta_1 * _ramp(t)) / (1 - self._product(t))
-        foreach_addcdiv_(group.weights, m, divisors, -rate * correction * of_m)
-        foreach_addcdiv_(group.weights, gradients, divisors, -rate * correction * of_g)
+        foreach_mul_(divisors, correction)
+        group.shift(divisors, self.epsilon)
+        group.add(group.weights, of_m, m, over=divisors)
+        group.add(group.weights, of_g, gradients, over=divisors)
 
 
 def _ramp(t: int) -> float:

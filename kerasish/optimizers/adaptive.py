@@ -1,5 +1,6 @@
 """Optimizers that divide by the root of the squared gradients, with epsilon inside the root."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from kerasish import registry
 from kerasish.arguments import number
-from kerasish.optimizers.group import Group, Tensors
+from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.state import Rate
 from kerasish.torch_private import (
@@ -63,10 +64,10 @@ class RMSprop(Optimizer):
         used = {"velocity": True, "momentum": self.momentum, "average_gradient": self.centered}
         return [(name,) for name in used if used[name]]
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         plain = not (self.momentum or self.centered) and self.rho < 1
-        if plain and group.on_cpu and group.dtype.itemsize >= 4:
-            return self._fused_rule(group, gradients, rate)
+        if plain and group.on_cpu and not group.takes_tensors and group.dtype.itemsize >= 4:
+            return self._fused_rule(group, gradients, -float(factors[0]))
         v = group.slots["velocity"]
         _average_squares(group, v, gradients, self.rho)
         if self.centered:
@@ -74,14 +75,14 @@ class RMSprop(Optimizer):
             foreach_lerp_(means, gradients, 1 - self.rho)
             foreach_addcmul_(v, means, means, -1)
             foreach_clamp_min_(v, 0)  # Rounding takes the variance of a steady gradient below zero.
-        factors = _inverse_root(group, v, self.epsilon)
+        scales = _inverse_root(group, v, self.epsilon)
         if self.momentum:
             m = group.slots["momentum"]
             group.scale(m, self.momentum)
-            foreach_addcmul_(m, gradients, factors, rate)
+            group.add(m, -factors[0], gradients, times=scales)
             foreach_add_(group.weights, m, alpha=-1)
         else:
-            foreach_addcmul_(group.weights, gradients, factors, -rate)
+            group.add(group.weights, factors[0], gradients, times=scales)
 
     def _fused_rule(self, group: Group, gradients: Tensors, rate: float) -> None:
         """The same step in three passes over memory and with no scratch space, by way of Adagrad's kernel.
@@ -134,10 +135,10 @@ class Adagrad(Optimizer):
         slot = super()._initial(weight, name)
         return slot.fill_(self.initial_accumulator_value) if name == "accumulator" else slot
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         s = group.slots["accumulator"]
         foreach_addcmul_(s, gradients, gradients)
-        foreach_addcmul_(group.weights, gradients, _inverse_root(group, s, self.epsilon), -rate)
+        group.add(group.weights, factors[0], gradients, times=_inverse_root(group, s, self.epsilon))
 
 
 @registry.register("optimizers")
@@ -162,11 +163,11 @@ class Adadelta(Optimizer):
     def _rule_slots(self) -> list[tuple[str, ...]]:
         return [("accumulated_grad", "accumulated_delta_var")]
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         v, d = group.slots["accumulated_grad"], group.slots["accumulated_delta_var"]
         _average_squares(group, v, gradients, self.rho)
         deltas = _inverse_root(group, v, self.epsilon, "delta")
         foreach_div_(deltas, _inverse_root(group, d, self.epsilon))
         foreach_mul_(deltas, gradients)
         _average_squares(group, d, deltas, self.rho)
-        foreach_add_(group.weights, deltas, alpha=-rate)
+        group.add(group.weights, factors[0], deltas)

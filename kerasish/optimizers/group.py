@@ -7,10 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish.torch_private import foreach_add_, foreach_copy_, foreach_mul_
+from kerasish import devices
+from kerasish.torch_private import (
+    foreach_add_,
+    foreach_addcdiv_,
+    foreach_addcmul_,
+    foreach_copy_,
+    foreach_mul,
+    foreach_mul_,
+)
 
 # Tuples and lists both occur, and the kernels take either.
 Tensors = list[Tensor] | tuple[Tensor, ...]
+# A number that may differ at each step. On a card it is a tensor, since a CUDA graph would freeze a float.
+Factor = float | Tensor
+
+
+def takes_tensor_factors(weight: Tensor) -> bool:
+    """Whether a weight's updates read their factors from the card, in a graph or not, and so round alike."""
+    return weight.dtype is torch.float32 and devices.is_card(weight.device)
 
 
 def describe(weight: Tensor) -> str:
@@ -56,6 +71,7 @@ class Group:
         self.scratch = _OnDemand(lambda name: [torch.empty_like(weight) for weight in weights])
         self.dtype, self.device = weights[0].dtype, weights[0].device
         self.on_cpu = self.device.type == "cpu"
+        self.takes_tensors = takes_tensor_factors(weights[0])
         # A Python number costs a foreach kernel a conversion per tensor, which is most of a small update.
         self.constant = functools.lru_cache(16)(functools.partial(_scalar, self.dtype, self.device))
         self.ones = [self.constant(1.0)] * len(weights)
@@ -66,6 +82,23 @@ class Group:
         """Return scratch space that holds these values."""
         foreach_copy_(self.scratch[name], tensors)
         return self.scratch[name]
+
+    def factor(self, number: float) -> Factor:
+        """Return a number in the form that this group's kernels take."""
+        return _scalar(self.dtype, self.device, number) if self.takes_tensors else number
+
+    def add(
+        self, targets: Tensors, factor: Factor, values: Tensors, times: Tensors = (), over: Tensors = ()
+    ) -> None:
+        """Add `factor * values` in place, multiplied by `times` or divided by `over` if one is given."""
+        if isinstance(factor, Tensor):
+            values, factor = foreach_mul(values, factor), 1
+        if times:
+            foreach_addcmul_(targets, values, times, factor)
+        elif over:
+            foreach_addcdiv_(targets, values, over, factor)
+        else:
+            foreach_add_(targets, values, alpha=factor)
 
     def scale(self, tensors: Tensors, factor: float) -> None:
         """Multiply in place by a number that seldom changes."""

@@ -1,8 +1,8 @@
 """Loss scaling, without which float16 rounds small gradients to zero."""
 
+import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ class LossScaleOptimizer(Optimizer):
     """
 
     inner_optimizer: Optimizer
+    dynamic_scale: Variable
 
     def __init__(
         self,
@@ -107,16 +108,29 @@ class LossScaleOptimizer(Optimizer):
         return functools.partial(self._step_if_finite, self.inner_optimizer.prepare(weights))
 
     def _step_if_finite(self, update: Callable[[Tensors], object], gradients: Tensors) -> None:
-        scale, good_steps = float(self.dynamic_scale), int(self.step_counter) + 1
-        unscaled = foreach_mul(gradients, 1 / scale)
-        if math.isfinite(torch.stack(foreach_norm(unscaled, 1)).sum()) or scale <= SMALLEST_SCALE:
+        unscaled, is_good = self._unscale(gradients, self.dynamic_scale, self.step_counter)
+        if is_good:
             update(unscaled)
-            if good_steps >= self.dynamic_growth_steps:
-                scale, good_steps = min(2 * scale, LARGEST_SCALE), 0
-        else:
-            scale, good_steps = scale / 2, 0
-        self.dynamic_scale.fill_(scale)
-        self.step_counter.fill_(good_steps)
+
+    def _unscale(self, gradients: Tensors, scale: Tensor, good_steps: Tensor) -> tuple[Tensors, Tensor]:
+        """Return the true gradients and whether to use them. `scale` and `good_steps` move on, in place."""
+        unscaled = foreach_mul(gradients, scale.reciprocal().to(gradients[0].device))
+        is_finite = torch.stack(foreach_norm(unscaled, 1)).sum().isfinite().to(scale.device)
+        is_good = is_finite | (scale <= SMALLEST_SCALE)
+        streak = (good_steps + 1) * is_good
+        grows = streak >= self.dynamic_growth_steps
+        scale.copy_(torch.where(grows, (scale * 2).clamp_max(LARGEST_SCALE), scale.where(is_good, scale / 2)))
+        good_steps.copy_(streak * ~grows)
+        return unscaled, is_good
+
+    @contextlib.contextmanager
+    def _scaling_by(self, scale: Tensor) -> Iterator[None]:
+        """Let a card's copy of the scale stand in for `dynamic_scale` inside a `with` block."""
+        own, vars(self)["dynamic_scale"] = self.dynamic_scale, scale
+        try:
+            yield
+        finally:
+            self.dynamic_scale = own
 
     def reset_non_finite_state(self) -> None:
         self.inner_optimizer.reset_non_finite_state()

@@ -13,7 +13,7 @@ from kerasish import registry
 from kerasish.arguments import integer, number
 from kerasish.constraints import Pruned
 from kerasish.naming import unique_name
-from kerasish.optimizers.group import Group, Tensors, describe, in_layout_of
+from kerasish.optimizers.group import Factor, Group, Tensors, describe, in_layout_of
 from kerasish.optimizers.state import OptimizerState, Rate
 from kerasish.tensors import to_tensor
 from kerasish.torch_private import (
@@ -50,6 +50,12 @@ class Plan:
     constrained: list[Any]
     groups: list[Group] = dataclasses.field(default_factory=list)
     revision: int = -1
+
+    def parts(self, gradients: Tensors) -> list[tuple[Group, Tensors]]:
+        """Return each group with its gradients."""
+        if len(self.groups) == 1:
+            return [(self.groups[0], gradients)]
+        return [(group, [gradients[position] for position in group.positions]) for group in self.groups]
 
     def constrain(self) -> None:
         """Project each weight that has a constraint."""
@@ -194,7 +200,7 @@ class Optimizer(OptimizerState):
         """Update one weight in place, from its clipped gradient."""
         group = Group([variable], self._joined.get(variable, 0), self._slot)
         with torch.no_grad():
-            self._rule(group, [conform(gradient, variable)], float(learning_rate))
+            self._rule(group, [conform(gradient, variable)], self._factors(group, float(learning_rate)))
 
     def assign(self, variable: Tensor, value: Any) -> None:
         """Overwrite a weight or one of the optimizer's variables."""
@@ -217,7 +223,11 @@ class Optimizer(OptimizerState):
             )
         return self._places[variable]
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _factors(self, group: Group, rate: float) -> Sequence[float]:
+        """The numbers of this step that `_rule` needs. All else that it reads is the same at each step."""
+        return (-rate,)
+
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         """Update a group's weights and slots, without writing to the gradients."""
         raise NotImplementedError(
             f"{type(self).__name__} must define `update_step(self, gradient, variable, learning_rate)`."
@@ -284,18 +294,11 @@ class Optimizer(OptimizerState):
     def _step(self, plan: Plan, gradients: Tensors) -> None:
         if plan.revision != self._revision:
             self._form_groups(plan)
-        groups = plan.groups
-        parts: list[tuple[Group, Tensors]]
-        if len(groups) == 1:
-            parts = [(groups[0], gradients)]
-        else:
-            parts = [(group, [gradients[position] for position in group.positions]) for group in groups]
+        groups, parts = plan.groups, plan.parts(gradients)
         if self.gradient_accumulation_steps:
             parts = self._accumulate(parts, self.gradient_accumulation_steps)
         if parts:
-            if self.clipnorm or self.clipvalue or self.global_clipnorm:
-                parts = self._clip(parts)
-            self._update(parts, self._rate())
+            self._update(self._clip(parts), self._rate())
         if self.use_ema:
             self._average(groups)
         if plan.constrained:
@@ -310,13 +313,16 @@ class Optimizer(OptimizerState):
     def _update(self, parts: list[tuple[Group, Tensors]], rate: float) -> None:
         for group, gradients in parts:
             if self.weight_decay and group.decayed:
-                foreach_add_(group.decayed, group.decayed, alpha=-rate * self.weight_decay)
+                group.add(group.decayed, group.factor(-rate * self.weight_decay), group.decayed)
             if self._own_update_step:
                 with torch.inference_mode(False), torch.no_grad():
                     for gradient, weight in zip(_clones(gradients), group.weights, strict=True):
                         self.update_step(gradient, weight, weight.new_tensor(rate))
             else:
-                self._rule(group, gradients, rate)
+                factors = self._factors(group, rate)
+                self._rule(
+                    group, gradients, [*map(group.factor, factors)] if group.takes_tensors else factors
+                )
                 # Fused kernels do not tell autograd, which must refuse a graph made with the old values.
                 increment_version(group.weights)
 
@@ -334,6 +340,8 @@ class Optimizer(OptimizerState):
         return due
 
     def _clip(self, parts: list[tuple[Group, Tensors]]) -> list[tuple[Group, Tensors]]:
+        if not (self.clipnorm or self.clipvalue or self.global_clipnorm):
+            return parts
         parts = [(group, group.copy(gradients, "gradient")) for group, gradients in parts]
         if self.clipnorm:
             for _, gradients in parts:
@@ -362,7 +370,7 @@ class Optimizer(OptimizerState):
                 foreach_copy_(group.weights, averages)
 
     def _flush_negligible(self, groups: list[Group]) -> None:
-        for group in groups:
+        for group in (group for group in groups if group.on_cpu):
             for block in self._rule_slots():
                 for name in block:
                     for slot in group.slots[name]:

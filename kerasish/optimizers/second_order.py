@@ -11,7 +11,7 @@ from torch import Tensor
 from kerasish import arguments, config, curvature, initializers, registry
 from kerasish.curvature import Point, Surface, flat
 from kerasish.fusion import unfused
-from kerasish.optimizers.group import Group, Tensors
+from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Closure, Optimizer
 from kerasish.optimizers.state import Rate
 
@@ -51,7 +51,7 @@ class SecondOrder(Optimizer):
             (), initializers.Constant(self.damping), "float64", "damping"
         )
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         raise self._needs_the_loss()
 
     def _needs_the_loss(self) -> TypeError:

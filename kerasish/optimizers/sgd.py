@@ -1,10 +1,11 @@
 """Gradient descent."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from kerasish import registry
 from kerasish.arguments import number
-from kerasish.optimizers.group import Group, Tensors
+from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.state import Rate
 from kerasish.torch_private import foreach_add_
@@ -28,11 +29,11 @@ class SGD(Optimizer):
     def _rule_slots(self) -> list[tuple[str, ...]]:
         return [("momentum",)] if self.momentum else []
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         if self.nesterov or not self.momentum:
-            foreach_add_(group.weights, gradients, alpha=-rate)
+            group.add(group.weights, factors[0], gradients)
         if self.momentum:
             m = group.slots["momentum"]
             group.scale(m, self.momentum)
-            foreach_add_(m, gradients, alpha=-rate)
+            group.add(m, factors[0], gradients)
             foreach_add_(group.weights, m, alpha=self.momentum if self.nesterov else 1)

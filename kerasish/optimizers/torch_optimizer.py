@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish.optimizers.group import Group, Tensors
+from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Closure, Optimizer, Plan, conform
 from kerasish.optimizers.state import Rate
 
@@ -88,7 +88,7 @@ class TorchOptimizer(Optimizer):
             gradient = gradients.get(weight)
             weight.grad = None if gradient is None else conform(gradient.detach(), weight).clone()
 
-    def _rule(self, group: Group, gradients: Tensors, rate: float) -> None:
+    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         """Nothing: all groups go to torch in one step."""
 
     def _update(self, parts: list[tuple[Group, Tensors]], rate: float) -> None:

@@ -1,5 +1,7 @@
-"""A function's kernels as a CUDA graph: one launch a step in place of one a kernel."""
+"""A recording as a CUDA graph: one launch for many steps, in place of one for each kernel."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,57 +10,184 @@ import torch
 from torch import Tensor
 
 from kerasish import devices, tree
-from kerasish.replay.recorder import Unrecordable, record
-from kerasish.torch_private import foreach_copy_
+from kerasish.replay.lanes import LANES, assign_lanes, with_foreach_spread
+from kerasish.replay.passes import last_uses, needed_calls, split_constants
+from kerasish.replay.program import MOST_STEPS
+from kerasish.replay.recorder import Unrecordable
+from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
 
-MOST_STEPS = 32
-_BYTES_KEPT_BY_A_GROUP = 2**26
+# Capturing takes as long as running eagerly, so a launch holds only enough to hide the host's share.
+MOST_STEPS_OF_A_LAUNCH, _CALLS_OF_A_LAUNCH = 16, 1024
+_WORK_OF_A_GROUP, _BYTES_OF_A_GROUP = 5e11, 2**26
+# Lanes keep all of a step's tensors until its end. Above this, kernels are large enough to do without.
+_BYTES_IN_LANES = 2**29
+# A graph's memory is its own for good. A model that needs more than this share is not held up by launches.
+SHARE_OF_MEMORY = 0.25
+# Libraries choose kernels by an address's alignment, so each step's batch starts as a new tensor would.
+_ALIGNMENT = 512
 
 
 class GraphProgram:
-    """Does what `Program` does, for a function of tensors on a card. `hand_on` runs outside the graph.
-
-    The recorder runs the function first. That warms its kernels up, leaves no trace, and refuses whatever
-    a replay would not repeat.
-    """
+    """Does what `Program` does, with the same kernels as the eager step, for a recording made on a card."""
 
     largest_work = math.inf
 
-    def __init__(self, function: Callable[..., tree.Tree], inputs: Sequence[Tensor]) -> None:
-        device = inputs[0].device
-        self._inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
-        with devices.warming_up(device):
-            calls = record(function, self._inputs).calls
-        for call in calls:
-            elsewhere = [op.memory for op in (*call.uses, *call.writes) if op.memory.device != device]
-            # Attention kernels hand a few numbers of their own to their backward pass through the host.
-            if any(memory.is_external or "attention" not in call.name for memory in elsewhere):
-                raise Unrecordable(f"{call.op} involves the host")
-        arguments = (leaf for call in calls for leaf in tree.flatten((call.args, call.kwargs)))
-        generators = {leaf for leaf in arguments if isinstance(leaf, torch.Generator)}
-        outputs, self._replay = devices.capture(lambda: function(*self._inputs), generators, device)
-        self._handed_on, self._kept = tree.map_structure(_detached, outputs)
-        self._sources = [leaf for leaf in tree.flatten(self._kept) if isinstance(leaf, Tensor)]
-        kept_bytes = sum(tensor.nbytes for tensor in self._sources)
-        self.group_size = max(1, min(MOST_STEPS, _BYTES_KEPT_BY_A_GROUP // kept_bytes))
-        self._stacks = [tensor.new_empty(self.group_size, *tensor.shape) for tensor in self._sources]
-        self._slots = list(zip(*self._stacks, strict=True))
-        self.size = kept_bytes * self.group_size
+    def __init__(self, recording: Recording) -> None:
+        self._inputs, self._device = recording.inputs, recording.inputs[0].memory.device
+        self._handed_on, self._kept = recording.outputs
+        once, calls = split_constants(needed_calls(recording), {op.memory for op in self._inputs})
+        self._constants: dict[Memory, Tensor] = {}
+        with torch.no_grad():
+            for call in once:
+                _make(call, self._constants)
+        _refuse_host(calls, self._constants, self._device)
+        # What is kept is collected at the end of a launch, by when a weight would have moved on.
+        self._sources = operands_in(self._kept)
+        for index, source in enumerate(self._sources):
+            if source.memory.is_external:
+                self._sources[index] = Operand.fresh(source.shape, source.dtype, self._device)
+                calls.append(Call.copy(self._sources[index], source))
+        self._arrange(with_foreach_spread(calls))
 
+        step_bytes = sum(op.numel * op.dtype.itemsize for op in (*self._inputs, *self._sources))
+        affordable = _WORK_OF_A_GROUP / (1 + sum(call.work for call in calls))
+        self.group_size = max(1, int(min(MOST_STEPS, affordable, _BYTES_OF_A_GROUP / (1 + step_bytes))))
+        longest = min(MOST_STEPS_OF_A_LAUNCH, _CALLS_OF_A_LAUNCH // len(calls), self.group_size)
+        self._longest = 1 if self._handed_on else 2 ** (max(1, longest).bit_length() - 1)
+        self._batches = [self._aligned(operand) for operand in self._inputs]
+        self._results, self._stacks = (
+            [torch.empty(steps, *op.shape, dtype=op.dtype, device=self._device) for op in self._sources]
+            for steps in (self._longest, self.group_size)
+        )
+        self.size = step_bytes * self.group_size
+        self._gradients: list[Tensor] = []
+        self._launches: dict[int, Callable[[], None]] = {}
+        self._rehearse()
+        self._launch(1)
+
+    def _arrange(self, calls: list[Call]) -> None:
+        lasting = {op.memory for op in (*self._inputs, *self._sources, *self._handed_on)} | set(
+            self._constants
+        )
+        expiring = last_uses(calls, lasting)
+        total = sum(memory.size for memories in expiring.values() for memory in memories)
+        in_lanes = total <= _BYTES_IN_LANES
+        if (total if in_lanes else _peak(calls, expiring)) > SHARE_OF_MEMORY * devices.free_bytes(
+            self._device
+        ):
+            raise Unrecordable("a graph would take too much of the card's memory")
+        self._calls, self._expiring = calls, {} if in_lanes else expiring
+        self._lanes = assign_lanes(calls, LANES if in_lanes else 1)
+        arguments = (leaf for call in calls for leaf in tree.flatten((call.args, call.kwargs)))
+        self._generators = {leaf for leaf in arguments if isinstance(leaf, torch.Generator)}
+
+    def _aligned(self, operand: Operand) -> Tensor:
+        padded = -(-operand.memory.size // _ALIGNMENT) * _ALIGNMENT // operand.dtype.itemsize
+        rows = torch.zeros(self._longest, padded, dtype=operand.dtype, device=self._device)
+        return rows[:, : operand.numel].view(self._longest, *operand.shape)
+
+    def _rehearse(self) -> None:
+        """Run one step and undo it. A kernel that waits for the card cannot be captured."""
+        changed = {op.memory.storage for call in self._calls for op in call.changes if op.memory.storage}
+        saved = [(storage, storage.clone()) for storage in changed]
+        states = [(generator, generator.get_state()) for generator in self._generators]
+        try:
+            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+                if devices.waits_for_card(functools.partial(self._queue, 1), self._device):
+                    raise Unrecordable("a kernel waits for the card")
+        finally:
+            for storage, values in saved:
+                storage.copy_(values)
+            for generator, state in states:
+                generator.set_state(state)
+
+    def _launch(self, steps: int) -> Callable[[], None]:
+        if steps not in self._launches:
+            queue = functools.partial(self._queue, steps)
+            self._launches[steps] = devices.capture(queue, self._generators, self._device)
+        return self._launches[steps]
+
+    @torch.enable_grad()  # No operand requires a gradient, but some kernels keep less for one without this.
+    def _queue(self, steps: int) -> None:
+        """Queue the kernels of some steps."""
+        kept = []
+        for step in range(steps):
+            blocks = self._constants | {
+                op.memory: x[step] for op, x in zip(self._inputs, self._batches, strict=True)
+            }
+            jobs = (
+                functools.partial(_make, call, blocks, self._expiring.get(call, ())) for call in self._calls
+            )
+            devices.run_in_lanes(
+                ((job, *place) for job, place in zip(jobs, self._lanes, strict=True)), self._device
+            )
+            kept.append([_tensor(operand, blocks) for operand in self._sources])
+            self._gradients[:] = [_tensor(operand, blocks) for operand in self._handed_on]
+        for result, values in zip(self._results, zip(*kept, strict=True), strict=True):
+            torch.stack(values, out=result[:steps])
+
+    @torch.no_grad()
     def run(
         self, inputs: Sequence[Tensor], steps: int, hand_on: Callable[[list[Tensor]], Any], copy: bool = False
     ) -> tree.Tree:
         """Run `steps` steps on consecutive equal slices of `inputs`, and return what they kept, as `Program.run`."""
-        with torch.no_grad():
-            batches = zip(*(tensor.unflatten(0, (steps, -1)) for tensor in inputs), strict=True)
-            for batch, slots in zip(batches, self._slots[:steps], strict=True):
-                foreach_copy_(self._inputs, batch)
-                self._replay()
-                foreach_copy_(slots, self._sources)
-                hand_on(self._handed_on)
+        inputs, start = [tensor.unflatten(0, (steps, -1)) for tensor in inputs], 0
+        while start < steps:
+            count = self._longest if steps - start >= self._longest else 1
+            for batches, given in zip(self._batches, inputs, strict=True):
+                batches[:count] = given[start : start + count]
+            self._launch(count)()
+            for stack, result in zip(self._stacks, self._results, strict=True):
+                stack[start : start + count] = result[:count]
+            if self._gradients:
+                hand_on(self._gradients)
+            start += count
         stacks = iter([stack[:steps].clone() if copy else stack[:steps] for stack in self._stacks])
-        return tree.map_structure(lambda leaf: next(stacks) if isinstance(leaf, Tensor) else leaf, self._kept)
+        return tree.map_structure(lambda leaf: next(stacks) if type(leaf) is Operand else leaf, self._kept)
 
 
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+def _tensor(operand: Operand, blocks: dict[Memory, Tensor]) -> Tensor:
+    """Return an operand as a tensor. `blocks` holds, for each block, a tensor that starts where it does."""
+    memory = operand.memory
+    if memory.storage is not None:
+        return operand.on(memory.storage)
+    if memory not in blocks:
+        blocks[memory] = torch.empty(memory.size, dtype=torch.uint8, device=memory.device)
+    start = blocks[memory].storage_offset() * blocks[memory].itemsize // operand.dtype.itemsize
+    return dataclasses.replace(operand, offset=operand.offset + start).on(blocks[memory].untyped_storage())
+
+
+def _make(call: Call, blocks: dict[Memory, Tensor], expiring: Sequence[Memory] = ()) -> None:
+    args, kwargs = tree.map_structure(
+        lambda leaf: _tensor(leaf, blocks) if isinstance(leaf, Operand) else leaf, (call.args, call.kwargs)
+    )
+    results = call.op(*args, **kwargs)
+    for operand, result in zip(tree.flatten(call.results), tree.flatten(results), strict=False):
+        if operand is not None:
+            axes = zip(operand.shape, operand.stride, result.stride(), strict=True)
+            if result.storage_offset() != operand.offset or any(n > 1 and a != b for n, a, b in axes):
+                raise Unrecordable(f"{call.op} chose another layout")
+            blocks[operand.memory] = result.as_strided((0,), (1,), 0)
+    for memory in expiring:
+        del blocks[memory]
+
+
+def _refuse_host(calls: list[Call], constants: dict[Memory, Tensor], device: torch.device) -> None:
+    for call in calls:
+        away = [op for op in (*call.uses, *call.writes) if op.memory.device != device]
+        # Attention kernels hand a few numbers of their own to their backward pass through the host.
+        is_own = "attention" in call.name and not any(op.memory.is_external for op in away)
+        if not is_own and any(op.shape or op.memory not in constants or call.name == "copy_" for op in away):
+            raise Unrecordable(f"{call.op} involves the host")
+
+
+def _peak(calls: list[Call], expiring: dict[Call, list[Memory]]) -> int:
+    """The most bytes that a step's own tensors take at once."""
+    seen: set[Memory] = set()
+    held = peak = 0
+    for call in calls:
+        new = {out.memory for out in call.writes if not out.memory.is_external} - seen
+        seen |= new
+        peak = max(peak, held := held + sum(memory.size for memory in new))
+        held -= sum(memory.size for memory in expiring[call])
+    return peak

@@ -2,14 +2,17 @@
 
 import collections
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from kerasish import activations, config, devices, fusion, replay, tags, tree
 from kerasish.data import Block
+from kerasish.optimizers.recorded import RecordedUpdate
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.objective import Measurement, block_of
 from kerasish.tree import Tree
@@ -26,8 +29,8 @@ _MOST_COUNTED = 4096
 WORK_FOR_TWO_THREADS = 2**21
 
 AnyProgram = replay.Program | replay.GraphProgram
-# From a batch (x, y, sample_weight) to the gradients, the loss and the predictions.
-Differentiate = Callable[[Tree, Tree, Tree], tuple[list[Tensor | None], Measurement, Tree]]
+# From the weights and a batch (x, y, sample_weight) to the gradients, the loss and the predictions.
+Differentiate = Callable[[list[Tensor], Tree, Tree, Tree], tuple[list[Tensor | None], Measurement, Tree]]
 
 
 class Prediction(NamedTuple):
@@ -45,24 +48,41 @@ class Prediction(NamedTuple):
 
 
 class ReplayedStep:
-    """The gradients of one batch shape as a program. `reached` says which weights get one."""
+    """The gradients of one batch shape as a program. `reached` says which weights get one.
+
+    With a `recorded_update`, the program makes the optimizer's step too.
+    """
 
     def __init__(
-        self, differentiate: Differentiate, block: Block, keeps_predictions: bool, native: bool
+        self,
+        differentiate: Differentiate,
+        weights: list[Tensor],
+        block: Block,
+        keeps_predictions: bool,
+        native: bool,
+        recorded_update: RecordedUpdate | None = None,
     ) -> None:
         self.reached: list[bool] = []
+        self._recorded_update = recorded_update
 
         def step(batch: Tree) -> tuple[list[Tensor], Tree]:
-            gradients, measurement, y_pred = differentiate(*batch)
+            gradients, measurement, y_pred = differentiate(weights, *batch)
             self.reached = [gradient is not None for gradient in gradients]
-            y_pred = _untagged(y_pred if keeps_predictions else [], True)
-            return [g for g in gradients if g is not None], (measurement, y_pred)
+            found = [gradient for gradient in gradients if gradient is not None]
+            kept = measurement, _untagged(y_pred if keeps_predictions else [], True)
+            if recorded_update is None:
+                return found, kept
+            recorded_update.record([*itertools.compress(weights, self.reached)], found, replay.MOST_STEPS)
+            return [], kept
 
-        self.program = _program_of(step, block, native)
+        with contextlib.nullcontext() if recorded_update is None else recorded_update.being_recorded():
+            self.program = _program_of(step, block, native)
 
     def run(self, block: Block, update: Callable[[list[Tensor]], Any]) -> tuple[Measurement, Tree]:
         """Train on a block. Returns each step's loss and, if they are kept, all steps' predictions."""
-        with config.threads(1 if self.program.largest_work < WORK_FOR_TWO_THREADS else None):
+        threads = 1 if self.program.largest_work < WORK_FOR_TWO_THREADS else None
+        own_update = self._recorded_update
+        with config.threads(threads) if own_update is None else own_update.steps(block.batches):
             measurement, predictions = self.program.run(_tensors(block), block.batches, update)
         return measurement, _joined(predictions)
 
@@ -195,7 +215,7 @@ def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) ->
         return function(tree.map_structure(lambda leaf: None if leaf is None else next(remaining), first[:3]))
 
     if devices.is_card(_tensors(first)[0].device):
-        return replay.GraphProgram(of_tensors, _tensors(first))
+        return replay.GraphProgram(replay.record(of_tensors, _tensors(first)))
     if native:  # Generated code does best with recurrent layers and attention written out in full.
         with contextlib.suppress(replay.TooLarge), fusion.unfused():
             return replay.Program(replay.record(of_tensors, _tensors(first), True, LARGEST_UNFUSED), native)
@@ -205,7 +225,7 @@ def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) ->
 def _affordable(make: Callable[[], Kept]) -> Kept | None:
     try:
         step = make()
-    except replay.Unrecordable:
+    except (replay.Unrecordable, torch.OutOfMemoryError):  # An eager step needs less memory.
         return None
     return step if step.program.size <= MOST_BYTES else None
 

@@ -1,14 +1,15 @@
 """Train on blocks of batches: by the user's own step, from a recording, or eagerly."""
 
-import functools
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kerasish import devices
 from kerasish.data import Block
 from kerasish.layers.probing import leaving_no_trace
-from kerasish.optimizers import LossScaleOptimizer
+from kerasish.optimizers import LossScaleOptimizer, recorded
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.checks import Divergence, FiniteGuard
 from kerasish.training.objective import block_of
@@ -92,31 +93,38 @@ class Trainer:
         if assumptions is None:
             return None, None
         if kind not in steps:
-            native = kind == self._usual and self._model.may_generate_code()
-            record = functools.partial(self._record, block, weights, native)
-            compiled = self._model._required_compiled()
-            scaler = isinstance(optimizer := self._model.optimizer, LossScaleOptimizer) and optimizer
-            variant = kind, native, compiled.share and compiled.share.key, scaler
             if len(self._likely) == 1:
                 self._likely.add(kind)
-            step = compiled.steps.get(assumptions, variant, record, kind in self._likely)
-            if step is None:
+            if (step := self._recording(block, weights, assumptions)) is None:
                 return None, None
-            reached = [weight for weight, is_reached in zip(weights, step.reached, strict=True) if is_reached]
-            steps[kind] = step, self._model._required_optimizer().prepare(reached)
+            steps[kind] = step, self._model._required_optimizer().prepare(compress(weights, step.reached))
         return steps[kind]
+
+    def _recording(
+        self, block: Block, weights: list[Tensor], assumptions: Assumptions
+    ) -> ReplayedStep | None:
+        model, kind = self._model, kind_of(block)
+        compiled, optimizer = model._required_compiled(), model._required_optimizer()
+        native = kind == self._usual and model.may_generate_code()
+        on_card = devices.is_card(model.device)
+        settings = recorded.settings_of(optimizer, weights) if on_card else None
+
+        def record() -> ReplayedStep:
+            update = None if settings is None else recorded.update_for(optimizer, model.device)
+            with model.being_recorded(training=True):
+                has_metrics = compiled.metrics is not None
+                return ReplayedStep(model._differentiate, weights, block, has_metrics, native, update)
+
+        scaler = isinstance(optimizer, LossScaleOptimizer) and optimizer
+        kernels = on_card and (devices.kernel_settings(), settings)
+        variant = kind, native, compiled.share and compiled.share.key, scaler, kernels
+        return compiled.steps.get(assumptions, variant, record, kind in self._likely)
 
     def _assumptions(self) -> Assumptions | None:
         model = self._model
         if model.overrides("train_step", "compute_metrics") or model._required_optimizer().needs_closure:
             return None
         return model.recordable_assumptions()
-
-    def _record(self, block: Block, weights: list[Tensor], native: bool) -> ReplayedStep:
-        model = self._model
-        with model.being_recorded(training=True):
-            differentiate = functools.partial(model._differentiate, weights)
-            return ReplayedStep(differentiate, block, model._required_compiled().metrics is not None, native)
 
     def explain(self, block: Block) -> None:
         """Run a block that failed eagerly, since only then does the layer or loss at fault explain itself."""

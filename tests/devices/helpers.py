@@ -1,11 +1,12 @@
 """Ways to test device code without a card: the meta device for placement, and the CPU posing as a card."""
 
 import contextlib
+import random
 from unittest import mock
 
 import torch
 
-from kerasish import config, devices, replay, tree
+from kerasish import config, devices, tree
 from kerasish.torch_private import DispatchMode
 
 
@@ -62,24 +63,22 @@ class HostReads(DispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _capture(function, generators, device):
-    """Like a CUDA graph: nothing runs at first, Python never runs again, and memory stays where it is."""
-    results = []
-
-    def keep_outputs(unused):
-        results.append(outputs := function())
-        return [leaf for leaf in tree.flatten(outputs) if torch.is_tensor(leaf)], unused
-
-    program = replay.Program(replay.record(keep_outputs, [torch.zeros(1)]))
-    static = [leaf.detach() for leaf in tree.flatten(results[0]) if torch.is_tensor(leaf)]
-    for tensor in static:
-        tensor.zero_()
-
-    def refill(values):
-        for tensor, value in zip(static, values, strict=True):
-            tensor.copy_(value)
-
-    return results[0], lambda: program.run([torch.zeros(1)], 1, refill)
+def _in_another_order(jobs, device):
+    """Run the jobs in a random order, bound only by their lanes and by what they wait for, as a card may."""
+    lanes, done, chance = {}, set(), random.Random(0)
+    for number, (job, lane, awaited) in enumerate(jobs):
+        lanes.setdefault(lane, []).append((number, job, awaited))
+    draws = [number for lane in lanes.values() for number, job, _ in lane if job.args[0].is_random]
+    while ready := [
+        lane
+        for lane in lanes.values()
+        # A card's random numbers depend on the order of queueing, and the CPU's on that of running.
+        if lane and done.issuperset(lane[0][2]) and lane[0][0] not in sorted(set(draws) - done)[1:]
+    ]:
+        number, job, _ = chance.choice(ready).pop(0)
+        job()
+        done.add(number)
+    assert not any(lanes.values())
 
 
 @contextlib.contextmanager
@@ -90,7 +89,9 @@ def cpu_as_card():
         is_card=lambda device: True,
         free_bytes=lambda device: 2**30,
         upload=lambda tensors, device: [tensor.clone() for tensor in tensors],
-        warming_up=contextlib.nullcontext,
-        capture=_capture,
+        send=lambda values, target: target.copy_(values),
+        run_in_lanes=_in_another_order,
+        waits_for_card=lambda function, device: bool(function()),
+        capture=lambda function, generators, device: function,
     ):
         yield

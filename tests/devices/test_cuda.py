@@ -10,7 +10,6 @@ from tests.devices.helpers import default_device
 from tests.devices.test_training import data, network
 from tests.gradients.helpers import check
 from tests.layers.contract import all_cases, assert_close, outputs_and_gradients
-from tests.layers.test_contract import trained
 from tests.losses.cases import draw, each_case
 from tests.optimizers import cases as optimizer_cases
 from tests.training import test_parallel
@@ -64,11 +63,6 @@ def test_layer_passes_the_gradient_check(case):
     if not model.trainable_weights and all(x.dtype.kind != "f" for x in inputs):
         pytest.skip("nothing to differentiate")
     assert (report := check(model, inputs)).ok, report
-
-
-@each_layer
-def test_layer_trains_in_a_graph_as_it_does_eagerly(case):
-    assert_close(trained(case, "sgd", jit_compile=True)[:2], trained(case, "sgd", run_eagerly=True)[:2], 1e-4)
 
 
 @each_case
@@ -128,6 +122,30 @@ def test_a_real_lack_of_memory_says_what_to_change():
     model = kerasish.Sequential([layers.RepeatVector(2**16), layers.Dense(2**16)])
     with pytest.raises(torch.OutOfMemoryError, match="batch_size"):
         model.predict(np.ones((128, 1)), batch_size=64)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x @ torch.linalg.inv(x.T @ x + torch.eye(6, device=x.device)),
+        lambda x: x * torch.linalg.svdvals(x)[0],
+        lambda x: x + torch.linalg.eigh(x.T @ x)[0].sum(),
+        lambda x: x + torch.linalg.qr(x)[1].sum(),
+        lambda x: x + torch.multinomial(x.softmax(1), 1),
+        lambda x: x * torch.tensor([1.0, 2, 3, 4, 5, 6]).to(x.device),
+        lambda x: x.cpu().tanh().to(x.device),
+        lambda x: torch.fft.irfft(torch.fft.rfft(x)),
+        lambda x: x.sort(1).values.cumsum(1),
+    ],
+)
+def test_kernels_that_may_wait_for_the_card_train_as_they_do_eagerly(function):
+    def weights(**options):
+        model = network(layers.Lambda(function), layers.Dropout(0.1))
+        model.compile("adam", "sparse_categorical_crossentropy", **options)
+        model.fit(*data(72), 8, verbose=0)
+        return model.get_weights()
+
+    assert_close(weights(jit_compile=True), weights(run_eagerly=True), 1e-6)
 
 
 def test_two_cards_give_the_result_of_one(tmp_path, monkeypatch):

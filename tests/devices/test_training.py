@@ -12,18 +12,11 @@ import kerasish
 from kerasish import callbacks, devices, layers, optimizers
 from kerasish.data import open_source, resident
 from kerasish.training.checks import FiniteGuard
-from tests.devices.helpers import HostReads, cpu_as_card, default_device
+from tests.devices.helpers import HostReads
 from tests.layers.contract import assert_close
 from tests.training.helpers import count_eager_steps
 
 with_and_without_graphs = pytest.mark.parametrize("graphs", [False, True])
-
-
-@pytest.fixture(params=["posing", pytest.param("cuda", marks=pytest.mark.cuda)])
-def card(request):
-    """A context manager, outside of which everything is on the CPU."""
-    with default_device("cpu"):
-        yield cpu_as_card if request.param == "posing" else lambda: default_device("cuda")
 
 
 def data(rows=75):
@@ -31,13 +24,13 @@ def data(rows=75):
     return x, x[:, :3].argmax(1)
 
 
-def network(*middle, graphs=False):
+def network(*middle, graphs=True):
     kerasish.utils.set_random_seed(0)
     model = kerasish.Sequential([kerasish.Input((4,)), layers.Dense(6), *middle, layers.Dense(3, "softmax")])
     rng = np.random.default_rng(1)  # Each device has generators of its own.
     model.set_weights([rng.uniform(0.1, 0.5, weight.shape) for weight in model.weights])
     optimizer = optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 50), momentum=0.9)
-    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["acc"], jit_compile=graphs or "auto")
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["acc"], run_eagerly=not graphs)
     torch.manual_seed(0)
     return model
 
@@ -55,7 +48,7 @@ def test_training_gives_the_cpu_result(card, fits, graphs, monkeypatch):
     monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 0)
     with card(), count_eager_steps() as eager:
         assert_close(trained(), expected, 1e-4)
-    assert len(eager) == (0 if graphs else 24)  # Graphs are off unless they are asked for.
+    assert len(eager) == (0 if graphs else 24)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -113,7 +106,7 @@ def test_dropout_draws_anew_and_resumes_exactly(card, graphs, tmp_path):
 def test_divergence_stops_with_finite_weights(card, is_watched, graphs):
     with card():
         model, (x, y), seen = kerasish.Sequential([layers.Dense(1)]), data(), []
-        model.compile("sgd", "mse", jit_compile=graphs or "auto")
+        model.compile("sgd", "mse", run_eagerly=not graphs)
         x[30] *= 1e30
         hooks = [callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: seen.append(step))]
         with pytest.raises(FloatingPointError, match="The loss"):
@@ -136,7 +129,7 @@ def test_a_bad_id_in_the_middle_of_a_graph_gets_our_error(card, lookup, bad, mes
     with card():
         ids = kerasish.Input((2,))
         model = kerasish.Model(ids, layers.Dense(1)(layers.Flatten()(lookup()(ids + 1))))
-        model.compile("sgd", "mse", jit_compile=graphs or "auto")
+        model.compile("sgd", "mse", run_eagerly=not graphs)
         x, y, before = np.ones((40, 2)), np.ones(40), model.get_weights()
         x[30, 1] = bad
         for call in (

@@ -1,0 +1,181 @@
+"""A CUDA graph against the eager step, which it must equal to the bit."""
+
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kerasish
+from kerasish import callbacks, devices, layers, mixed_precision, optimizers
+from kerasish.replay import graph, lanes
+from kerasish.replay.recording import Call, Operand
+from tests.devices.helpers import HostReads
+from tests.devices.test_training import data
+from tests.layers.contract import all_cases, assert_close
+from tests.layers.test_contract import trained
+from tests.optimizers.cases import OPTIONS, RULES
+from tests.training.helpers import count_eager_steps
+
+
+def model_with(optimizer, width=130, **options):
+    """At this width the middle kernel is updated in pieces."""
+    kerasish.utils.set_random_seed(0)
+    hidden = [
+        layers.Dense(width, "tanh"),
+        layers.Dropout(0.1),
+        layers.Dense(width),
+        layers.BatchNormalization(),
+    ]
+    model = kerasish.Sequential([kerasish.Input((4,)), *hidden, layers.Dense(3, "softmax")])
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["acc"], **options)
+    return model
+
+
+def assert_like_eager(make, train=lambda model: model.fit(*data(83), 4, 2, verbose=0)):
+    """Returns the model that ran as a graph."""
+    with count_eager_steps() as eager:
+        history = train(model := make()).history
+    assert not eager
+    expected_history = train(expected := make(run_eagerly=True)).history
+    assert_close(model.get_weights(), expected.get_weights(), 0)
+    assert_close(model.optimizer.variables, expected.optimizer.variables, 0)
+    assert_close(history, expected_history, 1e-6)
+    return model
+
+
+def falling(rate=0.01):
+    return optimizers.schedules.ExponentialDecay(rate, 10, 0.5)
+
+
+@pytest.mark.parametrize(("name", "settings"), [*RULES, *(("Adam", options) for options in OPTIONS)], ids=str)
+def test_each_optimizer_follows_its_schedule(card, name, settings):
+    with card():
+        assert_like_eager(
+            lambda **options: model_with(getattr(optimizers, name)(falling(), **settings), **options)
+        )
+
+
+@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.id)
+def test_each_layer_trains_as_it_does_eagerly(card, case):
+    with card(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        weights, history, eager_steps = trained(case, "adam")
+        expected_weights, expected_history, _ = trained(case, "adam", run_eagerly=True)
+    assert eager_steps == 0 or case.runs_eagerly
+    assert_close(weights, expected_weights, 0)
+    assert_close(history, expected_history, 1e-6)
+
+
+def test_a_torch_optimizer_steps_between_launches(card):
+    def make(**options):
+        model = model_with("sgd")
+        model.compile(torch.optim.Adam(model.parameters()), model.loss, **options)
+        return model
+
+    with card():
+        assert_like_eager(make)
+
+
+def test_one_launch_makes_many_steps_with_the_optimizer_inside(card):
+    launches, capture = [], lambda *arguments: mock.Mock(wraps=real_capture(*arguments))
+    with card():
+        real_capture, model = devices.capture, model_with("adam", 8)
+        with mock.patch.object(devices, "capture", lambda *a: launches.append(capture(*a)) or launches[-1]):
+            model.fit(*data(4 * 129), 4, verbose=0)
+    assert sum(launch.call_count for launch in launches) <= 1 + 128 // 8
+    assert model.optimizer.iterations == 129
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.optimizer, "learning_rate", 0.1),
+        lambda model: setattr(model.optimizer, "beta_1", 0.2),
+        lambda model: setattr(model.optimizer, "clipvalue", 0.01),
+        lambda model: setattr(model.optimizer, "iterations", 1000),
+        lambda model: model.optimizer.exclude_from_weight_decay(var_names=["kernel"]),
+        lambda model: setattr(model.layers[0], "trainable", True),
+        lambda model: setattr(model.layers[2].kernel, "constraint", kerasish.constraints.NonNeg()),
+        lambda model: setattr(model, "optimizer", optimizers.SGD()),
+    ],
+)
+def test_a_change_between_epochs_takes_effect(card, change):
+    def train(model):
+        model.layers[0].trainable = False
+        hook = callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch and change(model))
+        return model.fit(*data(), 4, 2, callbacks=[hook], verbose=0)
+
+    with card():
+        assert_like_eager(lambda **options: model_with(optimizers.AdamW(0.01, 0.5), 8, **options), train)
+
+
+@pytest.mark.parametrize("inner", [optimizers.Adam, optimizers.RMSprop])
+def test_the_card_skips_steps_that_overflow(card, inner):
+    def make(**options):
+        mixed_precision.set_global_policy("mixed_float16")
+        return model_with(optimizers.LossScaleOptimizer(inner(falling()), 2.0**20, 3), 8, **options)
+
+    with card():
+        model = assert_like_eager(make)
+        assert 10 < model.optimizer.iterations < 40
+        counts = []
+        for steps in (10, 50):
+            with HostReads() as reads:
+                model.fit(*data(4 * steps), 4, verbose=0)
+            counts.append(reads.count)
+        assert counts[0] == counts[1]
+
+
+def test_an_interrupt_leaves_the_count_of_steps_right(card):
+    with card():
+        model, launch, count = model_with("adam", 8), graph.GraphProgram._launch, itertools.count()
+
+        def interrupted(program, steps):
+            if next(count) == 4:  # After the capture, the first step, and two single steps of the next five.
+                raise KeyboardInterrupt
+            return launch(program, steps)
+
+        with mock.patch.object(graph.GraphProgram, "_launch", interrupted), pytest.raises(KeyboardInterrupt):
+            model.fit(*data(24), 4, shuffle=False, verbose=0)
+        expected = model_with("adam", 8)
+        expected.fit(*(part[:12] for part in data(24)), 4, shuffle=False, verbose=0)
+        assert model.optimizer.iterations == 3
+        assert_close(model.get_weights(), expected.get_weights(), 0)
+
+
+def test_a_large_step_frees_its_tensors_as_it_goes(card, monkeypatch):
+    monkeypatch.setattr(graph, "_BYTES_IN_LANES", 0)
+    with card():
+        assert_like_eager(lambda **options: model_with("adam", **options))
+
+
+def test_a_step_that_would_fill_the_card_runs_eagerly(card, monkeypatch):
+    monkeypatch.setattr(graph, "SHARE_OF_MEMORY", 0)
+    with card(), count_eager_steps() as eager:
+        assert np.isfinite(model_with("adam", 8).fit(*data(), verbose=0).history["loss"][0])
+    assert len(eager) == 3
+
+
+_blocks = st.sets(st.integers(0, 7), max_size=3)
+
+
+@given(st.lists(st.tuples(_blocks, _blocks), max_size=30), st.integers(1, 4))
+def test_lanes_keep_the_order_of_calls_that_touch_the_same_memory(touches, count):
+    tensors = [Operand.fresh((1,), torch.float32, torch.device("cpu")) for _ in range(8)]
+    calls = [
+        Call(
+            torch.ops.aten.add_.Tensor,
+            tuple(tensors[n] for n in read),
+            changes=tuple(tensors[n] for n in written),
+        )
+        for read, written in touches
+    ]
+    plan, ended = lanes.assign_lanes(calls, count), []
+    for number, (lane, awaited) in enumerate(plan):
+        before = {n for n in range(number) if plan[n][0] == lane or n in awaited}
+        ended.append(before.union(*(ended[n] for n in before)))
+    for (first, (read, written)), (second, (reads, writes)) in itertools.combinations(enumerate(touches), 2):
+        assert first in ended[second] or not (written & (reads | writes) or read & writes)
