@@ -14,10 +14,10 @@ import numpy as np
 import workloads
 
 EPOCHS = 4
+WARM = "warm"
 # Peer: (module, Keras's back end, further arguments to `compile`).
 KERAS_LIKE = {
     "kerasish": ("kerasish", "", {}),
-    "kerasish jit": ("kerasish", "", {"jit_compile": True}),
     "keras torch": ("keras", "torch", {}),
     "keras tf": ("keras", "tensorflow", {}),
     "keras jax": ("keras", "jax", {}),
@@ -111,7 +111,7 @@ def keras_like(peer, workload, x, y, end_epoch, device):
     model.compile(workload.optimizer, loss, metrics=["accuracy"], **options)
     train(library, model, workload, x, y, end_epoch)
     memory = peak_megabytes()
-    if workload in workloads.WIDTH.values():
+    if workload in workloads.WIDTH.values() or device == "cuda":
         return {"memory": memory}
     return {
         "memory": memory,
@@ -136,11 +136,14 @@ def peak_megabytes():
 
 
 def main(peer, name, folder, device):
-    workload, x, y = workloads.ALL[name], np.load(f"{folder}/x.npy"), np.load(f"{folder}/y.npy")
+    workload, (x, y) = workloads.ALL[name], (np.load(f"{folder}/{name} {part}.npy") for part in "xy")
     marks, losses = [time.perf_counter()], []
 
     def end_epoch(loss):
         losses.append(float(loss))
+        if device == "cuda" and len(losses) == 1:  # Wait until the card is free.
+            print(WARM, flush=True)
+            sys.stdin.read()
         marks.append(time.perf_counter())
 
     if peer in KERAS_LIKE:

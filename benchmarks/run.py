@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from subprocess import PIPE
 
 import measure
 import numpy as np
@@ -21,7 +22,8 @@ import workloads
 
 KERAS = ["keras torch", "keras tf", "keras jax"]
 PEERS = ["kerasish", *KERAS, "torch loop", "scikit-learn", "keras jax x32"]
-CARD_PEERS = ["kerasish jit", "torch tuned", "torch compile"]
+CARD_PEERS = ["torch tuned", "torch compile"]
+SHARING_A_CARD = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 # Figure: (title, factor, format).
 TABLES = {
     "step": ("Training step, warm (microseconds)", 1e6, ",.0f"),
@@ -40,23 +42,36 @@ def can_run(peer, name):
     return name in only.get(peer, workloads.ALL)
 
 
-def time_workload(name, peers, device):
-    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+def start(peer, name, folder, device):
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else SHARING_A_CARD)
     # Some images pin OpenBLAS to an old kernel, which would handicap NumPy and scikit-learn.
     environment = {key: value for key, value in environment.items() if not key.startswith("OPENBLAS_")}
-    figures = {}
+    command = [sys.executable, Path(__file__).with_name("measure.py"), peer, name, folder, device]
+    with open(f"{folder}/{name} {peer}.log", "w") as log:
+        return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, env=environment)
+
+
+def time_workloads(names, peers, device):
+    """Time one process after another. On a card, they all compile and train their first epoch side by side."""
+    results = {name: {} for name in names}
     with tempfile.TemporaryDirectory() as folder:
-        for part, array in zip("xy", workloads.ALL[name].data(), strict=True):
-            np.save(f"{folder}/{part}.npy", array)
-        for peer in (peer for peer in peers if can_run(peer, name)):
-            command = [sys.executable, Path(__file__).with_name("measure.py"), peer, name, folder, device]
-            done = subprocess.run(command, capture_output=True, text=True, env=environment)
-            if done.returncode:
-                print(f"{name}, {peer}: failed\n{done.stderr[-600:]}", file=sys.stderr)
+        for name in names:
+            for part, array in zip("xy", workloads.ALL[name].data(), strict=True):
+                np.save(f"{folder}/{name} {part}.npy", array)
+        pairs = [(name, peer) for name in names for peer in peers if can_run(peer, name)]
+        processes = (start(peer, name, folder, device) for name, peer in pairs)
+        if device == "cuda":
+            for process in (processes := list(processes)):
+                next((line for line in process.stdout if line.strip() == measure.WARM), None)
+        for (name, peer), process in zip(pairs, processes, strict=True):
+            printed, _ = process.communicate()  # The end of its input tells it to go on.
+            if process.returncode:
+                log = Path(folder, f"{name} {peer}.log").read_text()
+                print(f"{name}, {peer}: failed\n{log[-600:]}", file=sys.stderr)
                 continue
-            figures[peer] = json.loads(done.stdout.splitlines()[-1])
-            print(f"{name}, {peer}: {figures[peer]['step'] * 1e6:,.0f} us a step", file=sys.stderr)
-    return figures
+            results[name][peer] = figures = json.loads(printed.splitlines()[-1])
+            print(f"{name}, {peer}: {figures['step'] * 1e6:,.0f} us a step", file=sys.stderr)
+    return results
 
 
 def speedup(figures, key):
@@ -90,6 +105,9 @@ def main():
     parser.add_argument("--width", action="store_true")
     parser.add_argument("--peers", nargs="+", choices=PEERS + CARD_PEERS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--together", type=int, default=1, help="how many workloads warm up at once on a card"
+    )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     names = options.names or (workloads.WIDTH if options.width else workloads.MAIN)
@@ -98,10 +116,12 @@ def main():
     if options.device == "cuda" and not options.width:
         names = options.names or workloads.MAIN | workloads.CARD
         peers = options.peers or [peer for peer in PEERS + CARD_PEERS if peer != "scikit-learn"]
-    results = {name: time_workload(name, peers, options.device) for name in names}
+    names, results = list(names), {}
+    for first in range(0, len(names), options.together):
+        results |= time_workloads(names[first : first + options.together], peers, options.device)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
-    for key in ("step", "loss") if options.width else TABLES:
+    for key in ("step", "loss") if options.width or options.device == "cuda" else TABLES:
         print_table(results, key)
 
 
