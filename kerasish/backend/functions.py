@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, ops, random, tags, tree
-from kerasish.config import (
-    epsilon,
-    floatx,
-)
+from kerasish.config import epsilon, floatx
 from kerasish.layers.symbolic import holds_symbolic
 from kerasish.layers.symbolic import is_symbolic as is_keras_tensor
 from kerasish.models import Model

@@ -137,8 +137,16 @@ def top_k(x: Tensor, k: int, sorted: bool = True, is_stable: bool = True) -> tup
     """Return the k largest values of the last axis, and their indices. If stable, the first of a tie wins."""
     if not 0 <= k <= x.shape[-1]:
         raise ValueError(f"Cannot take the top {k} from the last axis of shape {tuple(x.shape)}.")
-    values, indices = x.sort(descending=True, stable=True) if is_stable else x.topk(k, sorted=sorted)
-    return values[..., :k], indices[..., :k]
+    values, indices = x.topk(k, sorted=sorted or is_stable)
+    if is_stable and k:
+        # Which of the tied come first is open only for the last value. A whole sort would be far slower.
+        last = values[..., -1:]
+        is_tied, in_x = ((part == last) | (part.isnan() & last.isnan()) for part in (values, x))
+        first_tied = torch.searchsorted(in_x.cumsum(-1).contiguous(), is_tied.cumsum(-1).contiguous())
+        indices = first_tied.where(is_tied, indices).sort().values
+        values, order = x.gather(-1, indices).sort(descending=True, stable=True)
+        indices = indices.gather(-1, order)
+    return values, indices
 
 
 @operation

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kerasish import config
+from kerasish.ops import reductions
 from kerasish.ops.dispatch import Axes, Floats, Operand, as_tensor, axes_of, operation
 from kerasish.ops.nonlinear import *  # noqa: F403
 from kerasish.ops.windows import (  # noqa: F401
@@ -33,8 +34,7 @@ def normalize(x: Floats, axis: Axes = -1, order: int = 2, epsilon: float | None 
 @operation
 def moments(x: Floats, axes: Axes, keepdims: bool = False) -> tuple[Tensor, Tensor]:
     """Return the mean and the biased variance."""
-    variance, mean = torch.var_mean(x, axes_of(axes, x.ndim), correction=0, keepdim=keepdims)
-    return mean, variance
+    return reductions.mean(x, axes, keepdims), reductions.var(x, axes, keepdims)
 
 
 def _spread(values: Operand, x: Tensor, axis: Axes) -> Tensor:

@@ -62,11 +62,17 @@ def _position(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return _on_last_axis(lambda x: kernel(x.byte() if x.dtype is torch.bool else x, -1).int())
 
 
+def _variance(x: Tensor, dim: tuple[int, ...], keepdim: bool) -> Tensor:
+    """Two passes, which are many times faster on a CPU than torch's single one."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide - wide.mean(dim, keepdim=True)).square().mean(dim, keepdim).to(x.dtype)
+
+
 max = amax = _extreme("max", torch.amax, torch.maximum)
 min = amin = _extreme("min", torch.amin, torch.minimum)
 sum = _reduction("sum", "the sum", lambda x, **where: x.sum(**where, dtype=_total_type(x)))
 mean = _reduction("mean", "the mean", torch.mean, Floats)
-var = _reduction("var", "the biased variance", lambda x, **where: x.var(**where, correction=0), Floats)
+var = _reduction("var", "the biased variance", _variance, Floats)
 std = _reduction("std", "the root of `var`", lambda x, **where: x.std(**where, correction=0), Floats)
 median = _reduction("median", "the median", _on_last_axis(lambda x: x.quantile(0.5, -1)), Floats)
 logsumexp = _reduction("logsumexp", "log(sum(exp(x))) without overflow", torch.logsumexp, Floats)

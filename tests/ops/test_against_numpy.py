@@ -80,6 +80,12 @@ def test_inspection():
     assert ops.is_tensor(ops.array(X)) and not ops.is_tensor(X)
 
 
+@given(arrays.arrays("f", (3, 9), elements=st.sampled_from([0, 1, 2, np.inf, np.nan])), st.integers(0, 9))
+def test_top_k_breaks_ties_as_a_stable_sort_does(x, k):
+    expected = np.argsort(-np.nan_to_num(x, nan=4, posinf=3), kind="stable")[:, :k]
+    assert ops.top_k(x, k)[1].tolist() == expected.tolist()
+
+
 def test_conversions_do_not_share_memory():
     weight, array = torch.ones(2, requires_grad=True), np.ones(2, "float32")
     ops.convert_to_numpy(weight)[:] = 0
