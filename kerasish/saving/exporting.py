@@ -37,7 +37,7 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
     signature = _signature(model, input_signature)
     _require_exportable(model, signature)
     flat = _Flat(model, signature)
-    with atomic_write(filepath) as temporary, probing.leaving_no_trace(model), _quiet():
+    with atomic_write(filepath) as temporary, probing.leaving_no_trace(model), _unmixed(model), _quiet():
         traced, *others = _trials(flat)
         open_axes = [
             {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(spec._shape) if size is None}
@@ -51,7 +51,8 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
         except Exception as error:
             raise ValueError(
                 f"torch cannot export model '{model.name}', for the reason above. Your own layers must not "
-                "branch on values or use NumPy. If they need fixed sizes, give those in `input_signature`."
+                "branch on values or use NumPy. If they need fixed sizes, give those in `input_signature`. "
+                "For an operation that ONNX lacks, use `format='torch'`."
             ) from error
         for inputs in (traced, *others):
             _compare(flat, run, inputs)
@@ -148,6 +149,19 @@ def _trials(flat: _Flat) -> list[list[Tensor]]:
         if traced := accepted(2, (max(short, 2),)):
             return [*traced, *accepted(1, (short + 1, long, short)), *accepted(5, (long - 1, long, short))]
     raise errors[0]
+
+
+@contextlib.contextmanager
+def _unmixed(model: nn.Module) -> Iterator[None]:
+    """Compute in the weights' own type: neither exporter can be trusted with autocast."""
+    mixed = [(vars(layer), narrow) for layer in model.modules() if (narrow := vars(layer).get("_narrow"))]
+    for state, _ in mixed:
+        state["_narrow"] = None
+    try:
+        yield
+    finally:
+        for state, narrow in mixed:
+            state["_narrow"] = narrow
 
 
 @contextlib.contextmanager

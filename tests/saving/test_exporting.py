@@ -41,7 +41,7 @@ def recurrent():
 
 def masked_recurrent():
     stack = [
-        layers.IntegerLookup(vocabulary=[3, 1], mask_token=0),
+        layers.IntegerLookup(vocabulary=[3, 10**6], mask_token=0),
         layers.Embedding(4, 3, mask_zero=True),
         layers.Bidirectional(layers.GRU(2, return_sequences=True)),
         layers.TimeDistributed(layers.Dense(2)),
@@ -112,6 +112,21 @@ def test_a_torch_program_matches_predict_without_kerasish(make, tmp_path):
         torch.Tensor,
     }
     assert all(isinstance(weight, kerasish.Variable) for weight in model.weights) and model.trainable_weights
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.pt2"])
+def test_a_mixed_model_is_exported_in_float32(name, tmp_path):
+    pytest.importorskip("onnxscript")
+    mixed, plain = (
+        Sequential([Input((3,)), layers.Dense(4, dtype=dtype), layers.BatchNormalization(dtype=dtype)])
+        for dtype in ("mixed_bfloat16", "float32")
+    )
+    plain.set_weights(mixed.get_weights())
+    mixed.export(path := tmp_path / name)
+    x = torch.randn(5, 3)
+    found = run_onnx(path, [x.numpy()]) if name == "model.onnx" else torch.export.load(path).module()(x)
+    assert_close(found, plain(x))
+    assert mixed(x).dtype is torch.bfloat16
 
 
 class Custom(Model):
