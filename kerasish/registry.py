@@ -9,7 +9,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -136,13 +136,16 @@ def _record(source: Any, class_name: str, config: Any, registered_name: str | No
     return record
 
 
+# The objects of a config, each with its record, the innermost first.
+Members: TypeAlias = list[tuple[Any, dict[str, Any]]]
+
+
 @dataclasses.dataclass
 class Session:
     """One config being written or read. A layer that occurs twice in it is one object."""
 
     shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    # Each object with its record, the innermost first.
-    objects: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
+    objects: Members = dataclasses.field(default_factory=list)
 
 
 _sessions: contextvars.ContextVar[Mapping[str, Session] | None] = contextvars.ContextVar("open", default=None)

@@ -30,10 +30,7 @@ def clone_model(
 
     def clone_layer(layer: nn.Module, function: Callable[[Any], nn.Module] | None) -> nn.Module:
         if layer not in clones:
-            has_layers = isinstance(layer, Sequential) or (
-                isinstance(layer, Model) and layer._graph is not None
-            )
-            if isinstance(layer, Model) and has_layers and (recursive or function is None):
+            if isinstance(layer, Model) and _has_structure(layer) and (recursive or function is None):
                 clones[layer] = clone_graph(layer, None, function, call_function if recursive else None)
             else:
                 clones[layer] = (function or _fresh)(layer)
@@ -73,14 +70,13 @@ def clone_model(
         vars(twin)["_trainable"] = source.trainable
         return twin
 
-    if (
-        model._graph is None
-        and not isinstance(model, Sequential)
-        and not (clone_function or call_function)
-        and input_tensors is None
-    ):
+    if not (_has_structure(model) or clone_function or call_function) and input_tensors is None:
         return _fresh(model)
     return clone_graph(model, input_tensors, clone_function, call_function)
+
+
+def _has_structure(model: Model) -> bool:
+    return isinstance(model, Sequential) or model._graph is not None
 
 
 def _fresh(layer: Any) -> Any:
@@ -92,6 +88,10 @@ def _fresh(layer: Any) -> Any:
         for made, _ in read.objects[start:]:  # A config hands torch modules on as copies.
             if isinstance(made, nn.Module) and not isinstance(made, Layer):
                 _redrawn(made)
+    parts = dict(twin.named_modules())
+    for path, part in layer.named_modules():
+        if path in parts and (rules := getattr(part, "mask_rules", ())):
+            parts[path].mask_rules = rules
     return twin
 
 

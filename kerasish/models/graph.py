@@ -38,7 +38,7 @@ class Graph:
         sources = {id(tensor) for tensor in self.flat_inputs}
         visits: dict[Node, None] = {}
         walked: set[Node] = set()
-        stack: list[KerasTensor | Node] = [*reversed(_sorted_tensors(self.outputs))]
+        stack: list[KerasTensor | Node] = [*reversed(in_keras_order(self.outputs))]
         while stack:
             item = stack.pop()
             if isinstance(item, Node):
@@ -58,7 +58,7 @@ class Graph:
                         "A layer's or nested model's `output` belongs to the first graph that it was used in."
                     )
                 walked.add(node)
-                stack += [node, *reversed(_sorted_tensors((node.args, node.kwargs)))]
+                stack += [node, *filter(is_symbolic, reversed(in_keras_order((node.args, node.kwargs))))]
         # An input that no output reads is still the model's, as when one branch of a larger model is cut out.
         return list(
             dict.fromkeys([*(t.node for t in self.flat_inputs if t.node and t.node not in visits), *visits])
@@ -146,10 +146,10 @@ def _counted(node: Node, results: list[Any]) -> list[Any]:
     return results
 
 
-def _sorted_tensors(value: Tree) -> list[KerasTensor]:
-    """The symbolic tensors in `value`, with dicts read in the order of their keys as Keras reads them."""
+def in_keras_order(value: Tree) -> list[Any]:
+    """Return the leaves of `value`, with dicts read in the order of their keys."""
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value)]
     if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _sorted_tensors(item)]
-    return [value] if is_symbolic(value) else []
+        return [leaf for item in value for leaf in in_keras_order(item)]
+    return [value]

@@ -12,7 +12,7 @@ from kerasish.layers import symbolic
 from kerasish.layers.input import InputLayer
 from kerasish.layers.symbolic import KerasTensor, Node
 from kerasish.layers.weighted import WeightedModule
-from kerasish.models.graph import Graph
+from kerasish.models.graph import Graph, in_keras_order
 from kerasish.saving import operations
 from kerasish.tensors import dtype_name, torch_dtype
 from kerasish.tree import Tree
@@ -45,7 +45,7 @@ def describe(graph: Graph, model: WeightedModule) -> dict[str, Any]:
 
     def history(tensor: KerasTensor) -> list[Any]:
         assert tensor.node is not None
-        outputs = _in_keras_order(tensor.node.outputs)
+        outputs = in_keras_order(tensor.node.outputs)
         return [*places[tensor.node], next(i for i, output in enumerate(outputs) if output is tensor)]
 
     def endpoint(tensor: KerasTensor) -> list[Any]:
@@ -74,14 +74,6 @@ def _fresh_name(stem: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name)
     return name
-
-
-def _in_keras_order(outputs: Tree) -> list[Any]:
-    if isinstance(outputs, dict):
-        outputs = [outputs[key] for key in sorted(outputs)]
-    if isinstance(outputs, (list, tuple)):
-        return [leaf for output in outputs for leaf in _in_keras_order(output)]
-    return [outputs]
 
 
 def _calls_before(layer: Any) -> int:
@@ -155,7 +147,7 @@ class _Reader:
         operation, call = self.layers.get(name), (tuple(args), kwargs)
         if operation is None:
             operation, call = operations.rebuild(self.records[name], call)
-        self.results[name].append(_in_keras_order(symbolic.trace(operation, *call)))
+        self.results[name].append(in_keras_order(symbolic.trace(operation, *call)))
         return True
 
     def _argument(self, value: Any) -> Any:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from kerasish import tags, tree
+from kerasish.data.convert import is_instance_of
+from kerasish.data.frames import Columns, FrameTable
 from kerasish.layers.spec import Spec
 from kerasish.layers.symbolic import KerasTensor
 from kerasish.models.graph import Graph
@@ -34,6 +36,19 @@ def matched(data: Tree, graph: Graph, model_name: str) -> list[Any]:
         warnings.warn(f"Model '{model_name}' has no inputs named {unread}, so it ignores them.", stacklevel=1)
         return [data[name] for name in names]
     return in_order_of(names, data, f"inputs of model '{model_name}'", isinstance(graph.inputs, dict))
+
+
+def in_column_order(data: Tree, columns: Columns, name: str = "x") -> Tree:
+    """Replace each DataFrame by an array whose columns are in the order of training, as `predict` does."""
+    if is_instance_of(data, "pandas", "DataFrame"):
+        return FrameTable(data, name, columns).select(slice(None))
+    if not any(is_instance_of(leaf, "pandas", "DataFrame") for leaf in tree.flatten(data)):
+        return data
+    if isinstance(data, dict):
+        return {key: in_column_order(item, columns, f"{name}[{key!r}]") for key, item in data.items()}
+    if len(data) == 1 and name in columns:
+        return [in_column_order(data[0], columns, name)]
+    return [in_column_order(item, columns, f"{name}[{place}]") for place, item in enumerate(data)]
 
 
 def _is_nested(inputs: Tree) -> bool:

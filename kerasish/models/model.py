@@ -20,6 +20,7 @@ from kerasish.models.graph import Graph, is_input
 from kerasish.models.persistence import Persistence
 from kerasish.naming import suggestion
 from kerasish.registry import is_builtin, register
+from kerasish.saving.operations import MaskDropping
 from kerasish.tree import Tree
 
 
@@ -96,6 +97,14 @@ class Model(Persistence):
         """The calls between the Inputs and the outputs. None for a subclass that has no Inputs."""
         return None if self._endpoints is None else Graph(*self._endpoints)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if columns := self._run.columns:
+            if args:
+                args = declared.in_column_order(args[0], columns), *args[1:]
+            elif (first := next(iter(self._call_signature.names), None)) in kwargs:
+                kwargs[first] = declared.in_column_order(kwargs[first], columns)
+        return super().__call__(*args, **kwargs)
+
     def call(self, inputs: Tree, training: bool | None = None, mask: Tree = None) -> Tree:
         """Run the layers. A subclass defines its own computation here."""
         if training is None or bool(training) == self.training:
@@ -113,6 +122,8 @@ class Model(Persistence):
 
     def _apply_node(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         key = self._node_keys[node]
+        if isinstance(node.operation, MaskDropping):
+            return node.operation(*args, **kwargs)
         if key is None:
             return calling.call_function(node.operation, args, kwargs)
         layer: Any = self._modules[key]  # Not `node.operation`: torch's tools replace children by key.
@@ -123,7 +134,8 @@ class Model(Persistence):
         if mask is not None:
             values = calling.masked(values, declared.matched(mask, graph, self.name))
         for index, tensor in enumerate(graph.flat_inputs):
-            if self._checks_shapes:
+            # Without a declared Input only the batch axis is checked for, which Dense would not miss.
+            if self._checks_shapes or getattr(values[index], "ndim", 0) == 1 < len(tensor._shape):
                 values[index] = declared.with_shape_of(tensor, values[index], graph, self.name)
             if not symbolic.is_symbolic(values[index]):
                 values[index] = declared.with_dtype_of(tensor, values[index], self._placement.dtype)

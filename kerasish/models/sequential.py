@@ -6,14 +6,18 @@ from typing import Any, Self
 from torch import nn
 
 from kerasish import registry, tree
-from kerasish.layers import calling, symbolic
+from kerasish.layers import Identity, Lambda, calling, symbolic
+from kerasish.layers.attention import BaseAttention
 from kerasish.layers.input import Input, InputLayer
+from kerasish.layers.merging import Merge
 from kerasish.layers.symbolic import KerasTensor
 from kerasish.models import graph_config
 from kerasish.models.graph import Graph, is_input
 from kerasish.models.model import Model
 from kerasish.registry import register
 from kerasish.tree import Tree
+
+_MAY_TAKE_SEVERAL = (BaseAttention, Identity, Lambda, Merge, Model)
 
 
 @register("models")
@@ -30,6 +34,7 @@ class Sequential(Model):
     """
 
     keras_module = "keras"
+    _mask_ranks: tuple[int | None, ...] = ()  # Of the data that it is built for.
 
     def __init__(
         self,
@@ -41,9 +46,8 @@ class Sequential(Model):
         super().__init__(name=name, **kwargs)
         self._length = 0
         self._entrance: Graph | None = None
-        self._stages: list[
-            Tree
-        ] = []  # The symbolic input, then each layer's output, once the shape is known.
+        # The symbolic input, then each layer's output, once the shape is known.
+        self._stages: list[Tree] = []
         if isinstance(layers, nn.Module) and not isinstance(layers, Iterable):
             raise TypeError("Sequential takes its layers as one list: `Sequential([first, second])`.")
         for layer in layers or ():
@@ -112,11 +116,16 @@ class Sequential(Model):
         self._checks_shapes = False
         self._connect(stages)
 
-    _mask_ranks: tuple[int | None, ...] = ()
-
     def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._mask_ranks = tuple(map(calling.mask_rank, tree.flatten(args[0])))
         self.build(calling.without_batch(calling.shapes_of(args[0])))
+
+    def _counts(self) -> tuple[int | None, int | None]:
+        first = self.layers[0] if self._length and not self._stages else None
+        takes_one = (
+            first is not None and registry.is_builtin(first) and not isinstance(first, _MAY_TAKE_SEVERAL)
+        )
+        return (1, None) if takes_one else super()._counts()
 
     def _run_layers(self, inputs: Tree, mask: Tree) -> Tree:
         graph = self._entrance

@@ -2,7 +2,7 @@
 
 import collections
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -12,46 +12,53 @@ from torch.nn.parameter import is_lazy
 from kerasish import tree
 from kerasish.layers import calling, foreign
 from kerasish.layers.symbolic import Node
+from kerasish.layers.weighted import WeightedModule
 
 _TITLES = ("Layer (type)", "Output shape", "Params", "Connected to", "Trainable")
-_PARAMS = _TITLES.index("Params")
 
 
 def lines(model: Any, line_length: int | None, expand_nested: bool, show_trainable: bool) -> Iterator[str]:
-    """Yield the lines of a model's summary. Cells wrap to keep within `line_length`, if that is given."""
+    """Yield the lines of a model's summary."""
     shown = [True, True, True, _branches(model), show_trainable]
     rows = [
         [cell for cell, show in zip(row, shown, strict=True) if show]
         for row in (_TITLES, *_rows(model, expand_nested))
     ]
+    yield f'Model: "{model.name}"'
+    yield from table(rows, line_length)
+    yield from totals(model)
+
+
+def table(rows: Sequence[Sequence[str]], line_length: int | None) -> Iterator[str]:
+    """Yield the lines of a table whose first row is the titles. Cells wrap to keep within `line_length`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     gaps = 2 * (len(widths) - 1)
     while line_length is not None and sum(widths) + gaps > line_length and max(widths) > 8:
         widths[widths.index(max(widths))] -= 1
     rule = "-" * (sum(widths) + gaps)
-    yield f'Model: "{model.name}"'
     for number, row in enumerate(rows):
         cells = [textwrap.wrap(cell, width) for cell, width in zip(row, widths, strict=True)]
         for parts in zip_longest(*cells, fillvalue=""):
             padded = [
-                part.rjust(width) if column == _PARAMS else part.ljust(width)
-                for column, (part, width) in enumerate(zip(parts, widths, strict=True))
+                part.rjust(width) if title == "Params" else part.ljust(width)
+                for title, part, width in zip(rows[0], parts, widths, strict=True)
             ]
             yield "  ".join(padded).rstrip()
         if number in (0, len(rows) - 1):
             yield rule
+
+
+def totals(model: WeightedModule) -> Iterator[str]:
+    """Yield the number and the size of all weights, of the trainable ones, and of the rest."""
     groups = {
         "Total": model.weights,
         "Trainable": model.trainable_weights,
         "Non-trainable": model.non_trainable_weights,
     }
     for title, weights in groups.items():
-        count, size = _count(weights), sum(weight.nbytes for weight in weights if not is_lazy(weight))
-        yield (
-            f"{title} params: {count:,} ({size / 2**20:.2f} MB)"
-            if size >= 2**20
-            else f"{title} params: {count:,} ({size / 2**10:.2f} KB)"
-        )
+        size = sum(weight.nbytes for weight in weights if not is_lazy(weight))
+        amount = f"{size / 2**20:.2f} MB" if size >= 2**20 else f"{size / 2**10:.2f} KB"
+        yield f"{title} params: {_count(weights):,} ({amount})"
 
 
 def _count(weights: Iterable[Tensor]) -> int:
@@ -99,7 +106,7 @@ def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
     sources = ", ".join(dict.fromkeys(tensor.name for node in nodes for tensor in tree.flatten(node.inputs)))
     if isinstance(layer, Node):
         return f"{indent}{layer.name} (function)", shape, "0", sources, "-"
-    weights = {id(weight): weight for weight in foreign.all_weights(layer)}.values()
+    weights = set(foreign.all_weights(layer))
     is_built = getattr(layer, "built", True) and not any(map(is_lazy, weights))
     count = f"{_count(weights):,}" + ("" if is_built else " (unbuilt)")
     trainable = "-" if not weights else "Y" if any(weight.requires_grad for weight in weights) else "N"

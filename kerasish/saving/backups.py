@@ -15,7 +15,8 @@ from kerasish.training import metric_state
 
 def _setup(model: Any, layout: Layout) -> dict[str, Any]:
     """What must be the same for a run to go on. The number of epochs may change."""
-    losses = tree.flatten(model._compiled.objective.losses)
+    compiled = getattr(model, "_compiled", None)  # A classic network has no losses and no metrics.
+    losses = [] if compiled is None else tree.flatten(compiled.objective.losses)
     return {
         **model._run.data_setup,
         "losses": [type(loss).__name__ for loss in losses],
@@ -34,13 +35,12 @@ def save(model: Any, filepath: PathLike) -> None:
     """Write a backup. It holds no config, so any model can have one."""
     run, layout = _required_run(model), Layout(model)
     contents = model_files.capture(layout)
-    assert contents.extra is not None
     version, words, gaussian = random.getstate()
     state = {
         "setup": _setup(model, layout),
         "callbacks": run.callbacks.get_state(),
         "stop_training": bool(model.stop_training),
-        "metrics": metric_state.state_of(model.metrics),
+        "metrics": metric_state.state_of(getattr(model, "metrics", ())),
         "batch_logs": run.batch_logs,
         "python_random": (version, np.array(words), gaussian),
         "numpy_random": np.random.get_state(legacy=False),
@@ -60,9 +60,8 @@ def restore(model: Any, filepath: PathLike) -> None:
 
 
 def _restore(model: Any, run: Any, contents: containers.Contents) -> None:
-    if "backup" not in (contents.extra or {}):
+    if "backup" not in contents.extra:
         raise ValueError("It is not a backup.")
-    assert contents.extra is not None
     state = values.unpack(contents.extra["backup"], contents.arrays)
     with limits.allowing(contents.numbers, defers=False):
         layout = weights.built_like(model, contents)

@@ -25,7 +25,7 @@ from kerasish.saving.limits import DamagedFileError
 
 FORMAT_VERSION = 1
 KERAS_VERSION = "3.16.0"
-_CONFIG, _WEIGHTS, _ASSETS = "config.json", "model.weights.h5", "assets/"
+_CONFIG, _METADATA, _WEIGHTS, _ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets/"
 # What only we store: a member of an archive, and an array of bytes in a file of weights.
 _EXTRA = "kerasish.json"
 _EMBEDDED = "kerasish/members/"
@@ -36,12 +36,13 @@ _TRAILER_MARK = b"kerasish-crc"
 
 @dataclasses.dataclass
 class Contents:
-    """What a file holds. A file of weights has no `config`, and one from Keras no `extra`."""
+    """What a file holds. A file of weights has no `config`, and one from Keras an empty `extra`."""
 
     arrays: dict[str, Any]
     assets: dict[str, bytes]
-    extra: dict[str, Any] | None
+    extra: dict[str, Any]
     config: bytes | None = None
+    keras_version: str = ""
     # Empty unless the file is in the legacy .h5 format.
     legacy: hdf5.Attributes = dataclasses.field(default_factory=dict)
 
@@ -93,7 +94,7 @@ def write(path: PathLike, contents: Contents) -> None:
 
 
 def _write(path: PathLike, contents: Contents) -> None:
-    members = {_EXTRA: json.dumps({"format_version": FORMAT_VERSION, **(contents.extra or {})}).encode()}
+    members = {_EXTRA: json.dumps({"format_version": FORMAT_VERSION, **contents.extra}).encode()}
     limits.parse_json(members[_EXTRA])
     members |= {_ASSETS + name: data for name, data in contents.assets.items()}
     with (
@@ -116,7 +117,7 @@ def _write_archive(file: BinaryIO, members: dict[str, bytes], arrays: dict[str, 
     now = time.localtime()
     metadata = {"keras_version": KERAS_VERSION, "date_saved": time.strftime("%Y-%m-%d@%H:%M:%S", now)}
     with zipfile.ZipFile(file, "w") as archive:
-        for name, data in ({"metadata.json": json.dumps(metadata).encode()} | members).items():
+        for name, data in ({_METADATA: json.dumps(metadata).encode()} | members).items():
             archive.writestr(name, data)
         # Last, so that a directory which has lost its end is noticed.
         entry = zipfile.ZipInfo(_WEIGHTS, now[:6])
@@ -157,14 +158,16 @@ def read(path: PathLike) -> Contents:
         members = _read_archive(file, data) if start != hdf5.SIGNATURE else {_WEIGHTS: _checked(data)}
     arrays, legacy = hdf5.decode(members[_WEIGHTS])
     if legacy:
-        return Contents(arrays, {}, None, legacy=legacy)
+        version = "".join(legacy[""].get("keras_version", ["1."]))
+        return Contents(arrays, {}, {}, keras_version=version, legacy=legacy)
     for name in [name for name in arrays if name.startswith(_EMBEDDED)]:
         members.setdefault(name.removeprefix(_EMBEDDED), arrays.pop(name).data)
     return Contents(
         arrays,
         {name.removeprefix(_ASSETS): bytes(members[name]) for name in members if name.startswith(_ASSETS)},
-        _of_known_version(limits.parse_json(members[_EXTRA])) if _EXTRA in members else None,
+        _of_known_version(limits.parse_json(members[_EXTRA])) if _EXTRA in members else {},
         bytes(members[_CONFIG][: limits.MAX_JSON_BYTES + 1]) if _CONFIG in members else None,
+        str(limits.parse_json(members.get(_METADATA, b"{}")).get("keras_version", "")),
     )
 
 

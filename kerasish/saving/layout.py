@@ -53,7 +53,7 @@ class Layout:
         """Every weight once, in an order that depends on the paths alone."""
         ours = [weight for _, weights in self.groups.values() for weight in weights]
         theirs = [weight for module in self.torch_modules.values() for weight in foreign.all_weights(module)]
-        return list({id(weight): weight for weight in ours + theirs}.values())
+        return list(dict.fromkeys(ours + theirs))
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -93,7 +93,7 @@ class Layout:
         groups = layer.file_groups() if hasattr(layer, "file_groups") and layer.built else {}
         self._regrouped.update(id(weight) for weights in groups.values() for weight in weights)
         own = [weight for weight in foreign.own_weights(layer) if id(weight) not in self._regrouped]
-        own = list({id(weight): weight for weight in [*groups.get("", ()), *own]}.values())
+        own = list(dict.fromkeys([*groups.get("", ()), *own]))
         for name, weights in (groups | {"": own}).items():
             if weights:
                 self.groups[join(path, name)] = layer, list(weights)

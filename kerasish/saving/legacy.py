@@ -21,20 +21,16 @@ Stored: TypeAlias = list[tuple[list[str], np.ndarray]]
 _ROLES = ("kernel", "bias", "gamma", "beta", "moving_mean", "moving_variance")
 
 
-def _version(contents: Contents) -> str:
-    return "".join(contents.legacy[""].get("keras_version", ["1."]))
-
-
 def _json(contents: Contents, key: str) -> Any:
     return limits.parse_json("".join(contents.legacy[""][key]).encode())
 
 
 def model_record(contents: Contents, compile: bool) -> dict[str, Any]:
     """Return the model's description as a `.keras` file would have it."""
-    record = legacy_config.model_record(_json(contents, "model_config"), _version(contents))
+    record = legacy_config.model_record(_json(contents, "model_config"), contents.keras_version)
     if compile and "training_config" in contents.legacy[""]:
         training = _json(contents, "training_config")
-        record["compile_config"] = legacy_config.compile_arguments(training, _version(contents))
+        record["compile_config"] = legacy_config.compile_arguments(training, contents.keras_version)
     return record
 
 
@@ -59,7 +55,7 @@ def add_optimizer_state(model: Any, contents: Contents) -> None:
     arrays: list[Any] = [array for _, array in _stored(contents, "optimizer_weights")]
     if not arrays or not getattr(model, "compiled", False):
         return
-    if not _version(contents).startswith("3."):
+    if not contents.keras_version.startswith("3."):
         optimizer, count, slots = model.optimizer, len(model.trainable_weights), arrays[1:]
         kind = type(optimizer).__name__
         in_blocks = _json(contents, "training_config")["optimizer_config"]["config"].get(
@@ -79,7 +75,7 @@ def add_optimizer_state(model: Any, contents: Contents) -> None:
 
 
 def _weights_of(layer: nn.Module) -> list[Tensor]:
-    return list({id(weight): weight for weight in foreign.all_weights(layer)}.values())
+    return list(dict.fromkeys(foreign.all_weights(layer)))
 
 
 def _leaves(layer: Any) -> Iterator[nn.Module]:

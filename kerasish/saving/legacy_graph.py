@@ -42,6 +42,8 @@ _KEYWORDS = {
 class UnmaskedOperation(Layer):
     """An operation whose result has no mask, like that of a TensorFlow function in Keras 2."""
 
+    mask_rules = ("drop",)
+
     def __init__(self, function: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.function = arguments.one_of("function", function, _OPERATIONS.values())

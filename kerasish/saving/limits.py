@@ -1,6 +1,7 @@
 """What a file may ask of the program that loads it."""
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -86,11 +87,7 @@ def _interpolated(tensor: Tensor, size: Any = None, scale_factor: Any = None, **
 
 def _broadcast(*args: Any, **_: Any) -> int:
     shapes = [arg.shape[::-1] for arg in args if isinstance(arg, Tensor)]
-    return _product([max(s[axis] for s in shapes if axis < len(s)) for axis in range(_longest(shapes))])
-
-
-def _longest(shapes: list[Any]) -> int:
-    return max(map(len, shapes), default=0)
+    return _product([max(sizes) for sizes in itertools.zip_longest(*shapes, fillvalue=1)])
 
 
 def _sized(*args: Any, size: Any = None, **_: Any) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from kerasish import registry
 from kerasish.files import PathLike
 from kerasish.layers.weighted import WeightedModule
-from kerasish.saving import containers, legacy, limits, objects, progress, rehearsal, weights
+from kerasish.saving import containers, keras_masks, legacy, limits, objects, progress, rehearsal, weights
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
 from kerasish.tensors import dtype_name
@@ -95,20 +95,7 @@ def load_model(
         if contents.config is None and "model_config" not in contents.legacy.get("", {}):
             raise ValueError("It holds only weights. Build the model in code, and call its `load_weights`.")
         with limits.allowing(contents.numbers, defers=True) as allowance:
-            model, members = objects.construct(
-                limits.parse_json(contents.config)
-                if contents.config
-                else legacy.model_record(contents, compile)
-            )
-            if not isinstance(model, WeightedModule):
-                raise ValueError("Its config does not describe a model.")
-            if contents.extra is None:
-                objects.build(members)
-            else:
-                weights.take_flags(weights.built_like(model, contents), contents.extra)
-            if compile:
-                # Keras writes what "auto" meant on its machine, for a compiler that is not ours.
-                objects.compile_all(members, {"jit_compile": "auto"} if contents.extra is None else None)
+            model = _described_model(contents, compile)
         layout = Layout(model)
         assignment, run = _assignment(layout, contents, by_name=True), progress.SavedRun(layout, contents)
         if contents.legacy:
@@ -125,6 +112,26 @@ def load_model(
         progress.restore_optimizers(layout, contents, strict=True)
         run.take_up(resizes=True)
         run.take_compiled_flags()
+    return model
+
+
+def _described_model(contents: Contents, compile: bool) -> WeightedModule:
+    """The model of a file, built, with none of its numbers yet."""
+    record = limits.parse_json(contents.config) if contents.config else legacy.model_record(contents, compile)
+    is_ours = bool(contents.extra)
+    if not is_ours:
+        keras_masks.mark_operations(record)
+    model, members = objects.construct(record)
+    if not isinstance(model, WeightedModule):
+        raise ValueError("Its config does not describe a model.")
+    if is_ours:
+        weights.take_flags(weights.built_like(model, contents), contents.extra)
+    else:
+        objects.build(members)
+        keras_masks.set_rules(model, contents.keras_version)
+    if compile:
+        # Keras writes what "auto" meant on its machine, for a compiler that is not ours.
+        objects.compile_all(members, {} if is_ours else {"jit_compile": "auto"})
     return model
 
 
@@ -160,4 +167,4 @@ def load_weights(
 def read_notes(filepath: PathLike) -> dict[str, Any]:
     """Return what callbacks noted in a file."""
     with containers.blaming(filepath):
-        return dict((containers.read(filepath).extra or {}).get("notes", {}))
+        return dict(containers.read(filepath).extra.get("notes", {}))

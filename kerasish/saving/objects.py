@@ -13,7 +13,7 @@ def serialize_keras_object(obj: Any) -> Any:
     return describe(obj)[0]
 
 
-def describe(obj: Any, compiled: bool = True) -> tuple[Any, list[tuple[Any, dict[str, Any]]]]:
+def describe(obj: Any, compiled: bool = True) -> tuple[Any, registry.Members]:
     """Return the description, and each object or function in it with its record."""
     with registry.session("write") as written:
         start = len(written.objects)
@@ -54,23 +54,21 @@ def require_safe_mode(safe_mode: bool) -> None:
         )
 
 
-def construct(config: Any) -> tuple[Any, list[tuple[Any, dict[str, Any]]]]:
+def construct(config: Any) -> tuple[Any, registry.Members]:
     """Return the object of a config, and each object in it with its record, the innermost first."""
     with registry.session("read") as read:
         start = len(read.objects)
         return registry.deserialize(config), read.objects[start:]
 
 
-def build(members: list[tuple[Any, dict[str, Any]]]) -> None:
+def build(members: registry.Members) -> None:
     """Build the layers that no graph has called."""
     for member, record in reversed(members):
         if record.get("build_config") and not getattr(member, "built", True):
             member.build_from_config(registry.deserialize(record["build_config"]))
 
 
-def compile_all(
-    members: list[tuple[Any, dict[str, Any]]], overrides: Mapping[str, Any] | None = None
-) -> None:
+def compile_all(members: registry.Members, overrides: Mapping[str, Any] | None = None) -> None:
     """Compile the models that were, the innermost first."""
     for member, record in members:
         if arguments := record.get("compile_config"):

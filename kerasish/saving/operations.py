@@ -56,6 +56,16 @@ _SYNONYMS = {"abs": "absolute", "amax": "max", "amin": "min", "truedivide": "div
 _CONTROL_FLOW = ("cond", "fori_loop", "vectorized_map", "while_loop")
 
 
+class MaskDropping:
+    """A function of a graph from Keras, where no function hands a padding mask on."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__, self.__name__ = function, function.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+
 def _class_name(function: Callable[..., Any]) -> str:
     name = function.__name__
     return _CLASS_NAMES.get(name) or "".join(word.capitalize() for word in name.split("_"))
@@ -86,6 +96,9 @@ def _has_many_operands(function: Callable[..., Any]) -> bool:
 
 def describe(function: Callable[..., Any], call: Call, name: str) -> tuple[dict[str, Any], Call]:
     """Return the record of a function in a graph, and the arguments that its node keeps."""
+    if isinstance(function, MaskDropping):
+        record, call = describe(function.__wrapped__, call, name)
+        return record | {"drops_mask": True}, call
     formula = inspect.unwrap(function)  # An activation is the operation of the same formula.
     found = next((known for known in _operations() if inspect.unwrap(known) is formula), None)
     if found is None:
@@ -125,6 +138,9 @@ def is_operation(record: dict[str, Any]) -> bool:
 
 def rebuild(record: dict[str, Any], call: Call) -> tuple[Callable[..., Any], Call]:
     """Return the function and the arguments that `describe`, or Keras, was given."""
+    if record.get("drops_mask"):
+        plain, call = rebuild(record | {"drops_mask": False}, call)
+        return MaskDropping(plain), call
     if record["class_name"] == "function":
         function = registry.deserialize(record)
         if not _is_known_by_name(function):

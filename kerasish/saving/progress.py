@@ -46,7 +46,6 @@ def _listed_weights(layout: Layout, path: str, optimizer: Optimizer) -> list[Ten
 
 def capture_optimizers(layout: Layout, contents: Contents) -> None:
     """Add each optimizer's state: Keras's arrays, and in our own member what those leave out."""
-    assert contents.extra is not None
     weights, described = layout.weights, {}
     places = {weight: place for place, weight in enumerate(weights)}
     for path, part in layout.optimizers.items():
@@ -70,7 +69,7 @@ def capture_optimizers(layout: Layout, contents: Contents) -> None:
 def restore_optimizers(layout: Layout, contents: Contents, strict: bool) -> bool:
     """Load the optimizers that the file has, and return whether any has taken its state."""
     groups, weights, any_loaded = stored_groups(contents), layout.weights, False
-    described = {} if contents.extra is None else contents.extra.get("optimizers", {})
+    described = contents.extra.get("optimizers", {})
     for path, part in layout.optimizers.items():
         if path not in groups and path not in described:
             continue
@@ -83,7 +82,7 @@ def restore_optimizers(layout: Layout, contents: Contents, strict: bool) -> bool
                     _restore_from_keras(layout, path, optimizer, groups[path])
             any_loaded = True
         except ValueError as error:
-            if strict and contents.extra is not None:
+            if strict and contents.extra:
                 raise
             warnings.warn(f"The state of '{path}' was not loaded, only the weights. {error}", stacklevel=4)
     return any_loaded
@@ -142,7 +141,6 @@ def _carried(module: nn.Module) -> dict[str, Tensor | None]:
 
 def capture_run(layout: Layout, contents: Contents) -> None:
     """Add the place in the data, the random streams, and the state that layers carry between batches."""
-    assert contents.extra is not None
     modules, runs, compiled = layout.modules, {}, {}
     paths = {module: path for path, module in modules.items()}
     for path, layer in layout.layers.items():
@@ -174,7 +172,7 @@ class SavedRun:
 
     def __init__(self, layout: Layout, contents: Contents) -> None:
         self.layout, self.modules = layout, layout.modules
-        state = {} if contents.extra is None else values.unpack(contents.extra["run"], contents.arrays)
+        state = values.unpack(contents.extra["run"], contents.arrays) if contents.extra else {}
         self.runs: list[tuple[Any, dict[str, Any]]] = [
             (run, _checked_run(saved))
             for path, saved in state.get("runs", {}).items()
@@ -237,13 +235,13 @@ def _checked_random(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _checked_run(saved: dict[str, Any]) -> dict[str, Any]:
-    position = {
+    position: dict[str, Any] = {
         key: None if (key, value) == ("pass_seed", None) else arguments.integer(key, value, 0)
         for key, value in saved["position"].items()
     }
     state, columns = saved["random_state"], saved["columns"]
     return {
-        "position": Position(**position),  # type: ignore[arg-type]
+        "position": Position(**position),
         "random_state": state and _checked_random({"cpu": state["cpu"]} | state),
         "columns": columns and {key: list(map(str, names)) for key, names in columns.items()},
     }

@@ -23,7 +23,7 @@ _WAY_OUT = "`save_weights` works for every model."
 _passed: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
-def require_loadable(layout: Layout, contents: Contents, members: list[tuple[Any, dict[str, Any]]]) -> None:
+def require_loadable(layout: Layout, contents: Contents, members: registry.Members) -> None:
     """Rebuild a model from its config, given its own classes and functions, and compare the two."""
     assert contents.config is not None
     model, outline = layout.layers[""], _outline(layout)
@@ -73,7 +73,7 @@ def _outline(layout: Layout) -> dict[str, str]:
     return outline
 
 
-def _custom_objects(members: list[tuple[Any, dict[str, Any]]]) -> dict[str, Any]:
+def _custom_objects(members: registry.Members) -> dict[str, Any]:
     """What a user will have to pass to `load_model`, or to have registered."""
     found: dict[str, Any] = {}
     for member, record in members:

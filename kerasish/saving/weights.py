@@ -55,6 +55,7 @@ def _facts(layer: Any) -> dict[str, Any]:
         "class": type(layer).__name__,
         "trainable": layer.trainable,
         "dtype": dtype_name(layer.torch_dtype),
+        "mask_rules": getattr(layer, "mask_rules", ()),
         "build_config": registry.serialize(getattr(layer, "get_build_config", dict)()),
     }
 
@@ -88,7 +89,7 @@ def stored_groups(contents: Contents) -> dict[str, list[np.ndarray]]:
 
 def built_like(root: nn.Module, contents: Contents) -> Layout:
     """Build each unbuilt layer for the shapes that one of our files has for it. No forward pass is needed."""
-    facts = (contents.extra or {}).get("layers", {})
+    facts = contents.extra.get("layers", {})
 
     def arrive(path: str, layer: Any) -> None:
         config = registry.deserialize(facts.get(path, {}).get("build_config"))
@@ -118,11 +119,13 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
 
 
 def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
-    """Give the layers and weights the types and the frozen state that they were saved with."""
+    """Give the layers and weights the types, the frozen state and the mask rules that they were saved with."""
     for path, layer in layout.layers.items():
         facts = extra["layers"].get(path)
         if facts is not None:
             vars(layer)["_trainable"] = bool(facts["trainable"])
+            if rules := facts.get("mask_rules"):
+                vars(layer)["mask_rules"] = tuple(map(str, rules))
             if torch_dtype(facts["dtype"]) is not layer.torch_dtype:
                 layer.to(torch_dtype(facts["dtype"]))
     for path, module in layout.torch_modules.items():
@@ -162,7 +165,7 @@ class Assignment:
         ]
 
     def _is_optimizer(self, path: str, arrays: list[np.ndarray]) -> bool:
-        if self.contents.extra is not None:
+        if self.contents.extra:
             return path.removesuffix("/inner_optimizer") in self.contents.extra.get("optimizers", ())
         begins_with_count = arrays[0].ndim == 0 and arrays[0].dtype.kind == "i"
         return begins_with_count and path not in self.layout.layers

@@ -8,6 +8,8 @@ from kerasish import applications, layers
 from kerasish.applications import imagenet_utils
 from tests.layers.contract import assert_close
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
+
 
 def trainable_count(model):
     return sum(weight.numel() for weight in model.trainable_weights)

@@ -15,6 +15,8 @@ from tests.applications.test_image_networks import randomized
 from tests.layers.contract import assert_close
 from tests.utils.loopback import server  # noqa: F401
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
+
 
 @pytest.fixture
 def served(server, monkeypatch):  # noqa: F811

@@ -151,3 +151,17 @@ def test_a_deep_model_can_be_copied_and_cut():
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_close(Model(twin.input, twin.layers[-1].output)(X), model(X), 0)
     assert len(pickle.dumps(model.layers[-1])) < 5000
+
+
+def test_a_clone_of_a_frozen_model_is_frozen():
+    model = Sequential([Input((4,)), layers.Dense(2)], trainable=False)
+    assert not clone_model(model).trainable
+
+
+def test_a_stack_without_an_input_takes_rows_but_no_bare_sample():
+    model, rows = Sequential([layers.Dense(1)]), np.ones((3, 4))
+    assert model.predict(list(rows)).shape == (3, 1)
+    assert model(np.ones((2, 3, 4))).shape == (2, 3, 1)
+    with pytest.raises(ValueError, match="add the batch axis"):
+        model.predict(rows[0])
+    assert Sequential([layers.Add()]).predict([rows, rows]).shape == (3, 4)

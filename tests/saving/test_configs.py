@@ -334,3 +334,11 @@ def test_any_weighted_module_can_be_saved(tmp_path):
     loaded = load_model(tmp_path / "model.keras", {"Counter": Counter})
     assert loaded.labels == ("a", 1)
     assert torch.equal(loaded.table, module.table)
+
+
+def test_a_model_that_saved_once_is_checked_again_when_its_weights_are_tied(tmp_path):
+    model = Sequential([Input((4,)), Dense(4), Dense(4)])
+    model.save(tmp_path / "model.keras")
+    model.layers[1].kernel = model.layers[0].kernel
+    with pytest.raises(ValueError, match="does not rebuild it"):
+        model.save(tmp_path / "model.keras")

@@ -13,6 +13,10 @@ from kerasish.saving import DamagedFileError
 from tests.layers.contract import assert_close
 from tests.saving.helpers import assert_equal, data, reloaded, small_model, trained
 
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask"),
+    pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword"),
+]
 KERAS2 = Path(__file__).parent / "files" / "keras2"
 
 

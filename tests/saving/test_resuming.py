@@ -1,6 +1,7 @@
 """A run that is interrupted and taken up again equals an unbroken one to the bit."""
 
 import os
+import random
 import signal
 import threading
 
@@ -274,3 +275,14 @@ def test_load_weights_says_what_became_of_the_optimizer():
         other.load_weights("model.weights.h5")
     assert_equal(other.get_weights(), saved.get_weights())
     assert int(other.optimizer.iterations) == 0
+
+
+def test_a_backup_keeps_the_second_of_pythons_pair_of_normal_draws():
+    def run(seed, *watchers):
+        draws = []
+        drawer = LambdaCallback(on_epoch_begin=lambda *_: draws.append(random.gauss()))
+        noisy(seed).fit(*data(), epochs=2, callbacks=[drawer, *watchers], **OPTIONS)
+        return draws[-1]
+
+    in_child(lambda: run(0, BackupAndRestore("backup"), Kill(7)), killed_by=signal.SIGKILL)
+    assert run(1, BackupAndRestore("backup")) == run(0)

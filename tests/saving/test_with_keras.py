@@ -13,7 +13,9 @@ from tests.layers.cases.elementwise import stretched
 from tests.saving.helpers import assert_equal, data, small_model, trained
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword"),
+    pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask"),
+    pytest.mark.filterwarnings("ignore:Tensor.T is deprecated on 0-D tensors"),
     pytest.mark.filterwarnings("error:.*(Skipping variable|was not loaded)"),
 ]
 CASES = contract.all_cases()
@@ -87,7 +89,7 @@ def operators(library):
 
 
 def keyed(library):
-    x = library.Input((4,))
+    x = library.Input((4,), name="x")
     return library.Model({"x": x}, {"z": library.layers.Dense(1)(x), "a": library.layers.Dense(2)(x)})
 
 

@@ -1,0 +1,46 @@
+"""A direct call matches a DataFrame's columns by name, as `predict` does."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import kerasish
+from kerasish import layers
+
+FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(4, 3)), columns=["a", "b", "c"])
+SHUFFLED = FRAME[["c", "a", "b"]]
+
+
+def trained(model, x):
+    model.compile("sgd", "mse")
+    model.fit(x, np.ones(4), verbose=0)
+    return model
+
+
+def test_one_frame():
+    model = trained(kerasish.Sequential([kerasish.Input((3,)), layers.Dense(1)]), FRAME)
+    values = torch.tensor(FRAME.to_numpy("float32"))
+    expected = model(values)
+    traced = torch.compile(model, backend="eager", fullgraph=True)
+    for found in (model(SHUFFLED), model([SHUFFLED]), model(inputs=SHUFFLED), traced(values)):
+        torch.testing.assert_close(found, expected)
+    for other in (FRAME.rename(columns={"b": "z"}), [FRAME.rename(columns={"b": "z"})]):
+        with pytest.raises(ValueError, match=r"lacks \['b'\] and adds \['z'\]"):
+            model(other)
+
+
+@pytest.mark.parametrize("pack", [lambda *both: list(both), lambda p, q: {"p": p, "q": q}])
+def test_each_input_has_its_own_order(pack):
+    inputs = [kerasish.Input((3,), name=name) for name in "pq"]
+    model = trained(
+        kerasish.Model(inputs, layers.Dense(1)(layers.concatenate(inputs))), pack(FRAME, SHUFFLED)
+    )
+    torch.testing.assert_close(model(pack(SHUFFLED, FRAME)), model([FRAME.to_numpy(), SHUFFLED.to_numpy()]))
+
+
+def test_loaded_weights_bring_their_own_order(tmp_path):
+    saved, other = (trained(kerasish.Sequential([layers.Dense(1)]), frame) for frame in (FRAME, SHUFFLED))
+    saved.save_weights(tmp_path / "model.weights.h5")
+    other.load_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_array_equal(other.predict(FRAME), saved.predict(FRAME))
