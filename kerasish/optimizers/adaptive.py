@@ -66,8 +66,8 @@ class RMSprop(Optimizer):
 
     def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
         plain = not (self.momentum or self.centered) and self.rho < 1
-        if plain and group.on_cpu and not group.takes_tensors and group.dtype.itemsize >= 4:
-            return self._fused_rule(group, gradients, -float(factors[0]))
+        if plain and group.on_cpu and not isinstance(factors[0], Tensor) and group.dtype.itemsize >= 4:
+            return self._fused_rule(group, gradients, -factors[0])
         v = group.slots["velocity"]
         _average_squares(group, v, gradients, self.rho)
         if self.centered:

@@ -19,13 +19,8 @@ from kerasish.torch_private import (
 
 # Tuples and lists both occur, and the kernels take either.
 Tensors = list[Tensor] | tuple[Tensor, ...]
-# A number that may differ at each step. On a card it is a tensor, since a CUDA graph would freeze a float.
+# A number that may differ at each step. It is a tensor where a recording would freeze a float.
 Factor = float | Tensor
-
-
-def takes_tensor_factors(weight: Tensor) -> bool:
-    """Whether a weight's updates read their factors from the card, in a graph or not, and so round alike."""
-    return weight.dtype is torch.float32 and devices.is_card(weight.device)
 
 
 def describe(weight: Tensor) -> str:
@@ -71,7 +66,8 @@ class Group:
         self.scratch = _OnDemand(lambda name: [torch.empty_like(weight) for weight in weights])
         self.dtype, self.device = weights[0].dtype, weights[0].device
         self.on_cpu = self.device.type == "cpu"
-        self.takes_tensors = takes_tensor_factors(weights[0])
+        # Eager steps on a card take their factors as a graph does, so that both round alike.
+        self.takes_tensors = self.dtype is torch.float32 and devices.is_card(self.device)
         # A Python number costs a foreach kernel a conversion per tensor, which is most of a small update.
         self.constant = functools.lru_cache(16)(functools.partial(_scalar, self.dtype, self.device))
         self.ones = [self.constant(1.0)] * len(weights)

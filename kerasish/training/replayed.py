@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kerasish import activations, config, devices, fusion, replay, tags, tree
 from kerasish.data import Block
-from kerasish.optimizers.recorded import RecordedUpdate
+from kerasish.optimizers.recorded import AfterStep, RecordedUpdate
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.objective import Measurement, block_of
 from kerasish.tree import Tree
@@ -78,12 +78,16 @@ class ReplayedStep:
         with contextlib.nullcontext() if recorded_update is None else recorded_update.being_recorded():
             self.program = _program_of(step, block, native)
 
-    def run(self, block: Block, update: Callable[[list[Tensor]], Any]) -> tuple[Measurement, Tree]:
+    def run(self, block: Block, update: AfterStep) -> tuple[Measurement, Tree]:
         """Train on a block. Returns each step's loss and, if they are kept, all steps' predictions."""
-        threads = 1 if self.program.largest_work < WORK_FOR_TWO_THREADS else None
-        own_update = self._recorded_update
-        with config.threads(threads) if own_update is None else own_update.steps(block.batches):
-            measurement, predictions = self.program.run(_tensors(block), block.batches, update)
+        recorded = self._recorded_update
+        with (
+            config.threads(1 if self.program.largest_work < WORK_FOR_TWO_THREADS else None),
+            contextlib.nullcontext(update)
+            if recorded is None
+            else recorded.steps(block.batches) as after_step,
+        ):
+            measurement, predictions = self.program.run(_tensors(block), block.batches, after_step)
         return measurement, _joined(predictions)
 
 
@@ -148,11 +152,17 @@ class StepCache(Generic[Kept]):
         self._steps: dict[Hashable, tuple[Kept | None, Assumptions]] = {}
         self._misses: collections.Counter[int] = collections.Counter()
         self._free = FREE_RECORDINGS
+        self._first: Hashable = None
         self._lock = threading.RLock()
 
     def renew(self) -> None:
         """Allow a few more recordings at first sight, as each epoch does."""
-        self._free = FREE_RECORDINGS
+        self._free, self._first = FREE_RECORDINGS, None
+
+    def is_first_of_epoch(self, settings: Hashable) -> bool:
+        """Whether these equal the first that were asked about since `renew`."""
+        self._first = self._first or settings
+        return settings == self._first
 
     def get(
         self, assumptions: Assumptions, kind: Hashable, make: Callable[[], Kept], is_likely: bool = True

@@ -1,5 +1,6 @@
 """Train on blocks of batches: by the user's own step, from a recording, or eagerly."""
 
+from collections.abc import Hashable
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ class _Plan(NamedTuple):
     weights: list[Tensor]
     assumptions: Assumptions | None
     # For each kind of batch, its recorded step and the optimizer's update for it.
-    steps: dict[Any, tuple[ReplayedStep, Any]]
+    steps: dict[Hashable, tuple[ReplayedStep, recorded.AfterStep]]
 
 
 class Trainer:
@@ -107,7 +108,18 @@ class Trainer:
         compiled, optimizer = model._required_compiled(), model._required_optimizer()
         native = kind == self._usual and model.may_generate_code()
         on_card = devices.is_card(model.device)
-        settings = recorded.settings_of(optimizer, weights) if on_card else None
+        scaler = isinstance(optimizer, LossScaleOptimizer) and optimizer
+        variant = (
+            kind,
+            native,
+            compiled.share and compiled.share.key,
+            scaler,
+            on_card and devices.kernel_settings(),
+        )
+        may_hold_update = (native or on_card) and compiled.share is None
+        settings = recorded.settings_of(optimizer, weights) if may_hold_update else None
+        # Settings that change within an epoch, as a cycled momentum does, may never come again.
+        settings = settings if settings and compiled.steps.is_first_of_epoch(settings) else None
 
         def record() -> ReplayedStep:
             update = None if settings is None else recorded.update_for(optimizer, model.device)
@@ -115,10 +127,7 @@ class Trainer:
                 has_metrics = compiled.metrics is not None
                 return ReplayedStep(model._differentiate, weights, block, has_metrics, native, update)
 
-        scaler = isinstance(optimizer, LossScaleOptimizer) and optimizer
-        kernels = on_card and (devices.kernel_settings(), settings)
-        variant = kind, native, compiled.share and compiled.share.key, scaler, kernels
-        return compiled.steps.get(assumptions, variant, record, kind in self._likely)
+        return compiled.steps.get(assumptions, (variant, settings), record, kind in self._likely)
 
     def _assumptions(self) -> Assumptions | None:
         model = self._model
