@@ -1,6 +1,5 @@
 """Plain torch modules as layers: they gain a `name` and a `trainable` flag that their container honours."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +44,7 @@ _FLAG = _Flag()
 def _watch(module: nn.Module) -> None:
     """Only a class can hear of an assignment. One with a `trainable` of its own is left alone."""
     kind: Any = type(module)
-    if inspect.getattr_static(kind, "trainable", _FLAG) is _FLAG:
+    if not hasattr(kind, "trainable"):  # `_FLAG` does not show on a class.
         if "trainable" not in vars(kind):
             kind.trainable = _FLAG
         vars(module)["_is_watched"] = True

@@ -26,6 +26,7 @@ class Layer(Runnable):
     which may use `add_loss`. A `call` that has a `training` or `mask` parameter is given the mode and the mask.
     Set `supports_masking` or write `compute_mask` to pass a mask on. `compute_output_shape` is optional.
 
+    >>> import torch
     >>> class Scale(Layer):
     ...     def build(self, input_shape):
     ...         self.factor = self.add_weight(input_shape[-1:], "ones")
