@@ -3,12 +3,15 @@
 import ctypes
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+# An aten operation, such as `torch.ops.aten.add.Tensor`.
+Operation: TypeAlias = torch._ops.OpOverload
 
 
 def version(tensor: Tensor) -> int:
@@ -93,31 +96,29 @@ def weak_key(storage: torch.UntypedStorage) -> Hashable:
 
 
 @functools.cache
-def written_arguments(op: Any) -> list[tuple[int, str]]:
+def written_arguments(op: Operation) -> list[tuple[int, str]]:
     """Return the position and name of each argument that an aten operation changes."""
     arguments = enumerate(op._schema.arguments)
     return [(index, arg.name) for index, arg in arguments if arg.alias_info and arg.alias_info.is_write]
 
 
-def has_call_hooks(module: torch.nn.Module) -> bool:
-    """Whether anything is hooked onto this module's forward or backward pass."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
-def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """Return the live dicts in which a module keeps its weights, its children and its hooks."""
-    hooks = (
+def _call_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
     )
-    return [module._parameters, module._buffers, module._modules, *hooks]
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether anything is hooked onto this module's forward or backward pass."""
+    return any(_call_hooks(module))
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Return the live dicts in which a module keeps its weights, its children and its hooks."""
+    return [module._parameters, module._buffers, module._modules, *_call_hooks(module)]
 
 
 def has_global_hooks() -> bool:
@@ -137,14 +138,14 @@ def native_library() -> ctypes.CDLL:
 
 
 @functools.cache
-def composite_of(op: Any) -> Any:
+def composite_of(op: Operation) -> Any:
     """Return the function that spells out an operation which has no kernel of its own, or None."""
     composite, has_kernel = torch._C.DispatchKey.CompositeImplicitAutograd, op.has_kernel_for_dispatch_key
     is_composite = has_kernel(composite) and not has_kernel(torch._C.DispatchKey.CPU)
     return functools.partial(op._op_dk, composite) if is_composite else None
 
 
-def is_structured(op: Any) -> bool:
+def is_structured(op: Operation) -> bool:
     """Whether torch derives an operation and its `out` form from one kernel."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional)
 

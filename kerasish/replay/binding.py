@@ -40,8 +40,8 @@ def bind(call: Call) -> Binding:
 
 
 def _candidates(call: Call) -> Iterator[Binding]:
-    name = call.op.__name__.partition(".")[0]
-    functions = [getattr(space, name) for space in torch_private.BINDING_SPACES if hasattr(space, name)]
+    spaces = (space for space in torch_private.BINDING_SPACES if hasattr(space, call.name))
+    functions = [getattr(space, call.name) for space in spaces]
     # Any other `out` form is code of its own: batch norm's misreads some layouts, and a loss's moves its result.
     is_one_kernel = torch.Tag.pointwise in call.op.tags or torch_private.is_structured(call.op)
     results = tree.flatten(call.results)

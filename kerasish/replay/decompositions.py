@@ -32,7 +32,7 @@ def _axes(x: Tensor, dim: Sequence[int] | None) -> list[int]:
 
 @_decomposes("sum")
 def _sum_in_pieces(
-    x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
+    x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Any:
     axes = _axes(x, dim)
     if dtype is not None or x.numel() <= _LARGE_SUM or not axes:
@@ -47,7 +47,9 @@ def _sum_in_pieces(
 
 
 @_decomposes("mean")
-def _mean(x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _mean(
+    x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Any:
     axes = _axes(x, dim)
     return NotImplemented if dtype else x.sum(axes, keepdim) / math.prod(x.shape[axis] for axis in axes)
 
@@ -64,14 +66,14 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
 
 
 @_decomposes("_safe_softmax")
-def _safe_softmax(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """A row of -inf gives zeros. In any other, the weights add up to 1 or more."""
     weights = (x - x.amax(dim, keepdim=True).clamp_min(torch.finfo(x.dtype).min)).exp()
     return weights * weights.sum(dim, keepdim=True).clamp_min(1).reciprocal()
 
 
 @_decomposes("_softmax_backward_data")
-def _softmax_backward(gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -> Tensor:
+def _softmax_backward(gradient: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     return y * (gradient - (gradient * y).sum(dim, keepdim=True))
 
 
@@ -82,7 +84,7 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 @_decomposes("_log_softmax_backward_data")
-def _log_softmax_backward(gradient: Tensor, y: Tensor, dim: int, input_dtype: Any) -> Tensor:
+def _log_softmax_backward(gradient: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     return gradient - y.exp() * gradient.sum(dim, keepdim=True)
 
 
@@ -122,7 +124,11 @@ def _reduced(values: Tensor, reduction: int) -> Tensor:
 
 @_decomposes("binary_cross_entropy_with_logits")
 def _logistic_loss(
-    x: Tensor, y: Tensor, weight: Any = None, positive_weight: Any = None, reduction: int = _MEAN
+    x: Tensor,
+    y: Tensor,
+    weight: Tensor | None = None,
+    positive_weight: Tensor | None = None,
+    reduction: int = _MEAN,
 ) -> Any:
     if weight is not None or positive_weight is not None:
         return NotImplemented
@@ -166,9 +172,9 @@ def _layer_norm_backward(
     shape: Sequence[int],
     mean: Tensor,
     scale: Tensor,
-    gamma: Any,
-    beta: Any,
-    wanted: Any,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    wanted: Sequence[bool],
 ) -> Any:
     axes, unit = list(range(-len(shape), 0)), (x - mean) * scale
     pulled = gradient if gamma is None else gradient * gamma

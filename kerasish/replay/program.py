@@ -52,7 +52,7 @@ class Program:
             writer = Writer(passed, sum(len(call.writes) for call in calls))
             writer.evaluate(once)
             if self._takes_addresses:
-                names = [f"bases[{1 + index}]" for index in range(len(slices))]
+                names = list(map(writer.base, passed))
                 calls = _reading_in_place(copies_in, calls, survivors) + copies_out
                 _write(writer, calls, survivors | set(passed), set(), native)
             else:

@@ -14,6 +14,7 @@ from kerasish.fusion import Unrecordable
 from kerasish.replay.decompositions import DECOMPOSITIONS
 from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
 from kerasish.replay.reordering import PoolBeforeRelu
+from kerasish.torch_private import Operation
 
 aten = torch.ops.aten
 
@@ -96,6 +97,38 @@ def _read_directly(name: str, arguments: Sequence[Any]) -> tree.Tree:
     return [argument for argument in arguments if isinstance(argument, (list, tuple))]
 
 
+class _Forecast:
+    """Foresees the calls of a loop over a sequence from some early turns, so that a long one is given up at once."""
+
+    FIRST, TURNS = 8, 8
+    # With its backward pass, a turn makes at least so many times the calls.
+    WITH_GRADIENT = 2.5
+
+    def __init__(self) -> None:
+        # Where the two steps lie that begin and end those turns, and the calls made when each was first read.
+        self._awaited: list[tuple[Memory, int]] = []
+        self._counts: list[int] = []
+        self._turns = 0.0
+
+    def watch(
+        self, steps: Sequence[Tensor], operand_of: Callable[[Tensor], Operand], is_tracked: bool
+    ) -> None:
+        if len(steps) > (last := self.FIRST + self.TURNS):
+            self._awaited = [
+                (op.memory, op.offset) for op in map(operand_of, (steps[self.FIRST], steps[last]))
+            ]
+            self._counts, self._turns = [], len(steps) * (self.WITH_GRADIENT if is_tracked else 1) - last
+
+    def total(self, call: Call, count: int) -> float:
+        """Return how many calls there will be at least, given the latest one and the count so far."""
+        if self._awaited and any((op.memory, op.offset) == self._awaited[0] for op in call.uses):
+            del self._awaited[0]
+            self._counts.append(count)
+            if not self._awaited:
+                return count + (count - self._counts[0]) / self.TURNS * self._turns
+        return count
+
+
 class _Recorder(torch_private.DispatchMode):
     def __init__(self, decompositions: Mapping[str, Callable[..., Any]], largest_tensor: float) -> None:
         super().__init__()
@@ -103,6 +136,8 @@ class _Recorder(torch_private.DispatchMode):
         self.undo: list[Callable[[], Any]] = []
         self._decompositions, self._largest_tensor = decompositions, largest_tensor
         self._being_decomposed: list[str] = []
+        self._saved: set[Operand] = set()
+        self._forecast = _Forecast()
         # Weak keys: intermediate tensors are freed as usual, but their keys are never used again.
         self._memories: dict[Any, Memory] = {}
 
@@ -140,11 +175,20 @@ class _Recorder(torch_private.DispatchMode):
         if composite := torch_private.composite_of(op):  # Autograd spells these out, but is off in here.
             with self:
                 return composite(*args, **kwargs)
+        if name == "set_" and len(args) > 1 and not args[0].numel() and not isinstance(args[1], Tensor):
+            return op(
+                *args, **kwargs
+            )  # Just a new window on a storage, which is how cuDNN finds its weights.
         if obstacle := _obstacle(op, name, args):
             raise Unrecordable(obstacle)
+        if not self._decompositions and _has_two_gradients(name, args):
+            raise Unrecordable(f"the gradient of {op} would not be the eager one to the bit")
         if op.is_view:
             self.operands(args[0])  # A view of something unknown is external too.
-            return op(*args, **kwargs)
+            views = op(*args, **kwargs)
+            if name == "unbind":
+                self._forecast.watch(views, self._operand, args[0].requires_grad)
+            return views
         if (result := self._decomposed(op, name, args, kwargs)) is not NotImplemented:
             return result
         changed = _changed_tensors(op, name, args, kwargs)
@@ -152,7 +196,8 @@ class _Recorder(torch_private.DispatchMode):
         for generator in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)):
             self.undo.append(functools.partial(generator.set_state, generator.get_state()))
         for tensor, operand in zip(changed, call.changes, strict=True):
-            if operand.memory.is_external:
+            if operand.memory.is_external and operand not in self._saved:
+                self._saved.add(operand)
                 self.undo.append(functools.partial(tensor.data.copy_, tensor.data.clone()))
         result = op(*args, **kwargs)
         if not all(_is_plain(leaf) for leaf in tree.flatten(result) if isinstance(leaf, Tensor)):
@@ -163,13 +208,12 @@ class _Recorder(torch_private.DispatchMode):
         call.results = tree.map_structure(lambda leaf, new: self.fresh(leaf) if new else None, result, is_new)
         if (call.writes or result is None) and name not in _ALLOCATIONS:
             self.calls.append(_lowered(call, name))
-        if len(self.calls) > MOST_CALLS or any(
-            out.memory.size > self._largest_tensor for out in operands_in(call.results)
-        ):
+        is_large = any(out.memory.size > self._largest_tensor for out in operands_in(call.results))
+        if is_large or self._forecast.total(call, len(self.calls)) > MOST_CALLS:
             raise TooLarge
         return result
 
-    def _decomposed(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _decomposed(self, op: Operation, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name not in self._decompositions or name in self._being_decomposed or "out" in kwargs:
             return NotImplemented
         first = tree.flatten(args)[0]
@@ -201,7 +245,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_ordinary and tensor.layout is torch.strided and not tensor.is_complex()
 
 
-def _changed_tensors(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _changed_tensors(op: Operation, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if torch.Tag.inplace_view in op.tags:
         return []
     declared = [
@@ -211,7 +255,7 @@ def _changed_tensors(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> l
     return [leaf for leaf in tree.flatten((declared, undeclared)) if isinstance(leaf, Tensor)]
 
 
-def _obstacle(op: Any, name: str, args: Any) -> str | None:
+def _obstacle(op: Operation, name: str, args: Any) -> str | None:
     if name == "index":  # Its tag fears a boolean index.
         depends_on_values = any(
             index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
@@ -227,6 +271,13 @@ def _obstacle(op: Any, name: str, args: Any) -> str | None:
     if not all(_is_plain(leaf) for leaf in tree.flatten(args) if isinstance(leaf, Tensor)):
         return f"{op} takes a tensor of a special kind"
     return None
+
+
+def _has_two_gradients(name: str, args: Any) -> bool:
+    """Whether autograd has one formula that looks at values, and another for when it is being watched."""
+    if name == "prod":  # Eagerly it divides the product by each factor, unless one is zero.
+        return args[0].requires_grad
+    return name.removesuffix("_") == "masked_fill" and getattr(args[2], "requires_grad", False)
 
 
 def _lowered(call: Call, name: str) -> Call:

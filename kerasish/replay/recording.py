@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kerasish import tree
+from kerasish.torch_private import Operation
 
 
 @dataclass(eq=False)
@@ -98,7 +99,7 @@ def operands_in(value: tree.Tree) -> list[Operand]:
 class Call:
     """One aten operation. It fills `results`, which are fresh memory, and changes `changes` in place."""
 
-    op: Any
+    op: Operation
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: tree.Tree = None

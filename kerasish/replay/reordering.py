@@ -36,10 +36,10 @@ class PoolBeforeRelu(torch.overrides.TorchFunctionMode):
         if not (is_unchanged and result.ndim == 4 and torch_private.view_base(x) is result):
             return None
         moved = result.movedim(-1, 1)
-        is_moved = (x.shape, x.stride(), x.storage_offset()) == (
-            moved.shape,
-            moved.stride(),
-            moved.storage_offset(),
-        )
+        is_moved = _layout(x) == _layout(moved)
         is_tracked_alike = x.requires_grad == result.requires_grad == scores.requires_grad
         return scores.movedim(-1, 1) if is_moved and is_tracked_alike else None
+
+
+def _layout(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.stride(), x.storage_offset()

@@ -13,6 +13,7 @@ from kerasish import tree
 from kerasish.fusion import Unrecordable
 from kerasish.replay import passes
 from kerasish.replay.binding import bind
+from kerasish.replay.native.ir import FAULT
 from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.recording import Call, Memory, Operand, operands_in
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # Kernels that keep what their backward pass needs only while gradients are enabled.
 _NEED_GRAD_MODE = ("mkldnn_rnn_layer",)
+# Base 0 is always 0, for memory that never moves.
+_FIRST_BASE = FAULT + 1
 
 
 class Writer:
@@ -33,16 +36,19 @@ class Writer:
 
     def __init__(self, passed: Sequence[Memory], most_blocks: int) -> None:
         self.lines: list[str] = []
-        self.bases = (ctypes.c_int64 * (1 + len(passed) + most_blocks))()
+        self.bases = (ctypes.c_int64 * (_FIRST_BASE + len(passed) + most_blocks))()
         self.namespace: dict[str, Any] = {"relaid": _relaid, "bases": self.bases, "buffers": []}
         self.allocated = 0
         self._buffers: dict[Memory, torch.UntypedStorage] = {}
         self._spare: dict[Any, list[torch.UntypedStorage]] = collections.defaultdict(list)
         self._locals: dict[Memory, tuple[str, Operand]] = {}
-        # The first base is always 0, for memory that never moves.
-        self._base_of = {memory: 1 + index for index, memory in enumerate(passed)}
+        self._base_of = {memory: index for index, memory in enumerate(passed, _FIRST_BASE)}
         self._launches: list[Launch] = []
         self._after_launches: list[str] = []
+
+    def base(self, memory: Memory) -> str:
+        """Return Python for the place that holds a block's address."""
+        return f"bases[{self._base_of[memory]}]"
 
     def _name(self, value: Any, stem: str = "value") -> str:
         name = f"{stem}_{len(self.namespace)}"
@@ -126,13 +132,15 @@ class Writer:
             {sum(places[op.memory]) for op in operands} for operands in (kernel.uses, kernel.writes)
         )
         self._launches.append(Launch(code, kernel.work, arguments, touched, written))
+        if kernel.may_fault:
+            self._after_launches.append(f"if bases[{FAULT}]: {self._name(_raise_fault, 'fault')}(bases)")
 
     def _place(self, memory: Memory) -> tuple[int, int]:
         if memory in self._locals and memory not in self._base_of:
             local, whole = self._locals[memory]
-            self._base_of[memory] = 1 + len(self._base_of)
+            self._base_of[memory] = _FIRST_BASE + len(self._base_of)
             self.lines.append(
-                f"bases[{self._base_of[memory]}] = {local}.data_ptr() - {whole.offset * whole.dtype.itemsize}"
+                f"{self.base(memory)} = {local}.data_ptr() - {whole.offset * whole.dtype.itemsize}"
             )
         if memory in self._base_of:
             return self._base_of[memory], 0
@@ -179,6 +187,11 @@ class Writer:
             return "_"
         self._locals[results.memory] = f"local_{len(self._locals)}", results
         return self._locals[results.memory][0]
+
+
+def _raise_fault(bases: ctypes.Array[ctypes.c_int64]) -> None:
+    bases[FAULT] = 0
+    raise IndexError("An index given to `index_add_` is out of range.")
 
 
 def _relaid(tensor: Tensor, operand: Operand) -> Tensor:

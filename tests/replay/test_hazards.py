@@ -1,10 +1,13 @@
 """Programs on which a rewrite could go wrong, against torch's own results."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from kerasish import replay
+from kerasish.replay.native import machine
 from tests.replay.test_native import assert_like_torch, native, with_gradients
 
 
@@ -20,6 +23,18 @@ def skip_connection(x):
 def product_into(x):
     out = torch.empty(6, 6)
     return torch.mm(x[0, 0], x[0, 0].T, out=out) + torch.zeros(6, out=torch.empty(6))
+
+
+def factor_changed_before_the_sum(x):
+    left = x[0, 0] * 2
+    product = left @ x[0, 1]
+    return product + left.add_(1)
+
+
+def turned_factor_changed_between_products(x):
+    right = x[0, 0] * 2
+    before = x[0, 1] @ right.T
+    return before, x[0, 1] @ right.add_(1).T
 
 
 DIFFERENTIATED = {
@@ -40,6 +55,8 @@ DIFFERENTIATED = {
 }
 OTHERS = {
     "out": product_into,
+    "a factor that changes before the sum": factor_changed_before_the_sum,
+    "a transposed factor that changes": turned_factor_changed_between_products,
     "an empty product and an input": lambda x: torch.ones(6, 0) @ torch.ones(0, 6).mul(x[0, 0, :0]) + x[0, 0],
     "an empty clone": lambda x: (x[:0] + 1).clone().sum() + x,
     "limits beyond a type": lambda x: [
@@ -65,12 +82,51 @@ def test_an_input_that_is_overwritten_is_read_first():
     assert_like_torch(function, torch.randn(5), torch.randn(5).double(), only_native=False)
 
 
-def test_a_row_number_out_of_range_is_not_skipped():
-    rows, numbers = torch.ones(2, 4), torch.tensor([0, 1])
+def test_a_row_number_out_of_range_is_an_error_before_the_update():
+    rows, numbers, state = torch.ones(2, 4), torch.tensor([0, 1]), torch.zeros(3, 4)
     recording = replay.record(
-        lambda x, at: ([], torch.zeros(3, 4).index_add_(0, at, x)), [rows, numbers], True
+        lambda x, at: ([], state.add_(torch.zeros(3, 4).index_add_(0, at, x))), [rows, numbers], True
     )
-    assert replay.Program(recording, native=True).run([rows, numbers + 2], 1, len).isnan().any()
+    program, handed_on = replay.Program(recording, native=True), []
+    for shift in (2, -1):
+        with pytest.raises(IndexError, match="out of range"):
+            program.run([rows, numbers + shift], 1, handed_on.append)
+    assert not handed_on
+    assert program.run([rows, numbers + 1], 1, len).sum(-1).tolist() == [[0, 4, 4]]
+
+
+@pytest.mark.parametrize("function", [lambda x: x.prod(1), lambda x: x.masked_fill(x > 0, x.sum())])
+def test_a_gradient_that_autograd_finds_in_another_way_when_watched(function):
+    with pytest.raises(replay.Unrecordable, match="to the bit"):
+        replay.record(with_gradients(function), [torch.randn(4, 5)])
+    assert_like_torch(with_gradients(function), torch.randn(4, 5), only_native=False)
+
+
+@pytest.mark.parametrize(("length", "is_too_long"), [(30, False), (50, True)])
+def test_a_long_loop_is_given_up_in_its_first_turns(length, is_too_long, monkeypatch):
+    turns = []
+
+    def loop(x):
+        state = 0
+        for step in x.unbind():
+            turns.append(state := (state + step).sin())
+        return state
+
+    monkeypatch.setattr(replay.recorder, "MOST_CALLS", 200)
+    with pytest.raises(replay.TooLarge) if is_too_long else contextlib.nullcontext():
+        replay.record(with_gradients(loop), [torch.randn(length, 2)])
+    assert len(turns) == (16 if is_too_long else length)
+
+
+@pytest.mark.parametrize("shared", [(True, True), (True, False), (False, True), (False, False)])
+@pytest.mark.parametrize("writes", [(True, True), (True, False), (False, True), (False, False)])
+def test_threads_wait_wherever_one_writes_what_another_uses(shared, writes):
+    code = machine.Compiled(0, 4, None)
+    launches = [
+        machine.Launch(code, machine.WORK_TO_SHARE * is_shared, [], {0}, {0} if is_written else set())
+        for is_shared, is_written in zip(shared, writes, strict=True)
+    ]
+    assert list(machine._barriers(launches)) == [False, any(shared) and any(writes)]
 
 
 def test_recording_in_inference_mode():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kerasish.replay.native.ir import Vector
+from kerasish.replay.native.ir import Value, Vector
 
 _LN2_HIGH = 355 / 512  # Short enough that its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -26,7 +26,7 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     )
 
 
-def _clamp(x: Vector, min: Any = None, max: Any = None) -> Vector:
+def _clamp(x: Vector, min: Value | None = None, max: Value | None = None) -> Vector:
     """NaN passes, from either side."""
     for limit, beyond in ((min, operator.lt), (max, operator.gt)):
         if limit is not None:
@@ -91,7 +91,7 @@ def _sign(x: Vector) -> Vector:
     return (x > 0).to("float") - (x < 0).to("float")
 
 
-def _lerp(start: Vector, end: Vector, weight: Any) -> Vector:
+def _lerp(start: Vector, end: Vector, weight: Value) -> Vector:
     share = start.kernel.alike(weight, start)[0]
     return (share < 0.5).where(start + share * (end - start), end - (end - start) * (1 - share))
 

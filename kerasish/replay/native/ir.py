@@ -3,12 +3,16 @@
 import contextlib
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias, Union
 
 import torch
 
 # An integer that is known now, or the name of one that the kernel computes.
 Index: TypeAlias = int | str
+Value: TypeAlias = Union["Vector", float]
+
+# The place in `bases` where a kernel notes an index out of range.
+FAULT = 1
 
 STORED_AS = {
     torch.float32: "float",
@@ -53,70 +57,70 @@ class Vector:
     def bits_as(self, kind: str) -> "Vector":
         return self.kernel.vector(kind, f"bitcast {self} to {self.kernel.type_of(kind)}")
 
-    def combine(self, on_floats: str, on_integers: str, other: Any, reflected: bool = False) -> "Vector":
+    def combine(self, on_floats: str, on_integers: str, other: Value, reflected: bool = False) -> "Vector":
         left, right = self.kernel.alike(*((other, self) if reflected else (self, other)))
         return self.kernel.vector(
             left.kind, f"{on_floats if left.is_float else on_integers} {left}, {right.text}"
         )
 
-    def compare(self, on_floats: str, on_integers: str, other: Any) -> "Vector":
+    def compare(self, on_floats: str, on_integers: str, other: Value) -> "Vector":
         left, right = self.kernel.alike(self, other, at_least="i32")
         test = f"fcmp {on_floats}" if left.is_float else f"icmp {on_integers}"
         return self.kernel.vector("i1", f"{test} {left}, {right.text}")
 
-    def intrinsic(self, name: str, *others: Any) -> "Vector":
+    def intrinsic(self, name: str, *others: Value) -> "Vector":
         values = self.kernel.alike(self, *others)
         kind = values[0].kind
         return self.kernel.vector(kind, self.kernel.call(self.kernel.type_of(kind), name, [kind], values))
 
-    def __add__(self, other: Any) -> "Vector":
+    def __add__(self, other: Value) -> "Vector":
         return self.combine("fadd", "add", other)
 
-    def __sub__(self, other: Any) -> "Vector":
+    def __sub__(self, other: Value) -> "Vector":
         return self.combine("fsub", "sub", other)
 
-    def __rsub__(self, other: Any) -> "Vector":
+    def __rsub__(self, other: Value) -> "Vector":
         return self.combine("fsub", "sub", other, reflected=True)
 
-    def __mul__(self, other: Any) -> "Vector":
+    def __mul__(self, other: Value) -> "Vector":
         return self if type(other) is int and other == 1 else self.combine("fmul", "mul", other)
 
-    def __truediv__(self, other: Any) -> "Vector":
+    def __truediv__(self, other: Value) -> "Vector":
         return self.combine("fdiv", "", other)
 
-    def __rtruediv__(self, other: Any) -> "Vector":
+    def __rtruediv__(self, other: Value) -> "Vector":
         return self.combine("fdiv", "", other, reflected=True)
 
     def __neg__(self) -> "Vector":
         return self * -1.0
 
-    def __lt__(self, other: Any) -> "Vector":
+    def __lt__(self, other: Value) -> "Vector":
         return self.compare("olt", "slt", other)
 
-    def __le__(self, other: Any) -> "Vector":
+    def __le__(self, other: Value) -> "Vector":
         return self.compare("ole", "sle", other)
 
-    def __gt__(self, other: Any) -> "Vector":
+    def __gt__(self, other: Value) -> "Vector":
         return self.compare("ogt", "sgt", other)
 
-    def __ge__(self, other: Any) -> "Vector":
+    def __ge__(self, other: Value) -> "Vector":
         return self.compare("oge", "sge", other)
 
-    def __and__(self, other: Any) -> "Vector":
+    def __and__(self, other: Value) -> "Vector":
         return self.combine("", "and", other)
 
-    def __or__(self, other: Any) -> "Vector":
+    def __or__(self, other: Value) -> "Vector":
         return self.combine("", "or", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def equals(self, other: Any) -> "Vector":
+    def equals(self, other: Value) -> "Vector":
         return self.compare("oeq", "eq", other)
 
-    def differs(self, other: Any) -> "Vector":
+    def differs(self, other: Value) -> "Vector":
         return self.compare("une", "ne", other)
 
-    def where(self, if_true: Any, if_false: Any) -> "Vector":
+    def where(self, if_true: Value, if_false: Value) -> "Vector":
         first, second = self.kernel.alike(if_true, if_false)
         return self.kernel.vector(first.kind, f"select {self.to('i1')}, {first}, {second}")
 
@@ -153,7 +157,7 @@ class Function:
         self._variables.append(f"%v{self._count} = alloca {kind}, align 64")
         return f"%v{self._count}"
 
-    def call(self, result: str, name: str, kinds: Sequence[str], arguments: Sequence[Any]) -> str:
+    def call(self, result: str, name: str, kinds: Sequence[str], arguments: Sequence[Vector | str]) -> str:
         """Return the call of an intrinsic that is overloaded on vectors of `kinds`, or on "p0", a pointer."""
         suffixes = [kind if kind == "p0" else f"v{self.lanes}{_SUFFIXES.get(kind, kind)}" for kind in kinds]
         callee, typed = ".".join(["@llvm", name, *suffixes]), list(map(str, arguments))
@@ -251,7 +255,7 @@ class Function:
     def first_lanes(self, count: int) -> Vector:
         return self.listed("i1", (lane < count for lane in range(self.lanes)))
 
-    def alike(self, *values: Any, at_least: str = "i1") -> list[Vector]:
+    def alike(self, *values: Value, at_least: str = "i1") -> list[Vector]:
         """Bring vectors and Python numbers to the widest of their kinds."""
         kinds = [value.kind if isinstance(value, Vector) else _kind_of(value) for value in values]
         kind = max([at_least, *kinds], key=_BY_WIDTH.index)
@@ -259,7 +263,7 @@ class Function:
             value.to(kind) if isinstance(value, Vector) else self.constant(value, kind) for value in values
         ]
 
-    def as_dtype(self, value: Any, dtype: torch.dtype) -> Vector:
+    def as_dtype(self, value: Value, dtype: torch.dtype) -> Vector:
         """Return what a tensor of this type would hold of `value`."""
         vector = value if isinstance(value, Vector) else self.alike(value)[0]
         return (vector if dtype is torch.bool else vector.to(STORED_AS[dtype])).to(_HELD_AS[dtype])

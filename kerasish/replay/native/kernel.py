@@ -21,3 +21,5 @@ class Kernel:
     uses: list[Operand]
     writes: list[Operand]
     work: int
+    # Whether it checks indices, and may set `ir.FAULT`.
+    may_fault: bool = False

@@ -249,14 +249,10 @@ class _Instruction(NamedTuple):
 _NAMED_NUMBERS = {"None": None, "True": True, "False": False}
 
 
-def _number(text: str) -> Any:
-    return (
-        _NAMED_NUMBERS[text]
-        if text in _NAMED_NUMBERS
-        else int(text)
-        if text.lstrip("-").isdigit()
-        else float(text)
-    )
+def _number(text: str) -> float | None:
+    if text in _NAMED_NUMBERS:
+        return _NAMED_NUMBERS[text]
+    return int(text) if text.lstrip("-").isdigit() else float(text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -321,7 +317,7 @@ class _LoopRecipe:
         }
         results: list[Vector] = []
         for number, (name, sources, keywords, dtype, place) in enumerate(self.program):
-            args = [
+            args: list[Any] = [
                 loads[which] if kind == "load" else results[which] if kind == "step" else _number(which)
                 for kind, which in sources
             ]

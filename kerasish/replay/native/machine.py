@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from kerasish import torch_private
-from kerasish.replay.native.ir import Function
+from kerasish.replay.native.ir import FAULT, Function
 from kerasish.replay.native.kernel import Recipe
 
 # Threads share a kernel of at least this many multiplications, if large kernels give enough work to wake them.
@@ -20,6 +20,7 @@ WORK_TO_WAKE_THREADS = 2**22
 _MOST_REMEMBERED = 4096
 
 # A job is (rows, count, bases), and a row is (kernel, arguments, shares, whether to wait for the rows before).
+# After a fault the kernels are skipped, so that no weight is updated from a wrong result.
 _WALK = """
 define void @walk(ptr %job, i64 %me, i64 %team) {
 start:
@@ -49,7 +50,11 @@ divide:
   %high = add i64 %low, %shares
   %first = udiv i64 %low, %team
   %last = udiv i64 %high, %team
-  %has.work = icmp ult i64 %first, %last
+  %has.shares = icmp ult i64 %first, %last
+  %fault.place = getelementptr i64, ptr %bases, i64 FAULT
+  %fault = load atomic i64, ptr %fault.place monotonic, align 8
+  %is.sound = icmp eq i64 %fault, 0
+  %has.work = and i1 %has.shares, %is.sound
   br i1 %has.work, label %work, label %done
 work:
   %is.whole = icmp eq i64 %shares, 1
@@ -83,7 +88,7 @@ declare void @GOMP_barrier()
 declare void @GOMP_parallel(ptr, ptr, i32, i32)
 declare i32 @omp_get_thread_num()
 declare i32 @omp_get_num_threads()
-"""
+""".replace("FAULT", str(FAULT))
 _OPENMP = ("GOMP_barrier", "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 

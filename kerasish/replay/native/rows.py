@@ -1,11 +1,10 @@
 """Add rows into a table by their numbers, which is an embedding's gradient."""
 
 import dataclasses
-import math
 
 import torch
 
-from kerasish.replay.native.ir import STORED_AS, Function
+from kerasish.replay.native.ir import FAULT, STORED_AS, Function
 from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.native.products import FLOAT, has_rows
 from kerasish.replay.recording import Call
@@ -23,7 +22,7 @@ def row_sum_kernel(call: Call) -> Kernel | None:
         return None
     strides = table.stride[0], (*numbers.stride, 0)[0], rows.stride[0]
     recipe = _RowSum(table.shape[0], table.shape[1], rows.shape[0], numbers.dtype, strides)
-    return Kernel(recipe, [table, numbers, rows], [table], 16 * rows.numel)
+    return Kernel(recipe, [table, numbers, rows], [table], 16 * rows.numel, may_fault=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,19 +39,13 @@ class _RowSum:
         with f.loop(0, self.count) as index:
             number = f.value(f"load {kind}, ptr {f.at(numbers, kind, [(index, self.strides[1])])}")
             number = number if kind == "i64" else f.value(f"sext {kind} {number} to i64")
-            # torch would raise for a number out of range, so it must not pass as a row that adds nothing.
             is_inside = f.value(f"icmp ult i64 {number}, {self.table_rows}")
             turns = f.value(f"zext i1 {is_inside} to i64")
             with f.loop(turns, 1):
-                f.store(f.constant(math.nan, "float"), table, FLOAT, 1, 1)
+                f.do(f"store i64 1, ptr {f.at('%bases', 'i64', [(FAULT, 1)])}")
             with f.loop(0, turns):
                 for column, count in f.tiles(self.width, f.lanes):
                     target = f.at(table, "float", [(number, self.strides[0]), (column, 1)])
                     source = f.at(rows, "float", [(index, self.strides[2]), (column, 1)])
-                    f.store(
-                        f.load(target, FLOAT, 1, count) + f.load(source, FLOAT, 1, count),
-                        target,
-                        FLOAT,
-                        1,
-                        count,
-                    )
+                    total = f.load(target, FLOAT, 1, count) + f.load(source, FLOAT, 1, count)
+                    f.store(total, target, FLOAT, 1, count)
