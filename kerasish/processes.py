@@ -155,9 +155,8 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
 
 def _sum_kernel(tensor: Tensor, ticket: Tensor) -> Tensor:
     result = tensor.clone(memory_format=torch.contiguous_format)
-    if (
-        not fusion.is_recording()
-    ):  # Each process records when it needs to, so that must not involve the others.
+    # Each process records when it needs to, so that must not involve the others.
+    if not fusion.is_recording():
         add_up(result)
     return result
 
@@ -191,8 +190,7 @@ def write_once(path: PathLike, write: Callable[[], None]) -> None:
     """
     if not are_in_step():
         return write() if _job.rank == 0 else None
-    _host_group()
-    store, name = dist.group.WORLD.get_group_store(), os.path.basename(path)  # type: ignore[union-attr]
+    store, name = _host_group().get_group_store(), os.path.basename(path)
     _writes[name] += 1
     key = f"written {name} {_writes[name]}"
     if _job.rank != 0:

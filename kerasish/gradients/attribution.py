@@ -14,7 +14,7 @@ from kerasish.gradients.differences import gradients_of
 from kerasish.losses.weighting import blanked
 from kerasish.models import Model
 from kerasish.tensors import to_tensor
-from kerasish.training.objective import Outputs
+from kerasish.training.naming import Outputs
 from kerasish.training.snapshot import Snapshot
 from kerasish.tree import Tree
 

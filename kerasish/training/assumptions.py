@@ -23,6 +23,7 @@ from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
 from kerasish.registry import Configurable, is_builtin
 from kerasish.training import purity
+from kerasish.training.snapshot import Variables
 
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, range})
 _BOOKKEEPING = frozenset({dict, collections.OrderedDict, set, list})
@@ -58,15 +59,13 @@ class Assumptions:
         survey.add_modules(model)
         for part in others:
             survey.add_setting(part)
-        self.has_user_code, self.is_pure = (
-            survey.has_user_code,
-            not survey.has_user_code or survey.follow_user_code(),
-        )
+        self.has_user_code = survey.has_user_code
+        self.is_pure = not survey.has_user_code or survey.follow_user_code()
         self.has_hooks = survey.has_hooks or torch_private.has_global_hooks()
         # The objects are kept, so that no others can take their ids.
         self._objects, self._globals = survey.objects, _global_settings()
         self.key: Hashable = frozenset([(self._globals, *survey.facts)])  # Hashed only once.
-        self._containers = [(item, item.copy()) for item in survey.containers]
+        self._owners, self._containers, self._arrays = survey.owners, survey.containers, survey.arrays
 
         modules = [owner for owner in survey.owners.values() if isinstance(owner, nn.Module)]
         # These are only ever replaced, which the tables show.
@@ -84,14 +83,13 @@ class Assumptions:
         return [
             (t.data_ptr(), t.shape, t.stride(), t.requires_grad, torch_private.has_gradient_hooks(t))
             for t in self._tensors
-        ]
+        ] + [_contents(array) for array in self._arrays]
 
-    def restore_containers(self) -> None:
-        """Undo what user code has done since to the lists and dicts within its reach."""
-        for container, contents in self._containers:
-            if list(map(id, _members(container))) != list(map(id, _members(contents))):
-                container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(contents)
+    def user_variables(self) -> Variables:
+        """Return the present value of all that user code could assign to."""
+        owners = [owner for owner in self._owners.values() if not is_builtin(type(owner))]
+        classes = {kind for owner in owners for kind in type(owner).__mro__[:-1] if not _is_library(kind)}
+        return Variables([*owners, *classes], self._containers, self._arrays)
 
     def still_hold(self) -> bool:
         """A quick look, which says True only if nothing that built-in parts read has been touched."""
@@ -114,6 +112,7 @@ class _Survey:
         self.facts: list[Any] = []
         self.objects: list[Any] = []
         self.containers: list[Any] = []
+        self.arrays: list[np.ndarray] = []
         self.has_user_code = self.has_hooks = False
         # The objects whose attributes user code could read, by id, and the functions that a step calls.
         self.owners: dict[int, Any] = {}
@@ -164,11 +163,15 @@ class _Survey:
         """Note a value that our own code reads or calls."""
         if type(value) in _PLAIN or isinstance(value, np.generic):
             self.facts.append(value)
-        elif type(value) is tuple or (type(value) is list and len(value) <= _LARGEST_CONTAINER):
+        elif type(value) is tuple or (type(value) is list and not _is_vocabulary(value)):
             for item in self._items_of(value):
                 self.add_setting(item)
         elif isinstance(value, Tensor):
             self._add_tensor(value)
+        elif _holds_numbers(value):
+            self.arrays.append(value)
+            self.facts += _contents(value)
+            self._keep(value)
         elif isinstance(value, Configurable) and is_builtin(value) and not isinstance(value, nn.Module):
             self._add_attributes(value)
         else:
@@ -210,7 +213,7 @@ class _Survey:
         self.facts.append(len(container))
         if type(container) is not tuple:
             self.containers.append(container)
-        return _members(container)
+        return [*container, *(container.values() if isinstance(container, dict) else ())]
 
     def _parts_of(self, value: Any) -> Iterable[Any]:
         if type(value) in (tuple, list, dict) and len(value) <= _LARGEST_CONTAINER:
@@ -238,6 +241,8 @@ class _Survey:
         ):
             self._add_attributes(value)
             return list(self._callables)
+        if _holds_numbers(value) and value.size <= _LARGEST_CONTAINER:
+            self.add_setting(value)
         # `super()` names the class of an object that is being read anyway.
         self._is_barred |= not (
             inspect.isclass(value) and any(isinstance(owner, value) for owner in self.owners.values())
@@ -245,8 +250,17 @@ class _Survey:
         return ()
 
 
-def _members(container: Any) -> list[Any]:
-    return [*container, *(container.values() if isinstance(container, dict) else ())]
+def _holds_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def _contents(array: np.ndarray) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()
+
+
+def _is_vocabulary(values: list[Any]) -> bool:
+    """A layer reads such a list once, into a table of its own."""
+    return len(values) > _LARGEST_CONTAINER and type(values[0]) is not float
 
 
 def _is_users(module: nn.Module) -> bool:
@@ -255,7 +269,7 @@ def _is_users(module: nn.Module) -> bool:
 
 def _constants_in_graph(module: Any) -> list[Any]:
     nodes = module._graph.nodes if vars(module).get("_endpoints") else ()
-    leaves = tree.flatten([(node.args, node.kwargs) for node in nodes if node.kwargs or len(node.args) > 1])
+    leaves = tree.flatten([(node.args, node.kwargs) for node in nodes])
     return [leaf for leaf in leaves if not is_symbolic(leaf)]
 
 
@@ -288,12 +302,8 @@ def _overrides_in(kind: type) -> frozenset[str]:
 def _settings_of(kind: type) -> frozenset[str]:
     """The constructor arguments of the library classes that a user's class stands on."""
     bases = [base for base in kind.__mro__ if _is_library(base) and "__init__" in vars(base)]
-    return frozenset(
-        {
-            "seed_generator",
-            *(name for base in bases for name in inspect.signature(vars(base)["__init__"]).parameters),
-        }
-    )
+    arguments = (name for base in bases for name in inspect.signature(vars(base)["__init__"]).parameters)
+    return frozenset({"seed_generator", *arguments})
 
 
 @functools.cache
@@ -301,8 +311,4 @@ def _matters(attribute: str) -> bool:
     """Whether a forward pass could read an attribute. The loop sets the mode, and the rest serve the loop."""
     loop_state = ("training", "optimizer", "loss", "history", "stop_training", "_compiled", "_run", "_given")
     is_derived = attribute in ("_graph", "_endpoints")
-    return (
-        attribute not in loop_state
-        and not is_derived
-        and not attribute.endswith(("_initializer", "_constraint"))
-    )
+    return not (attribute in loop_state or is_derived or attribute.endswith(("_initializer", "_constraint")))

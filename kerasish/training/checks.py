@@ -6,16 +6,19 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from kerasish import devices, tags, tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.probing import leaving_no_trace
+from kerasish.layers.weighted import all_modules
 from kerasish.losses.checks import BroadcastError, RefusingBroadcast
 from kerasish.training.steps import Steps
 from kerasish.tree import Tree
 
 _ROWS_AT_A_TIME = 32
 _MOST_REMEMBERED = 64
+MEND_NON_FINITE = "Drop or fill in such values, for example with `np.nan_to_num` or a frame's `fillna`."
 
 
 class Sample(NamedTuple):
@@ -38,6 +41,11 @@ def on_device(model: Steps, block: Block) -> Block:
     return tree.map_structure(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, block)
 
 
+def _is_all_built(model: Steps) -> bool:
+    is_built = all(getattr(module, "built", True) for module in all_modules(model))
+    return is_built and not any(map(is_lazy, model.parameters()))
+
+
 def _could_broadcast(target: Tensor, output: Tensor, is_aligned: bool) -> bool:
     """Whether arithmetic would mix rows without an error. `is_aligned` rules out a last axis of size 1."""
     if target.ndim == output.ndim or len(target) == 1 or (is_aligned and target.numel() == output.numel()):
@@ -56,8 +64,9 @@ class DataChecks:
         # A step of the user's own may mean anything by x and y.
         self._is_standard = not model.overrides(step)
         self._checks_targets = self._is_standard and not model.overrides("compute_loss")
+        self._trains = step == "train_step"
         # Autograd's record shows whether a classifier ends in probabilities or in raw scores.
-        self._records = step == "train_step" and self._compiled.objective.classifies
+        self._records = self._trains and self._compiled.objective.classifies
         self.suspect: str | None = None
         first = source.peek()
         if not self._is_standard:
@@ -72,20 +81,18 @@ class DataChecks:
         """Check a block unless it was part of the arrays that have been checked."""
         if self._is_standard and not self._source.at_hand:
             try:
-                self._sample = self._sample if self._has_plain_targets(block) else self._try(block)
+                if any(len(shape) > 2 for shape in self._sample.shapes):  # Their lengths may vary.
+                    self._sample = self._try(block)
                 self._check(block, 0)
             except ValueError as error:
                 error.add_note(f"Rows count from the start of batch {step} of the {self._what}.")
                 raise
 
-    def _has_plain_targets(self, block: Block) -> bool:
-        return all(len(shape) <= 2 for shape in self._sample.shapes)
-
     def _try(self, block: Block) -> Sample:
         """Run a batch without training, which builds the model and settles what its losses and metrics are."""
         model, checked = self._model, self._compiled.checked
         leaves = [leaf for leaf in tree.flatten(block[:3]) if leaf is not None]
-        kinds = (self._records, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
+        kinds = (self._trains, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
         if kinds in checked and model.built:
             return checked[kinds]
         model.check_values(block.x)
@@ -93,6 +100,9 @@ class DataChecks:
         with leaving_no_trace(model):
             with torch.set_grad_enabled(self._records):
                 y_pred = model(model.own_copy(x))
+            if self._trains and not _is_all_built(model):
+                with model.in_mode(True):  # Some layers run only in training.
+                    model(model.own_copy(x))
             model.check_values(block.x)
             outputs = tree.flatten(y_pred)
             if self._checks_targets:
@@ -143,9 +153,7 @@ class DataChecks:
         for part in ("x", "y"):
             fault = self._source.find_non_finite(block, part, first_row)
             if fault is not None and not self._copes_with(block, part):
-                raise ValueError(
-                    f"The {self._what} has {fault}. Drop or fill in such values, for example with `np.nan_to_num`."
-                )
+                raise ValueError(f"The {self._what} has {fault}. {MEND_NON_FINITE}")
             self.suspect = self.suspect or fault
         self._model.check_values(block.x)
         if not self._checks_targets:

@@ -95,10 +95,10 @@ class Compilable(Layer):
             metrics: What to report. Sample weights do not apply to these.
             weighted_metrics: What to report with sample weights applied.
             run_eagerly: Run every step as ordinary Python, without recording it.
-            steps_per_execution: Call the batch hooks of callbacks once in so many steps.
+            steps_per_execution: Call callbacks' training batch hooks once in so many steps.
             jit_compile: By default a recorded step runs as generated code. False keeps torch's kernels. True
-                records your own layers and losses too, whose Python then runs only once. On CUDA a step is
-                recorded only with True, as a CUDA graph.
+                records your own layers and losses too, whose Python then runs only once. On CUDA a
+                recorded step is a CUDA graph.
             auto_scale_loss: Wrap the optimizer in a `LossScaleOptimizer` if any layer is "mixed_float16".
         """
         given = {

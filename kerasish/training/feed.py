@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kerasish import random
 from kerasish.data import BatchSource, Block
+from kerasish.data.frames import Columns
 from kerasish.training.metric_state import MetricState
 
 
@@ -29,7 +30,7 @@ class RunState:
     # torch's generators as the last `fit` left them, by kind of device.
     random_state: dict[str, Tensor] | None = None
     # The names of the columns that it was trained on.
-    columns: Any = None
+    columns: Columns | None = None
     # Set by a loader: `random.times_seeded()` at the time. The next `fit` then takes up `random_state`.
     loaded_at_seeding: int | None = None
     # Set by a backup: the running `fit` goes on from `position`, with this `state_of` its metrics.
@@ -38,8 +39,19 @@ class RunState:
     batch_logs: dict[str, Any] | None = None
     # The callbacks of the running `fit`.
     callbacks: Any = None
+    # Its data, which may have generators of its own.
+    feed: "Feed | None" = None
     # How the running `fit` cuts its data into steps. A backup's position means nothing under another.
     data_setup: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def start_at(self, epoch: int, source: BatchSource) -> Position:
+        """Return where a `fit` begins. If the last one stopped at this epoch inside a pass, the pass goes on."""
+        last, setup = self.position, self.data_setup
+        rows = source.rows if source.at_hand else None
+        is_same_data = (setup.get("rows"), setup.get("batch_size")) == (rows, source.batch_size)
+        is_inside = source.restartable and 0 < last.pass_step < (source.steps or 0)
+        goes_on = (last.epoch, last.step) == (epoch, 0) and is_same_data and is_inside
+        return dataclasses.replace(last) if goes_on else Position(epoch)
 
     def current_random_state(self, device: torch.device) -> dict[str, Tensor] | None:
         """Return the state to save: the live one during `fit`, otherwise the one that training left."""
@@ -48,7 +60,7 @@ class RunState:
         return self.random_state
 
     def keep_random_state(self, device: torch.device) -> None:
-        self.random_state = {"cpu": torch.get_rng_state()}
+        self.random_state = {"cpu": torch.get_rng_state(), **(self.feed.random_state() if self.feed else {})}
         if device.type == "cuda":
             self.random_state["cuda"] = torch.cuda.get_rng_state(device)
 
@@ -58,10 +70,12 @@ class RunState:
             torch.set_rng_state(self.random_state["cpu"].cpu())
             if device.type == "cuda" and "cuda" in self.random_state:
                 torch.cuda.set_rng_state(self.random_state["cuda"].cpu(), device)
+            if self.feed is not None:
+                self.feed.source.set_random_state(self.random_state)
         self.loaded_at_seeding = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"callbacks": None}
+        return vars(self) | {"callbacks": None, "feed": None}
 
 
 class Feed:
@@ -73,14 +87,15 @@ class Feed:
         self.source, self.position, self._argument = source, position or Position(), argument
         self._steps, self._trains = steps, position is not None
         self._is_open = False
+        self._state_at_opening: dict[str, Tensor] = {}
 
     @property
     def steps(self) -> int | None:
         """The steps in an epoch, if that is known."""
-        available = self.source.steps
-        if self._steps is None or (available is not None and not self._trains):
-            return available if self._steps is None or available is None else min(self._steps, available)
-        return self._steps
+        asked, available = self._steps, self.source.steps
+        if asked is None:
+            return available
+        return asked if available is None or self._trains else min(asked, available)
 
     def require_epochs(self, count: int) -> None:
         """Refuse at once a generator that cannot last."""
@@ -115,6 +130,10 @@ class Feed:
         position.pass_step += block.batches
         return block
 
+    def random_state(self) -> dict[str, Tensor]:
+        """The state of the data's own generators from which the current pass began, or the next one will."""
+        return self._state_at_opening if self._is_open else self.source.random_state()
+
     def end_epoch(self) -> None:
         position = self.position
         if self._steps is None or not self._trains or position.pass_step == self.source.steps:
@@ -124,6 +143,7 @@ class Feed:
     def _open(self) -> None:
         if self.position.pass_seed is None:
             self.position.pass_seed = int(torch.randint(2**62, ())) if self._trains else 0
+        self._state_at_opening = self.source.random_state()
         self.source.start_pass(self.position.pass_seed, self.position.pass_step)
         self._is_open = True
 

@@ -41,43 +41,32 @@ class Forward:
         self._model = model
         self._replayed_kind = None
         self.group_size = 1
-        if (
-            source is None
-            or not source.at_hand
-            or (source.steps or 0) <= _FEW_STEPS
-            or not source.batch_size
-            or not source.rows
-        ):
+        if source is None or not (source.at_hand and source.batch_size and source.rows):
             return
-        if not model.built:
-            with leaving_no_trace(model):
-                model(model.own_copy(on_device(model, source.peek()).x))
+        if (steps := source.steps or 0) <= _FEW_STEPS:
+            return
+        build_on(model, source)
         assumptions, size = model.assumptions(), source.batch_size
         is_known = not assumptions.has_hooks and assumptions.is_pure
         if not is_known or (cost := self._cost(assumptions, source)) is None:
             return
         is_recordable = model.may_generate_code() and model.recordable_assumptions() is not None
-        generates = is_recordable and cost.work * (source.steps or 0) >= _WORK_TO_GENERATE_CODE
+        generates = is_recordable and cost.work * steps >= _WORK_TO_GENERATE_CODE
         if may_widen and not assumptions.has_user_code and _rows_are_independent(model):
             # A short last batch runs eagerly, so beside generated code it should be a small part.
             most_rows = min(_MOST_ROWS, source.rows // 16) if generates else _MOST_ROWS
             affordable = size * _BYTES_OF_A_BATCH.get(model.device.type, 0) // cost.largest_tensor
             source.batch_size = max(size, 2 ** max(min(most_rows, affordable), 1).bit_length() // 2)
         elif is_recordable:
-            generates = (cost.work + cost.calls * _WORK_OF_A_CALL) * (
-                source.steps or 0
-            ) >= _WORK_TO_GENERATE_CODE
+            generates = (cost.work + cost.calls * _WORK_OF_A_CALL) * steps >= _WORK_TO_GENERATE_CODE
         if generates:
             self._replayed_kind = kind_of(_inputs_of(source.peek()))
             model.recordings.forward.renew()
 
     def _cost(self, assumptions: Assumptions, source: BatchSource) -> _Cost | None:
         model, first = self._model, _inputs_of(on_device(self._model, source.peek()))
-        costs, key, leaves = (
-            model.recordings.costs,
-            (hash(assumptions.key), kind_of(first)),
-            tree.flatten(first.x),
-        )
+        costs, leaves = model.recordings.costs, tree.flatten(first.x)
+        key = hash(assumptions.key), kind_of(first)
         if key not in costs:
             if len(costs) >= _MOST_COSTS_KEPT:
                 costs.clear()
@@ -103,6 +92,13 @@ class Forward:
             return None
         self.group_size = step.program.group_size
         return step.run(block)
+
+
+def build_on(model: Steps, source: BatchSource) -> None:
+    """Make the weights of a model that has none yet, from the first batch."""
+    if not model.built:
+        with leaving_no_trace(model):
+            model(model.own_copy(on_device(model, source.peek()).x))
 
 
 def replayed_forward(model: Steps, block: Block, keeps_logits: bool) -> ReplayedForward | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kerasish import arguments, devices, processes
@@ -10,11 +10,12 @@ from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Logs
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
 from kerasish.data.resident import kept_on
+from kerasish.layers.layer import Layer
 from kerasish.layers.weighted import all_modules
 from kerasish.training import inference, parallel
 from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, on_device
-from kerasish.training.feed import Feed, Position, RunState
+from kerasish.training.feed import Feed, RunState
 from kerasish.training.fitting import Fitting
 from kerasish.training.inference import Evaluation
 from kerasish.training.steps import Steps
@@ -65,9 +66,14 @@ class Loops(Steps):
         return None, None
 
     def _open(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> BatchSource:
-        for module in all_modules(self):
-            if hasattr(type(module), "check_ready"):
-                type(module).check_ready(module)  # type: ignore[attr-defined]
+        # A frame is also put in the order that a layer was adapted in, or a model inside was trained in.
+        columns = dict(self._run.columns or {})
+        for place, module in enumerate(all_modules(self)):
+            trained = module._run.columns if isinstance(module, Loops) else None
+            if names := vars(module).get("adapted_columns") or (trained or {}).get("x"):
+                columns[f"x of module {place}"] = names
+            if isinstance(module, Layer):
+                module.check_ready()
         input_count, output_count = self._counts()
         return open_source(
             x,
@@ -76,7 +82,7 @@ class Loops(Steps):
             float_dtype=self.torch_dtype,
             input_count=input_count,
             output_count=output_count,
-            columns=self._run.columns,
+            columns=columns,
             **options,
         )
 
@@ -117,7 +123,7 @@ class Loops(Steps):
             callbacks: A list of `Callback`s.
             validation_split: Validate on this share of the rows, taken from the end before any shuffling.
             validation_data: `(x, y)`, `(x, y, sample_weight)` or a source of batches.
-            shuffle: Whether each epoch takes the rows in a new order.
+            shuffle: Whether each epoch takes the rows in a new order. A generator or a loader keeps its own.
             class_weight: What each class's loss is multiplied by.
             sample_weight: What each row's, or each time step's, loss is multiplied by.
             initial_epoch: How many epochs an earlier call has done.
@@ -130,10 +136,8 @@ class Loops(Steps):
             FloatingPointError: If the loss turns NaN or infinite. The weights are then finite again.
         """
         compiled = self._required_compiled("fit")
-        epochs, initial_epoch = (
-            arguments.integer("epochs", epochs, 0),
-            arguments.integer("initial_epoch", initial_epoch, 0),
-        )
+        epochs = arguments.integer("epochs", epochs, 0)
+        initial_epoch = arguments.integer("initial_epoch", initial_epoch, 0)
         validated = _validated_epochs(validation_freq, epochs)
         with contextlib.ExitStack() as stack:
             parts = _PARTS[processes.are_in_step()]
@@ -147,17 +151,13 @@ class Loops(Steps):
             if validation_split:
                 if validation_data is not None:
                     raise ValueError("Give either `validation_split` or `validation_data`, not both.")
-                source, held_out = source.split(
-                    validation_split,
-                    compiled.objective.classifies
-                    or class_weight is not None
-                    or (compiled.metrics is not None and compiled.metrics.has_accuracy),
-                )
+                judges_classes = compiled.metrics is not None and compiled.metrics.has_accuracy
+                has_classes = compiled.objective.classifies or judges_classes or class_weight is not None
+                source, held_out = source.split(validation_split, has_classes)
             if batch_size is None and source.at_hand and getattr(self.optimizer, "takes_all_rows", False):
                 source.batch_size = source.rows
-            feed = parts.feed(
-                source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", Position(initial_epoch)
-            )
+            start = self._run.start_at(initial_epoch, source)
+            feed = parts.feed(source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", start)
             feed.require_epochs(epochs - initial_epoch)
             checks = DataChecks(self, source, "train_step", "training data")
             self._run.columns = source.columns or self._run.columns
@@ -186,6 +186,8 @@ class Loops(Steps):
             self.history, self.stop_training = history, False
             trainer = parts.trainer(self, source.peek())
             feed.source = kept_on(self.device, source)
+            self._run.feed = feed
+            stack.callback(setattr, self._run, "feed", None)
             fitting = Fitting(self, self._run, feed, checks, hooks, verbose, trainer)
             fitting.all_epochs(epochs, validation, validated)
         return history
@@ -216,10 +218,8 @@ class Loops(Steps):
         otherwise have 32 rows. `steps` limits their number.
         """
         self._required_compiled("evaluate")
-        parts, source = (
-            _PARTS[processes.are_in_step()],
-            self._open(x, y, sample_weight, batch_size=batch_size),
-        )
+        parts = _PARTS[processes.are_in_step()]
+        source = self._open(x, y, sample_weight, batch_size=batch_size)
         with contextlib.closing(source), parts.inferring(), devices.AdviceOnMemory("evaluate"):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
@@ -229,14 +229,10 @@ class Loops(Steps):
                 return _as_result(evaluation.run(hooks, verbose), return_dict)
 
     @contextlib.contextmanager
-    def _metrics_kept_for_fit(self) -> Any:
+    def _metrics_kept_for_fit(self) -> Iterator[None]:
         """A callback that evaluates in mid-epoch must not spoil the epoch's running means."""
-        is_fitting = self._run.callbacks is not None
-        saved = (
-            [(v, v.detach().clone()) for metric in self.metrics for v in metric.variables]
-            if is_fitting
-            else []
-        )
+        metrics = self.metrics if self._run.callbacks is not None else []
+        saved = [(variable, variable.detach().clone()) for metric in metrics for variable in metric.variables]
         try:
             yield
         finally:
@@ -251,7 +247,10 @@ class Loops(Steps):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Tree:
-        """Return the model's outputs as NumPy arrays. `batch_size` and `steps` work as in `evaluate`."""
+        """Return the model's outputs as NumPy arrays. `batch_size` and `steps` work as in `evaluate`.
+
+        There are no metrics to print, so `verbose` decides only whether a long run draws a bar.
+        """
         if callbacks is None and (outputs := inference.predict_like_last_row(self, x)) is not None:
             return outputs
         if isinstance(x, PyDataset) and x.shuffles_rows:
@@ -329,11 +328,8 @@ def _validated_epochs(frequency: int | Collection[int], epochs: int) -> Collecti
 def _validation_parts(data: Any) -> tuple[Any, ...]:
     """A pair or triple of arrays is (x, y, sample_weight). A list of tuples is a list of batches."""
     is_batches = isinstance(data, list) and all(isinstance(member, tuple) for member in data)
-    return (
-        unpack_x_y_sample_weight(tuple(data))
-        if isinstance(data, (list, tuple)) and not is_batches
-        else (data,)
-    )
+    is_arrays = isinstance(data, (list, tuple)) and not is_batches
+    return unpack_x_y_sample_weight(tuple(data)) if is_arrays else (data,)
 
 
 def _as_result(logs: Logs, return_dict: bool) -> Any:

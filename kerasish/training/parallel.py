@@ -16,13 +16,11 @@ from kerasish import processes, tree
 from kerasish.callbacks import Callback, CallbackList, ProgressBar
 from kerasish.callbacks.base import BATCH_HOOKS, Logs
 from kerasish.data import BatchSource, Block
-from kerasish.layers.probing import leaving_no_trace
 from kerasish.layers.weighted import all_modules
 from kerasish.tensors import to_numpy
-from kerasish.training import inference, sharing
-from kerasish.training.checks import on_device
+from kerasish.training import inference, sharing, splitting
 from kerasish.training.feed import Feed, Position
-from kerasish.training.forward import Forward
+from kerasish.training.forward import Forward, build_on
 from kerasish.training.replayed import ReplayedStep, kind_of
 from kerasish.training.steps import Steps
 from kerasish.training.trainer import Trainer
@@ -78,10 +76,8 @@ class SharedFeed(Feed):
     ) -> None:
         super().__init__(source, steps, argument, position)
         loader = getattr(source, "_data", None)
-        samplers = (
-            getattr(loader, "sampler", None),
-            getattr(getattr(loader, "batch_sampler", 0), "sampler", 0),
-        )
+        holders = loader, getattr(loader, "batch_sampler", None)
+        samplers = [getattr(holder, "sampler", None) for holder in holders]
         if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
             raise ValueError(
                 "This DataLoader has a DistributedSampler, but kerasish splits each batch among the processes "
@@ -168,8 +164,8 @@ class SharedCallbacks(CallbackList):
 
 
 def _share(model: Steps, first: Block, step: str) -> sharing.Share | None:
-    obstacle = sharing.obstacle(model, first, step)
-    summing = [] if obstacle else sharing.summing_penalties(model, first, step == "train_step")
+    obstacle = splitting.obstacle(model, first, step)
+    summing = [] if obstacle else splitting.summing_penalties(model, first, step == "train_step")
     obstacle, summing = processes.from_first((obstacle, summing))
     if obstacle and step == "train_step":
         _warn(
@@ -254,9 +250,7 @@ def predict_all(
     model: Steps, feed: Feed, callbacks: CallbackList, verbose: int | str, may_widen: bool
 ) -> Tree:
     """Return all predictions in every process. The processes take turns at the batches."""
-    if not model.built:
-        with leaving_no_trace(model):
-            model(model.own_copy(on_device(model, feed.source.peek()).x))
+    build_on(model, feed.source)
     take_weights_of_first(model)
     is_stateful = any(getattr(module, "stateful", False) for module in all_modules(model))
     if is_stateful or callbacks.watches_batches("predict"):

@@ -28,52 +28,14 @@ _UNDERSTOOD = frozenset(
     ).split()
 )
 # Ways from torch or from a layer to state that a recording does not see, or to the world outside.
-_BARRED_NAMES = {
-    *(
-        "manual_seed",
-        "set_random_seed",
-        "initial_seed",
-        "get_rng_state",
-        "set_rng_state",
-        "fork_rng",
-        "Generator",
-    ),
-    *(
-        "SeedGenerator",
-        "get_state",
-        "set_state",
-        "manual_seed_all",
-        "utils",
-        "checkpoint",
-        "autograd",
-        "distributed",
-    ),
-    *(
-        "save",
-        "load",
-        "cuda",
-        "compile",
-        "os",
-        "sys",
-        "hub",
-        "grad",
-        "backward",
-        "retain_grad",
-        "register_hook",
-    ),
-    *(
-        "optimizer",
-        "history",
-        "metrics",
-        "stop_training",
-        "train",
-        "eval",
-        "requires_grad_",
-        "summary",
-        "datasets",
-    ),
-    *("autocast", "amp", "backends", "profiler", "jit", "callbacks", "saving"),
-}
+_BARRED_NAMES = frozenset(
+    (
+        "manual_seed manual_seed_all set_random_seed initial_seed get_rng_state set_rng_state fork_rng Generator "
+        "SeedGenerator get_state set_state utils checkpoint autograd distributed save load cuda compile os sys hub "
+        "grad backward retain_grad register_hook optimizer history metrics stop_training train eval requires_grad_ "
+        "summary datasets autocast amp backends profiler jit callbacks saving"
+    ).split()
+)
 _HARMLESS_BUILTINS = frozenset(
     getattr(builtins, name)
     for name in (
@@ -125,15 +87,7 @@ def read(code: types.CodeType) -> Reading:
 
 
 def _with_inner(code: types.CodeType) -> list[types.CodeType]:
-    return [
-        code,
-        *(
-            inner
-            for constant in code.co_consts
-            if inspect.iscode(constant)
-            for inner in _with_inner(constant)
-        ),
-    ]
+    return [code, *(part for inner in filter(inspect.iscode, code.co_consts) for part in _with_inner(inner))]
 
 
 def outside_values(function: types.FunctionType) -> list[Any]:

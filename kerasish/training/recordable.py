@@ -26,8 +26,8 @@ class Recordable(Compilable):
 
     def recordable_assumptions(self) -> Assumptions | None:
         """Return what a recording would take for granted, or None if the model has to run eagerly."""
-        if devices.is_card(self.device):  # CUDA graphs are opt-in, and serve one process.
-            is_possible = self.jit_compile is True and processes.count() == 1
+        if devices.is_card(self.device):  # A CUDA graph serves one process.
+            is_possible = processes.count() == 1
         else:
             is_possible = self.device.type == "cpu"
         if self.run_eagerly or not is_possible:
@@ -53,13 +53,14 @@ class Recordable(Compilable):
     def being_recorded(self, training: bool) -> Iterator[None]:
         """Set the mode for a recording, and refuse one that changes what it reads."""
         before = self.assumptions()
+        variables = before.user_variables()
         try:
             with self.in_mode(training):
                 yield
         finally:
             self.clear_losses()
             if has_changed := self.assumptions().key != before.key:
-                before.restore_containers()
+                variables.restore()  # The step is about to run again, eagerly.
         if has_changed:
             raise replay.Unrecordable("the model changed something that it reads")
 

@@ -13,77 +13,14 @@ from torch import Tensor
 
 from kerasish import activations, processes, tags, tree
 from kerasish.data import Block
-from kerasish.layers.probing import leaving_no_trace
 from kerasish.layers.weighted import all_modules
 from kerasish.losses.weighting import divide_or_zero
-from kerasish.metrics import Mean
 from kerasish.random import SeedGenerator
-from kerasish.registry import is_builtin
 from kerasish.torch_private import foreach_copy_
-from kerasish.training.checks import on_device
 from kerasish.training.objective import Measurement
-from kerasish.training.snapshot import Snapshot
+from kerasish.training.splitting import STATISTICS, added_losses, cut, row_count
 from kerasish.training.steps import Steps
 from kerasish.tree import Tree
-
-_STATISTICS = ("moving_mean", "moving_variance", "running_mean", "running_var")
-_TRIAL_ROWS = 4
-
-
-def _rows(data: Tree) -> int:
-    return len(tree.flatten(data)[0])
-
-
-def _cut(data: Tree, rows: slice) -> Tree:
-    return tree.map_structure(lambda leaf: None if leaf is None else leaf[rows], data)
-
-
-def _added_losses(model: Steps) -> list[list[Tensor]]:
-    return [added for m in dict.fromkeys(all_modules(model)) if (added := vars(m).get("_added_losses"))]
-
-
-def obstacle(model: Steps, first: Block, step: str) -> str | None:
-    """Say why the model's batches cannot be split by rows, or return None."""
-    compiled = model._required_compiled()
-    held = [m for m in model.metrics if m is not compiled.metrics]
-    if model.overrides(step):
-        return f"has its own `{step}`"
-    if step == "train_step" and model._required_optimizer().needs_closure:
-        return "has an optimizer that evaluates the loss several times a step"
-    if any(getattr(module, "stateful", False) for module in all_modules(model)):
-        return "has a stateful layer"
-    if not all(isinstance(metric, Mean) and is_builtin(metric) for metric in held):
-        return "holds a metric that is not a mean"
-    x = _cut(on_device(model, first).x, slice(_TRIAL_ROWS))
-    try:
-        with leaving_no_trace(model):
-            whole, again, part = (
-                tree.flatten(model(model.own_copy(rows))) for rows in (x, x, _cut(x, slice(1)))
-            )
-    except (ValueError, RuntimeError):
-        return "takes only whole batches"
-    for out, repeated, one in zip(whole, again, part, strict=True):
-        if not (isinstance(out, Tensor) and out.shape[:1] == (_rows(x),) and one.shape == out[:1].shape):
-            return "has an output without a row for each sample"
-        out, one = out.double(), one.double()
-        is_noisy = not torch.equal(out, repeated.double())
-        if not is_noisy and (out[:1] - one).abs().max() > 0.03 * out.abs().max():
-            return "mixes the rows of a batch"
-    return None
-
-
-def summing_penalties(model: Steps, first: Block, training: bool) -> list[bool]:
-    """For each loss that a layer adds, whether it is a sum over the rows and not a mean: it then doubles with them."""
-    if not model.assumptions().has_user_code:
-        return []
-    x, sizes = _cut(on_device(model, first).x, slice(_TRIAL_ROWS)), []
-    for copies in (1, 2):
-        rows = list(range(_rows(x))) * copies
-        with Snapshot(model), torch.no_grad(), model.in_mode(training):
-            model(tree.map_structure(lambda leaf, rows=rows: leaf[rows], x))
-        sizes.append([abs(float(loss.sum())) for added in _added_losses(model) for loss in added])
-    model.clear_losses()
-    return [twice > 1.5 * once for once, twice in zip(*sizes, strict=False)]
 
 
 class Share:
@@ -113,19 +50,19 @@ class Share:
 
     def measure(self, x: Tree, y: Tree, sample_weight: Tree) -> tuple[Measurement, Tree]:
         """Return this process's loss and the predictions that the metrics get."""
-        model, rows, count = self._model, _rows(x), processes.count()
+        model, rows, count = self._model, row_count(x), processes.count()
         if (own := self._own(rows)) is None:
             y_pred = model(x)
             return model._loss_of(x, y, sample_weight, y_pred), y_pred
         with processes.splitting():
-            y_pred = model(_cut(x, own))
+            y_pred = model(cut(x, own))
         by_rows, summing = count * (own.stop - own.start) / rows, iter(self._summing)
-        for added in _added_losses(model):
+        for added in added_losses(model):
             added[:] = [loss * (count if next(summing, False) else by_rows) for loss in added]
         if self._gathers:
             y_pred = tree.map_structure(lambda output: _gathered(output, own, rows), y_pred)
             return model._loss_of(x, y, sample_weight, y_pred), y_pred
-        y, sample_weight = _cut((y, sample_weight), own)
+        y, sample_weight = cut((y, sample_weight), own)
         total, values, divisors = model._loss_of(x, y, sample_weight, y_pred)
         for place, (term, divisor) in enumerate(zip(self._compiled.objective.terms, divisors, strict=True)):
             share: Any = by_rows
@@ -209,13 +146,13 @@ class Share:
     def _pooled(self, own: slice | None, rows: int, training: bool) -> list[tuple[Tensor, float]]:
         """The state that differs between the processes, each with what this one's change to it counts for."""
         model, outputs, mean = self._model, self._compiled.metrics, 1 / processes.count()
-        found = {v: mean for metric in model.metrics if metric is not outputs for v in metric.variables}
+        held = (metric for metric in model.metrics if metric is not outputs)
+        found: dict[Tensor, float] = {variable: mean for metric in held for variable in metric.variables}
         if own is not None and not self._gathers and outputs is not None:
             found |= dict.fromkeys(outputs.variables, 1.0)
-        for module in all_modules(model) if own is not None and training else ():
-            for name in _STATISTICS:
-                if own is not None and (statistic := module._buffers.get(name)) is not None:
-                    found[statistic] = (own.stop - own.start) / rows  # type: ignore[index]
+        if own is not None and training:
+            buffers = (module._buffers.get(name) for module in all_modules(model) for name in STATISTICS)
+            found |= {buffer: (own.stop - own.start) / rows for buffer in buffers if buffer is not None}
         return list(found.items())
 
 

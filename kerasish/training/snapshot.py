@@ -1,6 +1,11 @@
 """Going back to before a forward pass, so that the next one draws the same noise and sees the same state."""
 
+import contextlib
+import functools
+import inspect
 import random as python_random
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +13,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from kerasish.random import SeedGenerator
+from kerasish.training import purity
 
 
 class Snapshot:
@@ -49,3 +55,44 @@ class Snapshot:
 
     def __exit__(self, *error: object) -> None:
         self.restore()
+
+
+class Variables:
+    """Python's own state: the attributes of objects and classes, what functions see outside, lists and arrays."""
+
+    def __init__(self, owners: Iterable[Any], containers: list[Any], arrays: list[np.ndarray]) -> None:
+        self._arrays = [(array, array.copy()) for array in arrays if array.flags.writeable]
+        self._assignments: list[Callable[[], None]] = []
+        containers = list(containers)
+        for owner in owners:
+            if inspect.isclass(owner):
+                numbers = {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
+                self._assignments += [functools.partial(setattr, owner, *item) for item in numbers.items()]
+                continue
+            containers += [vars(owner), owner._buffers] if isinstance(owner, nn.Module) else [vars(owner)]
+            if inspect.isfunction(owner):
+                self._add_outside_values(owner)
+        self._containers = [(container, container.copy()) for container in containers]
+
+    def _add_outside_values(self, function: Any) -> None:
+        scope = function.__globals__
+        names = {name for name, _ in purity.read(function.__code__).global_paths} & scope.keys()
+        self._assignments.append(functools.partial(scope.update, {name: scope[name] for name in names}))
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It is still empty.
+                self._assignments.append(
+                    functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
+                )
+
+    def restore(self) -> None:
+        for assign in self._assignments:
+            assign()
+        for array, values in self._arrays:
+            array[...] = values
+        for container, contents in self._containers:
+            if isinstance(container, dict):
+                for key in container.keys() - contents.keys():
+                    del container[key]
+                container.update(contents)
+            else:
+                container[:] = contents

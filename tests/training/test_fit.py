@@ -372,3 +372,17 @@ def test_predicting_on_ever_new_batch_sizes_keeps_nothing():
 
     model = model_with()
     assert -live_objects([1, 40, 400]) + live_objects(range(1, 400)) < 50
+
+
+def test_a_second_call_goes_on_inside_the_pass_where_the_first_stopped():
+    x = np.random.default_rng(0).normal(size=(28, 3))
+
+    def trained(*ends):
+        kerasish.utils.set_random_seed(0)
+        model = kerasish.Sequential([kerasish.Input((3,)), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        for start, end in zip((0, *ends), ends, strict=False):
+            model.fit(x, x[:, 0], 4, epochs=end, initial_epoch=start, steps_per_epoch=5, verbose=0)
+        return model.get_weights()[0]
+
+    assert np.array_equal(trained(2, 4), trained(4))

@@ -7,6 +7,9 @@ import torch
 import kerasish
 from tests.layers.contract import assert_close
 
+# Keras's own conversion of a tensor.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
+
 rng = np.random.default_rng(0)
 X = rng.normal(size=(50, 5)).astype("float32")
 LABELS = rng.integers(0, 3, 50)

@@ -53,7 +53,7 @@ def test_two_processes_give_the_result_of_one(name, ranks, tmp_path, monkeypatch
     assert_same(first, expected, 2e-6)  # This covers the number of steps that were not replayed.
     assert_same(second, first, 0)
     assert (first_printed.count("\n"), second_printed) == (printed.count("\n"), "")
-    assert len(warned) == (3 if name == "batches_that_cannot_be_split" else 0), warned
+    assert len(warned) == (3 if name.endswith("cannot_be_split") else 0), warned
 
 
 def test_the_step_is_still_recorded(ranks):

@@ -120,6 +120,55 @@ def test_random_models(widths, activation, optimizer, loss, batch_size, rate, is
     assert_close(run(False, "auto", "sgd"), run(True, False, "sgd"))
 
 
+def trained_while(change, make, y, **options):
+    """The weights after two epochs, with `change(model)` between them."""
+    kerasish.utils.set_random_seed(0)
+    model, loss = make()
+    model.compile("sgd", loss, **options)
+    hook = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: change(model))
+    with count_eager_steps() as eager_steps:
+        model.fit(X, y, 35, epochs=2, verbose=0, callbacks=[hook])
+    assert bool(eager_steps) == bool(options)
+    return model.get_weights()
+
+
+def assert_seen(change, make, y):
+    weights = trained_while(change, make, y)
+    assert_close(weights, trained_while(change, make, y, run_eagerly=True))
+    assert not np.allclose(weights[0], trained_while(lambda model: None, make, y)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "classes"), [(np.array, 3), (list, 1001)])
+def test_a_setting_that_is_edited_in_place(kind, classes):
+    def make():
+        loss = kerasish.losses.CategoricalFocalCrossentropy([1.0] * classes)
+        loss.alpha = kind(loss.alpha)
+        return kerasish.Sequential([layers.Dense(classes, "softmax")]), loss
+
+    def change(model):
+        model.loss.alpha[1] = 9.0
+
+    assert_seen(change, make, np.eye(classes)[Y])
+
+
+def test_a_new_epsilon(monkeypatch):
+    def make():
+        monkeypatch.setattr(kerasish.config, "_epsilon", 1e-7)
+        return kerasish.Sequential([layers.Dense(1)]), "mape"
+
+    assert_seen(lambda model: kerasish.config.set_epsilon(5), make, Y + 1.0)
+
+
+def test_the_mode_of_a_module_outside_the_model():
+    outside = torch.nn.Dropout(1.0)
+
+    def make():
+        outside.eval()
+        return kerasish.Sequential([layers.Dense(1)]), lambda y_true, y_pred: (y_true - outside(y_pred)) ** 2
+
+    assert_seen(lambda model: outside.train(), make, Y[:, None] + 1.0)
+
+
 class Counting(layers.Layer):
     calls = 0
 

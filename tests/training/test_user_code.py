@@ -227,6 +227,90 @@ def test_jit_compile_still_watches_what_the_code_reads(monkeypatch):
     assert_close(result, run(function, monkeypatch)[0])
 
 
+CALLS = 0
+
+
+def counters():
+    """Functions that count their calls, each in another kind of place, and return the count."""
+    enclosed, array = 0, np.zeros(1, int)
+
+    def in_attribute(self):
+        self.calls = getattr(self, "calls", 0) + 1
+        return self.calls
+
+    def in_class(self):
+        type(self).class_gain += 1
+        return self.class_gain
+
+    def in_global(self):
+        global CALLS
+        CALLS += 1
+        return CALLS
+
+    def in_closure(self):
+        nonlocal enclosed
+        enclosed += 1
+        return enclosed
+
+    def in_array(self):
+        array[0] += 1
+        return int(array[0])
+
+    def in_dict(self):
+        SETTINGS["calls"] = SETTINGS.get("calls", 0) + 1
+        return SETTINGS["calls"]
+
+    def in_buffer(self):
+        self.tally = self.tally + 1
+        return self.tally
+
+    return [in_attribute, in_class, in_global, in_closure, in_array, in_dict, in_buffer]
+
+
+@pytest.mark.parametrize("count", counters(), ids=lambda count: count.__name__)
+def test_a_recording_that_is_given_up_is_not_counted(count, monkeypatch):
+    monkeypatch.setattr(Probe, "class_gain", 0)
+    probe = Probe(lambda self, x: x + 0 * count(self) if self.training else x)
+    probe.register_buffer("tally", torch.zeros(()))
+    model = kerasish.Sequential([kerasish.Input((4,)), layers.Dense(1), probe])
+    model.compile("sgd", "mse", jit_compile=True)
+    model.fit(X, X[:, 0], 8, epochs=2, verbose=0)
+    assert count(probe) == 13
+
+
+ARRAYS = {
+    "operand": lambda x, array: x * array[0],
+    "member of a list": lambda x, array: ops.concatenate([x, array]),
+}
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_an_array_that_is_edited_in_place_is_seen(name):
+    inputs, array = kerasish.Input(batch_shape=(1, 4)), np.ones((1, 8))[:, ::2]  # torch gets a copy.
+    model = kerasish.Model(inputs, ARRAYS[name](inputs, array))
+    before = model.predict(X[:1], verbose=0)
+    array *= 3
+    assert_close(model.predict(X[:1], verbose=0), model(X[:1]).numpy())
+    assert not np.allclose(model(X[:1]), before)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "newton"])
+def test_a_layer_that_runs_only_in_training_takes_its_first_step(optimizer):
+    class Heads(kerasish.Model):
+        def __init__(self):
+            super().__init__()
+            self.main, self.extra = (layers.Dense(1, kernel_initializer="ones") for _ in range(2))
+
+        def call(self, x, training=False):
+            return self.main(x) + self.extra(x) if training else self.main(x)
+
+    model = Heads()
+    model.compile(optimizer, "mse")
+    model.test_on_batch(X, X[:, 0])
+    model.train_on_batch(X, X[:, 0])
+    assert_close(model.extra.get_weights(), model.main.get_weights(), 1e-3)
+
+
 def test_measuring_a_prediction_leaves_no_trace():
     probe = Probe(lambda self, x: (self.seen.append(1), x)[1])
     model = kerasish.Sequential([kerasish.Input((4,)), probe])

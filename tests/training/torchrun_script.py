@@ -181,6 +181,29 @@ class OwnStep(kerasish.Sequential):
         return {"loss": loss}
 
 
+class Tally(layers.Layer):
+    def __init__(self, combine):
+        super().__init__()
+        self.combine, self.seen = combine, self.add_weight(shape=(), initializer="zeros", trainable=False)
+
+    def call(self, inputs, training=False):
+        if training:
+            self.seen.assign(self.combine(self.seen, inputs.detach()))
+        return inputs
+
+
+class Mixed(layers.Layer):
+    def call(self, inputs):
+        self.add_loss(ops.mean(inputs**2) + 0.01 * ops.sum(inputs**2))
+        return inputs
+
+
+@among(SAME)
+def statistics_that_cannot_be_split():
+    tallies = (lambda seen, x: seen + len(x), lambda seen, x: seen.maximum(x.max()), lambda seen, x: seen + 1)
+    return [outcome(network(layer), *table(20), batch_size=7) for layer in (*map(Tally, tallies), Mixed())]
+
+
 @among(SAME)
 def batches_that_cannot_be_split():
     own = OwnStep([layers.Dense(3, "softmax")])
@@ -242,7 +265,8 @@ def errors_that_every_process_raises():
 @among(SAME)
 def the_paths_of_a_card():
     with cpu_as_card() if kerasish.config.default_device().type == "cpu" else contextlib.nullcontext():
-        return outcome(network(), *table(), batch_size=7, validation_split=0.2)
+        model = network(run_eagerly=True)  # As several processes do on cards.
+        return outcome(model, *table(), batch_size=7, validation_split=0.2)
 
 
 @among(OTHERS)
