@@ -26,10 +26,8 @@ class Recordable(Compilable):
 
     def recordable_assumptions(self) -> Assumptions | None:
         """Return what a recording would take for granted, or None if the model has to run eagerly."""
-        if devices.is_card(self.device):  # A CUDA graph serves one process.
-            is_possible = processes.count() == 1
-        else:
-            is_possible = self.device.type == "cpu"
+        # A CUDA graph serves one process.
+        is_possible = processes.count() == 1 if devices.is_card(self.device) else self.device.type == "cpu"
         if self.run_eagerly or not is_possible:
             return None
         assumptions = self.assumptions()
