@@ -4,7 +4,7 @@ import collections
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ Job = tuple[Callable[[], None], int, Sequence[int]]
 
 # How many uploads the host may be ahead of the card. Each holds its memory on both until the card gets there.
 _MOST_AHEAD = 3
+_marks: dict[torch.device, collections.deque[torch.cuda.Event]] = collections.defaultdict(collections.deque)
 
 
 def is_card(device: torch.device) -> bool:
@@ -22,15 +23,11 @@ def is_card(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def free_bytes(device: torch.device) -> int:
-    """Return how much of a card's memory this process could still take."""
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> tuple[torch.cuda.Stream, collections.deque[torch.cuda.Event]]:
-    return torch.cuda.Stream(device), collections.deque()
+def has_free(device: torch.device, count: float) -> bool:
+    """Whether this process could still take so many bytes of a card's memory."""
+    if count > torch.cuda.mem_get_info(device)[0]:
+        torch.cuda.empty_cache()
+    return count <= torch.cuda.mem_get_info(device)[0]
 
 
 def _pinned_copy(tensor: Tensor) -> Tensor:
@@ -40,7 +37,7 @@ def _pinned_copy(tensor: Tensor) -> Tensor:
 
 def upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Start copying tensors from the host to a card, beside the work that it has queued, and return at once."""
-    (copying, marks), computing = _side_stream(device), torch.cuda.current_stream(device)
+    copying, computing, marks = _stream(device, "upload"), torch.cuda.current_stream(device), _marks[device]
     marks.append(computing.record_event())
     if len(marks) > _MOST_AHEAD:
         marks.popleft().synchronize()
@@ -67,18 +64,19 @@ def kernel_settings() -> tuple[bool | str, ...]:
 
 
 @functools.cache
-def _lane(device: torch.device, number: int) -> torch.cuda.Stream:
+def _stream(device: torch.device, name: int | str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
 def run_in_lanes(jobs: Iterable[Job], device: torch.device) -> None:
     """Queue jobs on several streams, which all begin after the work so far and end before what follows."""
+    # No job runs on the capturing stream, whose cuBLAS workspace is freed with any graph that it captured.
     main = torch.cuda.current_stream(device)
-    start, streams, ends = main.record_event(), {0: main}, list[torch.cuda.Event]()
+    start, streams, ends = main.record_event(), dict[int, torch.cuda.Stream](), list[torch.cuda.Event]()
     try:
         for job, lane, awaited in jobs:
             if lane not in streams:
-                streams[lane] = _lane(device, lane)
+                streams[lane] = _stream(device, lane)
                 streams[lane].wait_event(start)
             for number in awaited:
                 streams[lane].wait_event(ends[number])
@@ -86,45 +84,64 @@ def run_in_lanes(jobs: Iterable[Job], device: torch.device) -> None:
             job()
             ends.append(streams[lane].record_event())
     finally:
-        torch.cuda.set_stream(streams.pop(0))
+        torch.cuda.set_stream(main)
         for stream in streams.values():
             main.wait_stream(stream)
 
 
 def waits_for_card(function: Callable[[], object], device: torch.device) -> bool:
-    """Run a function as `capture` would, so that libraries set themselves up, and say if the host had to wait."""
-    side, computing, mode = (
-        _lane(device, 0),
-        torch.cuda.current_stream(device),
-        torch.cuda.get_sync_debug_mode(),
-    )
-    side.wait_stream(computing)
-    with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.stream(side):
-        torch.cuda.set_sync_debug_mode("warn")
+    """Run a function until it makes the host wait, and say whether it did."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with torch.cuda.device(device), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
         try:
             function()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return True
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-            computing.wait_stream(side)
-    return any("called a synchronizing" in str(warning.message) for warning in caught)
+    return False
 
 
 def capture(
-    function: Callable[[], object], generators: Iterable[torch.Generator], device: torch.device
-) -> Callable[[], None]:
-    """Capture a function's kernels without running them, and return what launches them all."""
-    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-    for generator in generators:
-        graph.register_generator_state(generator)
+    function: Callable[[], object],
+    generators: Collection[torch.Generator],
+    device: torch.device,
+    sibling: torch.cuda.CUDAGraph | None = None,
+) -> torch.cuda.CUDAGraph | None:
+    """Capture a function's kernels without running them, if CUDA allows it. They may reuse a sibling's memory."""
+    collects = gc.isenabled()
     gc.disable()  # Destroying an older graph would spoil the capture.
     try:
-        # Other threads, such as a DataLoader's, may go on using CUDA.
-        with torch.cuda.graph(graph, stream=_lane(device, 0), capture_error_mode="thread_local"):
-            function()
+        return _captured(function, generators, device, sibling)
+    except RuntimeError:
+        # Only a capture that succeeds lets the generators draw outside one again.
+        _captured(lambda: torch.zeros(1, device=device), generators, device, None)
+        return None
     finally:
         if collects:
             gc.enable()
-    return graph.replay
+
+
+def _captured(
+    function: Callable[[], object],
+    generators: Collection[torch.Generator],
+    device: torch.device,
+    sibling: torch.cuda.CUDAGraph | None,
+) -> torch.cuda.CUDAGraph:
+    graph, stream = torch.cuda.CUDAGraph(), _stream(device, "capture")
+    for generator in generators:
+        graph.register_generator_state(generator)
+    # The outer block puts the stream back after a failure. Other threads may go on using CUDA.
+    with (
+        torch.cuda.stream(stream),
+        torch.cuda.graph(graph, sibling and sibling.pool(), stream, "thread_local"),
+    ):
+        function()
+    return graph
 
 
 class AdviceOnMemory:

@@ -138,10 +138,11 @@ def native_library() -> ctypes.CDLL:
 
 
 @functools.cache
-def composite_of(op: Operation) -> Any:
+def composite_of(op: Operation, on_card: bool) -> Any:
     """Return the function that spells out an operation which has no kernel of its own, or None."""
     composite, has_kernel = torch._C.DispatchKey.CompositeImplicitAutograd, op.has_kernel_for_dispatch_key
-    is_composite = has_kernel(composite) and not has_kernel(torch._C.DispatchKey.CPU)
+    own = torch._C.DispatchKey.CUDA if on_card else torch._C.DispatchKey.CPU
+    is_composite = has_kernel(composite) and not has_kernel(own)
     return functools.partial(op._op_dk, composite) if is_composite else None
 
 

@@ -25,7 +25,7 @@ def kept_on(device: torch.device, source: BatchSource) -> BatchSource:
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         return source
     row_bytes = sum(leaf[0].nbytes for leaf in leaves)
-    fits = row_bytes * source.rows <= SHARE_OF_MEMORY * devices.free_bytes(device)
+    fits = devices.has_free(device, row_bytes * source.rows / SHARE_OF_MEMORY)
     return _ResidentSource(source, device, row_bytes) if fits else source
 
 

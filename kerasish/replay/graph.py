@@ -22,9 +22,11 @@ _WORK_OF_A_GROUP, _BYTES_OF_A_GROUP = 5e11, 2**26
 # Lanes keep all of a step's tensors until its end. Above this, kernels are large enough to do without.
 _BYTES_IN_LANES = 2**29
 # A graph's memory is its own for good. A model that needs more than this share is not held up by launches.
-SHARE_OF_MEMORY = 0.25
+SHARE_OF_MEMORY = 0.125
 # Libraries choose kernels by an address's alignment, so each step's batch starts as a new tensor would.
 _ALIGNMENT = 512
+# Their libraries may wait for the card without torch's noticing.
+_SOLVERS = ("linalg_", "fft_", "cholesky", "lu_", "triangular_solve", "geqrf", "ormqr", "ctc_", "cudnn_ctc")
 
 
 class GraphProgram:
@@ -61,9 +63,11 @@ class GraphProgram:
         )
         self.size = step_bytes * self.group_size
         self._gradients: list[Tensor] = []
-        self._launches: dict[int, Callable[[], None]] = {}
         self._rehearse()
-        self._launch(1)
+        if not (graph := devices.capture(functools.partial(self._queue, 1), self._generators, self._device)):
+            raise Unrecordable("CUDA cannot capture one of the kernels")
+        self._of_one = graph
+        self._of_many: torch.cuda.CUDAGraph | None = None
 
     def _arrange(self, calls: list[Call]) -> None:
         lasting = {op.memory for op in (*self._inputs, *self._sources, *self._handed_on)} | set(
@@ -72,8 +76,8 @@ class GraphProgram:
         expiring = last_uses(calls, lasting)
         total = sum(memory.size for memories in expiring.values() for memory in memories)
         in_lanes = total <= _BYTES_IN_LANES
-        if (total if in_lanes else _peak(calls, expiring)) > SHARE_OF_MEMORY * devices.free_bytes(
-            self._device
+        if not devices.has_free(
+            self._device, (total if in_lanes else _peak(calls, expiring)) / SHARE_OF_MEMORY
         ):
             raise Unrecordable("a graph would take too much of the card's memory")
         self._calls, self._expiring = calls, {} if in_lanes else expiring
@@ -87,7 +91,7 @@ class GraphProgram:
         return rows[:, : operand.numel].view(self._longest, *operand.shape)
 
     def _rehearse(self) -> None:
-        """Run one step and undo it. A kernel that waits for the card cannot be captured."""
+        """Run one step, so that libraries set themselves up for its streams, and undo it."""
         changed = {op.memory.storage for call in self._calls for op in call.changes if op.memory.storage}
         saved = [(storage, storage.clone()) for storage in changed]
         states = [(generator, generator.get_state()) for generator in self._generators]
@@ -101,11 +105,15 @@ class GraphProgram:
             for generator, state in states:
                 generator.set_state(state)
 
-    def _launch(self, steps: int) -> Callable[[], None]:
-        if steps not in self._launches:
-            queue = functools.partial(self._queue, steps)
-            self._launches[steps] = devices.capture(queue, self._generators, self._device)
-        return self._launches[steps]
+    def _graph_for(self, steps: int) -> tuple[torch.cuda.CUDAGraph, int]:
+        """Return the graph to launch next, and how many of these steps it makes."""
+        if steps >= self._longest > 1 and self._of_many is None:
+            queue = functools.partial(self._queue, self._longest)
+            self._of_many = devices.capture(queue, self._generators, self._device, self._of_one)
+            self._longest = self._longest if self._of_many else 1
+        return (
+            (self._of_many, self._longest) if self._of_many and steps >= self._longest else (self._of_one, 1)
+        )
 
     @torch.enable_grad()  # No operand requires a gradient, but some kernels keep less for one without this.
     def _queue(self, steps: int) -> None:
@@ -133,10 +141,10 @@ class GraphProgram:
         """Run `steps` steps on consecutive equal slices of `inputs`, and return what they kept, as `Program.run`."""
         inputs, start = [tensor.unflatten(0, (steps, -1)) for tensor in inputs], 0
         while start < steps:
-            count = self._longest if steps - start >= self._longest else 1
+            graph, count = self._graph_for(steps - start)
             for batches, given in zip(self._batches, inputs, strict=True):
                 batches[:count] = given[start : start + count]
-            self._launch(count)()
+            graph.replay()
             for stack, result in zip(self._stacks, self._results, strict=True):
                 stack[start : start + count] = result[:count]
             if self._gradients:
@@ -177,7 +185,12 @@ def _refuse_host(calls: list[Call], constants: dict[Memory, Tensor], device: tor
         away = [op for op in (*call.uses, *call.writes) if op.memory.device != device]
         # Attention kernels hand a few numbers of their own to their backward pass through the host.
         is_own = "attention" in call.name and not any(op.memory.is_external for op in away)
-        if not is_own and any(op.shape or op.memory not in constants or call.name == "copy_" for op in away):
+        is_solver = call.name.lstrip("_").startswith(_SOLVERS) and "norm" not in call.name
+        if (
+            is_solver
+            or not is_own
+            and any(op.shape or op.memory not in constants or call.name == "copy_" for op in away)
+        ):
             raise Unrecordable(f"{call.op} involves the host")
 
 

@@ -172,7 +172,8 @@ class _Recorder(torch_private.DispatchMode):
             op, name = aten.clone.default, "clone"
         elif name == "_efficientzerotensor":  # Zeros without any memory.
             op, name = aten.zeros.default, "zeros"
-        if composite := torch_private.composite_of(op):  # Autograd spells these out, but is off in here.
+        # Autograd spells these out, but is off in here.
+        if composite := torch_private.composite_of(op, any(getattr(arg, "is_cuda", False) for arg in args)):
             with self:
                 return composite(*args, **kwargs)
         if name == "set_" and len(args) > 1 and not args[0].numel() and not isinstance(args[1], Tensor):

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import types
 from unittest import mock
 
 import torch
@@ -87,11 +88,11 @@ def cpu_as_card():
     with mock.patch.multiple(
         devices,
         is_card=lambda device: True,
-        free_bytes=lambda device: 2**30,
+        has_free=lambda device, count: count <= 2**32,
         upload=lambda tensors, device: [tensor.clone() for tensor in tensors],
         send=lambda values, target: target.copy_(values),
         run_in_lanes=_in_another_order,
         waits_for_card=lambda function, device: bool(function()),
-        capture=lambda function, generators, device: function,
+        capture=lambda function, *rest: types.SimpleNamespace(replay=function),
     ):
         yield

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import layers, losses, mixed_precision
+from kerasish import devices, layers, losses, mixed_precision
 from tests.devices.helpers import default_device
 from tests.devices.test_training import data, network
 from tests.gradients.helpers import check
@@ -146,6 +146,18 @@ def test_kernels_that_may_wait_for_the_card_train_as_they_do_eagerly(function):
         return model.get_weights()
 
     assert_close(weights(jit_compile=True), weights(run_eagerly=True), 1e-6)
+
+
+def test_cuda_works_on_after_a_capture_has_failed():
+    device, generator = torch.device(CARD, 0), torch.Generator(CARD)
+
+    def draw():
+        return (torch.rand(1, device=device) + torch.rand(1, device=device, generator=generator)).item()
+
+    assert devices.waits_for_card(draw, device)
+    assert devices.capture(draw, [generator], device) is None
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert draw() != draw()
 
 
 def test_two_cards_give_the_result_of_one(tmp_path, monkeypatch):

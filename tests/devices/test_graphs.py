@@ -80,13 +80,22 @@ def test_a_torch_optimizer_steps_between_launches(card):
 
 
 def test_one_launch_makes_many_steps_with_the_optimizer_inside(card):
-    launches, capture = [], lambda *arguments: mock.Mock(wraps=real_capture(*arguments))
+    def counted(program, steps):
+        launches.append(chosen := choose(program, steps))
+        return chosen
+
+    launches, choose = [], graph.GraphProgram._graph_for
+    with card(), mock.patch.object(graph.GraphProgram, "_graph_for", counted):
+        (model := model_with("adam", 8)).fit(*data(4 * 129), 4, verbose=0)
+    assert len(launches) <= 1 + 128 // 8
+    assert model.optimizer.iterations == sum(steps for _, steps in launches) == 129
+
+
+def test_without_room_for_a_graph_of_many_steps_each_is_launched_alone(card):
     with card():
-        real_capture, model = devices.capture, model_with("adam", 8)
-        with mock.patch.object(devices, "capture", lambda *a: launches.append(capture(*a)) or launches[-1]):
-            model.fit(*data(4 * 129), 4, verbose=0)
-    assert sum(launch.call_count for launch in launches) <= 1 + 128 // 8
-    assert model.optimizer.iterations == 129
+        capture = devices.capture
+        with mock.patch.object(devices, "capture", lambda *given: None if given[3:] else capture(*given)):
+            assert_like_eager(lambda **options: model_with("adam", 8, **options))
 
 
 @pytest.mark.parametrize(
@@ -131,14 +140,17 @@ def test_the_card_skips_steps_that_overflow(card, inner):
 
 def test_an_interrupt_leaves_the_count_of_steps_right(card):
     with card():
-        model, launch, count = model_with("adam", 8), graph.GraphProgram._launch, itertools.count()
+        model, launch, count = model_with("adam", 8), graph.GraphProgram._graph_for, itertools.count()
 
         def interrupted(program, steps):
-            if next(count) == 4:  # After the capture, the first step, and two single steps of the next five.
+            if next(count) == 3:  # In the middle of the second block.
                 raise KeyboardInterrupt
             return launch(program, steps)
 
-        with mock.patch.object(graph.GraphProgram, "_launch", interrupted), pytest.raises(KeyboardInterrupt):
+        with (
+            mock.patch.object(graph.GraphProgram, "_graph_for", interrupted),
+            pytest.raises(KeyboardInterrupt),
+        ):
             model.fit(*data(24), 4, shuffle=False, verbose=0)
         expected = model_with("adam", 8)
         expected.fit(*(part[:12] for part in data(24)), 4, shuffle=False, verbose=0)
@@ -153,7 +165,7 @@ def test_a_large_step_frees_its_tensors_as_it_goes(card, monkeypatch):
 
 
 def test_a_step_that_would_fill_the_card_runs_eagerly(card, monkeypatch):
-    monkeypatch.setattr(graph, "SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr(graph, "SHARE_OF_MEMORY", 1e-12)
     with card(), count_eager_steps() as eager:
         assert np.isfinite(model_with("adam", 8).fit(*data(), verbose=0).history["loss"][0])
     assert len(eager) == 3

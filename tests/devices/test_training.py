@@ -45,7 +45,7 @@ def test_training_gives_the_cpu_result(card, fits, graphs, monkeypatch):
         return model.get_weights(), history, model.predict(x, verbose=0), model.evaluate(x, y, verbose=0)
 
     expected = trained()
-    monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 0)
+    monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 1e-12)
     with card(), count_eager_steps() as eager:
         assert_close(trained(), expected, 1e-4)
     assert len(eager) == (0 if graphs else 24)
@@ -69,7 +69,7 @@ def test_resident_arrays_give_the_same_batches(card, shuffle):
 @with_and_without_graphs
 @pytest.mark.parametrize("fits", [True, False])
 def test_no_step_waits_and_only_large_arrays_are_uploaded(card, fits, graphs, monkeypatch):
-    monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 0)
+    monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 1e-12)
     monkeypatch.setattr(FiniteGuard, "INTERVAL", 20)
     with card(), mock.patch.object(devices, "upload", wraps=devices.upload) as upload:
         model, counts = network(graphs=graphs), []
@@ -194,7 +194,7 @@ def test_uploads_run_beside_the_card_and_only_a_few_ahead(monkeypatch):
     cuda.stream.side_effect = contextlib.nullcontext
     marks = cuda.current_stream().record_event.side_effect = [mock.Mock() for _ in range(5)]
     monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr(devices, "_side_stream", functools.cache(devices._side_stream.__wrapped__))
+    monkeypatch.setattr(devices, "_stream", functools.cache(devices._stream.__wrapped__))
     monkeypatch.setattr(devices, "_pinned_copy", lambda tensor: tensor.pinned)
     for tensor in [mock.Mock() for _ in marks]:
         (moved,) = devices.upload([tensor], "card")
