@@ -13,7 +13,7 @@ from kerasish.layers.layer import Layer
 from kerasish.losses.checks import can_read
 
 # For each layer, minus the lowest and plus the highest faulty value so far. 0 is always a valid id.
-_faults: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
+_faults: weakref.WeakKeyDictionary[Layer, Tensor] = weakref.WeakKeyDictionary()
 _thread = threading.local()
 
 
@@ -44,9 +44,9 @@ def guarded(layer: Layer, given: Tensor, ids: Tensor, low: int, high: int) -> Te
     return safe
 
 
-def faults_of(modules: list[nn.Module]) -> dict[nn.Module, Tensor]:
+def faults_of(modules: list[nn.Module]) -> dict[Layer, Tensor]:
     """Return the live record of each module that has one: zeros unless it has met a faulty id."""
-    return {module: _faults[module] for module in modules if module in _faults}
+    return {module: _faults[module] for module in modules if isinstance(module, Layer) and module in _faults}
 
 
 def raise_noted(layer: Layer, record: Tensor) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,11 +40,11 @@ def in_layout_of(tensor: Tensor, weight: Tensor) -> Tensor:
     return tensor if has_layout_of(tensor, weight) else torch.empty_like(weight).copy_(tensor)
 
 
-class _OnDemand(dict[Any, list[Tensor]]):
-    def __init__(self, make: Callable[[Any], list[Tensor]]) -> None:
+class _OnDemand(dict[str, list[Tensor]]):
+    def __init__(self, make: Callable[[str], list[Tensor]]) -> None:
         self.make = make
 
-    def __missing__(self, key: Any) -> list[Tensor]:
+    def __missing__(self, key: str) -> list[Tensor]:
         # What is made during a step outlives it, so it must not be an inference tensor.
         with torch.inference_mode(False):
             self[key] = self.make(key)

@@ -182,15 +182,15 @@ def _make(call: Call, blocks: dict[Memory, Tensor], expiring: Sequence[Memory] =
 
 def _refuse_host(calls: list[Call], constants: dict[Memory, Tensor], device: torch.device) -> None:
     for call in calls:
+        if call.name.lstrip("_").startswith(_SOLVERS) and "norm" not in call.name:
+            raise Unrecordable(f"{call.op} may wait for the card")
         away = [op for op in (*call.uses, *call.writes) if op.memory.device != device]
+        are_fixed_numbers = call.name != "copy_" and all(
+            not op.shape and op.memory in constants for op in away
+        )
         # Attention kernels hand a few numbers of their own to their backward pass through the host.
-        is_own = "attention" in call.name and not any(op.memory.is_external for op in away)
-        is_solver = call.name.lstrip("_").startswith(_SOLVERS) and "norm" not in call.name
-        if (
-            is_solver
-            or not is_own
-            and any(op.shape or op.memory not in constants or call.name == "copy_" for op in away)
-        ):
+        are_own = "attention" in call.name and not any(op.memory.is_external for op in away)
+        if away and not (are_fixed_numbers or are_own):
             raise Unrecordable(f"{call.op} involves the host")
 
 

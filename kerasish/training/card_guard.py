@@ -51,7 +51,7 @@ class CardGuard(FiniteGuard):
             return
         try:
             for layer, record in faults.items():
-                id_checks.raise_noted(layer, record)  # type: ignore[arg-type]
+                id_checks.raise_noted(layer, record)
         except ValueError as error:
             self._restore()
             error.add_note(f"The weights went back {self._age} steps, to before it.")
