@@ -202,8 +202,13 @@ def pool(
     margins = _margins(x, sizes, strides, padding)
     if average:
         return channels_back(_window_means(x, sizes, strides, margins), data_format)
-    x, even = _padded_unevenly(x, margins, -math.inf)
     function = torch.max_pool2d if x.ndim == 4 else torch.max_pool3d
+    overlaps = all(size > stride > 1 for size, stride in zip(sizes, strides, strict=True))
+    if padding == "same" and overlaps and x.ndim == 4 and not torch.compiler.is_compiling():
+        # Letting the last window hang over the edge spares a padded copy of what is often the largest tensor.
+        before = [before for before, _ in margins]
+        return channels_back(function(x, sizes, strides, before, ceil_mode=True), data_format)
+    x, even = _padded_unevenly(x, margins, -math.inf)
     return channels_back(function(x, sizes, strides, even), data_format)
 
 

@@ -98,6 +98,14 @@ def test_pooling_follows_the_formula(kind, reduce, data, rank, padding, form):
     assert layer.compute_output_shape(x.shape) == expected.shape
 
 
+@pytest.mark.parametrize(("pool", "stride"), [(3, 2), (4, 2), (5, 3)])
+def test_overlapping_windows_may_hang_over_the_edge(pool, stride):
+    for size in range(1, 8):
+        x = np.random.default_rng(0).normal(-3, size=(1, size, size + 1, 2)).astype("float32")
+        expected = pooled(x, (pool, pool), (stride, stride), "same", np.max)
+        assert_close(layers.MaxPooling2D(pool, stride, "same")(x), expected, 0)
+
+
 @pytest.mark.parametrize(("kind", "reduce"), [("Max", np.max), ("Average", np.mean)])
 @pytest.mark.parametrize(("form", "keepdims"), [("channels_last", False), ("channels_first", True)])
 def test_global_pooling_ignores_padding(kind, reduce, form, keepdims):
