@@ -133,13 +133,11 @@ def _captured(
     sibling: torch.cuda.CUDAGraph | None,
 ) -> torch.cuda.CUDAGraph:
     graph, stream = torch.cuda.CUDAGraph(), _stream(device, "capture")
+    pool = None if sibling is None else sibling.pool()
     for generator in generators:
         graph.register_generator_state(generator)
     # The outer block puts the stream back after a failure. Other threads may go on using CUDA.
-    with (
-        torch.cuda.stream(stream),
-        torch.cuda.graph(graph, sibling and sibling.pool(), stream, "thread_local"),
-    ):
+    with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "thread_local"):
         function()
     return graph
 
