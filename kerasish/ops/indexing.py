@@ -141,7 +141,8 @@ def top_k(x: Tensor, k: int, sorted: bool = True, is_stable: bool = True) -> tup
     if is_stable and k:
         # Which of the tied come first is open only for the last value. A whole sort would be far slower.
         last = values[..., -1:]
-        is_tied, in_x = ((part == last) | (part.isnan() & last.isnan()) for part in (values, x))
+        # NaN ties with NaN. `isnan` would not export for integers.
+        is_tied, in_x = ((part == last) | ((part != part) & (last != last)) for part in (values, x))
         first_tied = torch.searchsorted(in_x.cumsum(-1).contiguous(), is_tied.cumsum(-1).contiguous())
         indices = first_tied.where(is_tied, indices).sort().values
         values, order = x.gather(-1, indices).sort(descending=True, stable=True)

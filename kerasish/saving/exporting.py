@@ -201,11 +201,22 @@ def _searchsorted(keys: Any, values: Any, out_int32: bool = False, right: bool =
     return op.Reshape(counts, op.Shape(values), allowzero=1)
 
 
+def _stable_sort(x: Any, stable: bool | None = True, dim: int = -1, descending: bool = False) -> Any:
+    """ONNX's TopK keeps equal elements in order, so ask it for all of them."""
+    from onnxscript import opset18
+
+    op: Any = opset18
+    return op.TopK(x, op.Gather(op.Shape(x), [dim]), axis=dim, largest=int(descending))
+
+
 def _write_onnx(program: torch.export.ExportedProgram, path: Path, flat: _Flat) -> Runner:
     import onnxruntime
 
     inputs, outputs = flat.names(flat(*program.example_inputs[0]))
-    translations: Any = {torch.ops.aten.searchsorted.Tensor: _searchsorted}
+    translations: Any = {
+        torch.ops.aten.searchsorted.Tensor: _searchsorted,
+        torch.ops.aten.sort.stable: _stable_sort,
+    }
     converted = torch.onnx.export(
         program,
         input_names=inputs,

@@ -129,6 +129,17 @@ def test_a_mixed_model_is_exported_in_float32(name, tmp_path):
     assert mixed(x).dtype is torch.bfloat16
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_onnx_keeps_the_order_of_ties(dtype, tmp_path):
+    pytest.importorskip("onnxscript")
+    inputs = Input((None,), dtype=dtype)
+    Model(inputs, [*ops.top_k(inputs, 3), ops.argsort(inputs, axis=0)]).export(tmp_path / "model.onnx")
+    x = np.random.default_rng(0).integers(9, size=(40, 25)).astype(dtype)
+    best = np.argsort(-x, kind="stable")[:, :3]
+    expected = [np.take_along_axis(x, best, 1), best, np.argsort(x, 0, kind="stable")]
+    assert_close(run_onnx(tmp_path / "model.onnx", [x]), expected)
+
+
 class Custom(Model):
     def __init__(self, function):
         super().__init__()
