@@ -76,6 +76,13 @@ def graph(k, n):
     return k.Model(inputs, x)
 
 
+def nested(k, n):
+    model = chain(k, 1)
+    for _ in range(n - 1):
+        model = k.Model(inputs := k.Input((8,)), k.layers.Dense(8, "relu")(model(inputs)))
+    return model
+
+
 def classifier(k, kind=None, **options):
     inputs = k.Input((20,))
     model = (kind or k.Model)(inputs, k.layers.Dense(3, "softmax")(k.layers.Dense(32, "tanh")(inputs)))
@@ -98,6 +105,11 @@ def pictures(n):
 @feature("models", 10, "layers", rows={"Sequential": chain, "Functional": graph})
 def _(k, n, make):
     return lambda: make(k, n).count_params()
+
+
+@feature("models", 4, "levels")
+def each_inside_the_next(k, n):
+    return lambda: nested(k, n).count_params()
 
 
 @feature("models", 4, "layers")

@@ -211,7 +211,7 @@ def _enclosing_module_call() -> Node | None:
     frame: FrameType | None = sys._getframe(1)
     outermost = None
     while frame is not None and frame.f_code is not probing.run_on_zeros.__code__:
-        if frame.f_code is _add_node.__code__:
+        if frame.f_code is infer.__code__:
             return None
         if frame.f_code is torch_private.MODULE_CALL_CODE:
             outermost = frame

@@ -201,10 +201,11 @@ class WeightedModule(Configurable, nn.Module):
     def trainable(self, trainable: bool) -> None:
         self._refresh()
         vars(self)["_trainable"] = trainable = bool(trainable)
-        for module in self.modules():
+        for module in all_modules(self):
             if module is self or isinstance(module, (nn.ParameterList, nn.ParameterDict)):
-                for weight in module.parameters(recurse=False):
-                    weight.requires_grad_(trainable and weight.is_floating_point())
+                for weight in module._parameters.values():
+                    if weight is not None:
+                        weight.requires_grad_(trainable and weight.is_floating_point())
         for child in foreign.layers_in(self):
             child.trainable = trainable  # type: ignore[assignment]
         self._refresh()

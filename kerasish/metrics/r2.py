@@ -48,9 +48,10 @@ class R2Score(Metric):
         # Measured from one of the targets, their variance loses no digits to a large mean.
         heaviest = y_true.gather(0, weights.argmax(0, keepdim=True))[0]
         origin.copy_(torch.where(sums[0] == 0, heaviest, origin))
-        offset = y_true - origin
-        terms = torch.stack([torch.ones_like(offset), offset, offset.square(), (y_true - y_pred).square()])
-        sums.add_((terms * weights).sum(1))
+        offset, error = y_true - origin, y_true - y_pred
+        weighted = weights * offset
+        terms = weights, weighted, offset.mul_(weighted), error.square_().mul_(weights)
+        sums.add_(torch.stack([term.sum(0) for term in terms]))
         self.num_samples.add_(weights.any(-1).sum())
 
     def result(self) -> Tensor:

@@ -207,8 +207,9 @@ class Model(Persistence):
         """The model's layers. A graph's include its InputLayers."""
         self._refresh()
         layers = list(dict.fromkeys(foreign.layers_in(self)))
-        for layer in layers:  # Those in torch's lists and dicts have no name yet.
-            foreign.adopt(layer)
+        for layer in layers:
+            if not isinstance(layer, Layer):  # Those in torch's lists and dicts have no name yet.
+                foreign.adopt(layer)
         return layers
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> nn.Module:

@@ -218,10 +218,10 @@ class Lookup(Adaptable):
         keys = list(
             itertools.islice(ranked, self.max_tokens and self.max_tokens - len(self._special_tokens()))
         )
-        idf = np.log1p(rows / (1 + np.array([rows_with[key] for key in keys])))
-        self.set_vocabulary(
-            list(map(self._token_of_key, keys)), idf if self.output_mode == "tf_idf" else None
-        )
+        idf = None
+        if self.output_mode == "tf_idf":
+            idf = np.log1p(rows / (1 + np.array([rows_with[key] for key in keys])))
+        self.set_vocabulary(list(map(self._token_of_key, keys)), idf)
 
     def _width(self) -> int:
         if self.pad_to_max_tokens and self.max_tokens:
