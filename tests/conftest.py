@@ -4,11 +4,14 @@ os.environ["KERAS_BACKEND"] = "torch"
 os.environ["MPLBACKEND"] = "Agg"
 
 import random
+import sys
 
 import hypothesis
 import numpy as np
 import pytest
 import torch
+
+from kerasish import mixed_precision
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("quick")
@@ -31,6 +34,15 @@ def seeded():
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def default_policy_afterwards():
+    """A global policy, ours or Keras's, would change the layers of every later test."""
+    yield
+    mixed_precision.set_global_policy(None)
+    if keras := sys.modules.get("keras"):
+        keras.mixed_precision.set_global_policy("float32")
 
 
 @pytest.fixture(scope="session")
