@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kerasish
-from kerasish import callbacks, devices, layers, mixed_precision, optimizers
+from kerasish import callbacks, devices, layers, mixed_precision, optimizers, replay, torch_private
 from kerasish.replay import graph, lanes
 from kerasish.replay.recording import Call, Operand
 from tests.devices.helpers import HostReads
@@ -69,7 +69,10 @@ def test_each_layer_trains_as_it_does_eagerly(card, case):
     assert_close(history, expected_history, 1e-6)
 
 
-def test_a_torch_optimizer_steps_between_launches(card):
+@pytest.mark.parametrize("bytes_in_lanes", [graph._BYTES_IN_LANES, 0])
+def test_a_torch_optimizer_steps_between_launches(card, bytes_in_lanes, monkeypatch):
+    monkeypatch.setattr(graph, "_BYTES_IN_LANES", bytes_in_lanes)
+
     def make(**options):
         model = model_with("sgd")
         model.compile(torch.optim.Adam(model.parameters()), model.loss, **options)
@@ -169,6 +172,39 @@ def test_a_step_that_would_fill_the_card_runs_eagerly(card, monkeypatch):
     with card(), count_eager_steps() as eager:
         assert np.isfinite(model_with("adam", 8).fit(*data(), verbose=0).history["loss"][0])
     assert len(eager) == 3
+
+
+def on_card(values):
+    return values.to(kerasish.config.default_device())
+
+
+def test_kept_state_is_that_of_each_step_and_a_copy_outlasts_the_next_run(card):
+    with card():
+        state, ones = on_card(torch.zeros(1)), on_card(torch.ones(20))
+        program = graph.GraphProgram(replay.record(lambda x: ([], state.add_(x)), [ones[:1]]))
+        first, second = (program.run([ones], 20, len, copy=True) for _ in range(2))
+        assert torch.cat([first, second]).flatten().tolist() == list(range(1, 41))
+
+
+def test_a_large_tensor_that_is_part_of_a_block_is_updated_where_it_lies(card):
+    def step(x):
+        torch_private.foreach_add_([both[1]], [x])
+        return [], x.sum()
+
+    with card():
+        both, x = on_card(torch.zeros(2, lanes._WORTH_CUTTING)), on_card(torch.rand(lanes._WORTH_CUTTING))
+        graph.GraphProgram(replay.record(step, [x])).run([x], 1, len)
+        assert torch.equal(both[1], x) and not both[0].any()
+
+
+def test_a_number_on_the_host_may_be_read_only_if_it_is_fixed():
+    elsewhere = torch.device("meta")
+    x, result = (Operand.fresh((3,), torch.float32, elsewhere) for _ in range(2))
+    number = Operand.fresh((), torch.float32, torch.device("cpu"))
+    calls = [Call(torch.ops.aten.mul.Tensor, (x, number), {}, result)]
+    graph._refuse_host(calls, {number.memory: torch.tensor(2.0)}, elsewhere)
+    with pytest.raises(replay.Unrecordable, match="involves the host"):
+        graph._refuse_host(calls, {}, elsewhere)
 
 
 _blocks = st.sets(st.integers(0, 7), max_size=3)

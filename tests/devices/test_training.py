@@ -116,6 +116,17 @@ def test_divergence_stops_with_finite_weights(card, is_watched, graphs):
 
 
 @with_and_without_graphs
+def test_a_last_update_that_overflows_is_undone(card, graphs):
+    with card():
+        model, (x, y) = kerasish.Sequential([kerasish.Input((4,)), layers.Dense(1)]), data(8)
+        model.compile(optimizers.SGD(1e38), "mse", run_eagerly=not graphs)
+        before = model.get_weights()
+        with pytest.raises(FloatingPointError, match="Weight"):
+            model.fit(x, y * 1e3, verbose=0)
+        assert_close(model.get_weights(), before, 0)
+
+
+@with_and_without_graphs
 @pytest.mark.parametrize(
     ("lookup", "bad", "message"),
     [

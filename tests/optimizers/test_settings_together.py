@@ -21,6 +21,16 @@ def test_the_average_overwrites_after_so_many_updates_not_batches(keras):
     assert values[0] == pytest.approx(values[1])
 
 
+def test_iterations_are_set_in_updates_not_batches():
+    weight, optimizer = zero(), optimizers.SGD(1.0, gradient_accumulation_steps=3)
+    optimizer.iterations.assign(4)
+    seen = []
+    for _ in range(3):
+        optimizer.apply([torch.ones(1)], [weight])
+        seen.append((int(optimizer.iterations), weight.item()))
+    assert seen == [(4, 0), (4, 0), (5, -1)]
+
+
 def test_the_global_norm_spans_weights_of_two_types():
     weights = [zero(), zero(torch.float64)]
     optimizers.SGD(1.0, global_clipnorm=1.0).apply([torch.tensor([3.0]), torch.tensor([4.0])], weights)

@@ -85,6 +85,17 @@ def test_the_rate_keeps_the_ratios_of_the_groups_through_zero():
     assert float(optimizer.learning_rate) == 0.7
 
 
+def test_the_ratios_survive_resuming_at_a_rate_of_zero():
+    weights = make_weights()
+    optimizer = optimizers.get(MAKERS["groups"](weights))
+    optimizer.learning_rate = 0
+    twin, _ = resumed(
+        optimizer, weights, lambda twins: torch.optim.RMSprop([{"params": twins[:1]}, {"params": twins[1:]}])
+    )
+    twin.learning_rate = 0.1
+    assert [group["lr"] for group in twin.optimizer.param_groups] == pytest.approx([0.1, 3.0])
+
+
 def test_constraints_clipping_and_a_frozen_weight():
     weights = make_weights()
     weights[0].constraint = torch.relu

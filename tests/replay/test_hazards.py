@@ -37,6 +37,13 @@ def turned_factor_changed_between_products(x):
     return before, x[0, 1] @ right.add_(1).T
 
 
+def scores_changed_before_pooling(x):
+    scores = x * 2
+    result = torch.relu(scores)
+    scores.neg_()
+    return pooled(result)
+
+
 DIFFERENTIATED = {
     "huber": lambda x: F.huber_loss(x, x.detach().cos()) * 2 + F.huber_loss(x, x.detach().sin(), "sum"),
     "weighted logistic": lambda x: (
@@ -58,6 +65,8 @@ OTHERS = {
     "a factor that changes before the sum": factor_changed_before_the_sum,
     "a transposed factor that changes": turned_factor_changed_between_products,
     "an empty product and an input": lambda x: torch.ones(6, 0) @ torch.ones(0, 6).mul(x[0, 0, :0]) + x[0, 0],
+    "a ReLU that is changed before pooling": lambda x: pooled(torch.relu(x).sub_(1)),
+    "scores that are changed before pooling": scores_changed_before_pooling,
     "an empty clone": lambda x: (x[:0] + 1).clone().sum() + x,
     "limits beyond a type": lambda x: [
         (x > 0).byte() < 256,
@@ -80,6 +89,15 @@ def test_an_input_that_is_overwritten_is_read_first():
         return x.copy_(doubled) + before, wide
 
     assert_like_torch(function, torch.randn(5), torch.randn(5).double(), only_native=False)
+
+
+def test_row_numbers_that_are_a_column_of_a_table():
+    assert_like_torch(
+        lambda rows, pairs: torch.zeros(4, 5).index_add_(0, pairs[:, 1], rows),
+        torch.randn(3, 5),
+        torch.tensor([[0, 3], [1, 2], [0, 2]]),
+        only_native=False,
+    )
 
 
 def test_a_row_number_out_of_range_is_an_error_before_the_update():

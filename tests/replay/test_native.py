@@ -74,6 +74,7 @@ PAIRS = torch.cartesian_prod(*[torch.tensor([0.0, 0.3, -2.0, math.inf, -math.inf
         *(torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum),
         *(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, torch.logical_and, torch.logical_or),
         lambda x, y: torch.sub(2 - x, y, alpha=0.5).addcmul(x, y, value=3).addcdiv(y, x),
+        lambda x, y: [torch.rsub(x, y, alpha=3), torch.add(x, y, alpha=3)],
         lambda x, y: x.clamp(-1, 0.1) + y.clamp(max=x) + F.leaky_relu(x, 0.2) + F.threshold(y, 0.3, 7),
         lambda x, y: torch.where((x > 0) & ~(y < 0) | (x == y), x, y).masked_fill(y == 0, -math.inf),
         lambda x, y: [x**power for power in elementwise.POWERS if power != 0.5],

@@ -185,6 +185,15 @@ def test_a_last_update_that_overflows_is_undone():
     assert_close(model.get_weights(), before, 0)
 
 
+def test_divergence_takes_back_the_moving_statistics_too():
+    model = Sequential([Input((4,)), layers.BatchNormalization(), layers.Dense(1)])
+    model.compile(optimizers.SGD(1e38), "mse")
+    before = model.get_weights()
+    with pytest.raises(FloatingPointError):
+        model.fit(X, VALUES * 1e3, verbose=0)
+    assert_close(model.get_weights(), before, 0)
+
+
 def test_nan_that_the_users_loss_reads_as_missing_is_accepted():
     model = model_with(
         loss=lambda y_true, y_pred: torch.where(y_true.isnan(), 0, y_true.nan_to_num() - y_pred) ** 2
@@ -197,6 +206,11 @@ def test_predict_refuses_nan():
     for rows in (X[:3], X):
         with pytest.raises(ValueError, match="row 2, column 1"):
             model_with().predict(with_value(rows, (2, 1), np.nan))
+
+
+def test_predict_counts_rows_across_batches():
+    with pytest.raises(ValueError, match="row 25, column 1"):
+        model_with().predict(with_value(X[:40], (25, 1), np.nan), 10)
 
 
 def test_a_confidently_wrong_unit_still_learns():
@@ -386,3 +400,13 @@ def test_a_second_call_goes_on_inside_the_pass_where_the_first_stopped():
         return model.get_weights()[0]
 
     assert np.array_equal(trained(2, 4), trained(4))
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(32, 4), (28, 2)])
+def test_a_second_call_with_other_batches_starts_a_new_pass(rows, batch_size):
+    model, fresh = model_with(), model_with()
+    model.fit(X[:28], VALUES[:28], 4, steps_per_epoch=3, shuffle=False, verbose=0)
+    fresh.set_weights(model.get_weights())
+    for each in (model, fresh):
+        each.fit(X[:rows], VALUES[:rows], batch_size, 2, initial_epoch=1, shuffle=False, verbose=0)
+    assert_close(model.get_weights(), fresh.get_weights(), 1e-6)

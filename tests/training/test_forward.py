@@ -1,9 +1,11 @@
 """`predict` and `evaluate` give eager results by every route."""
 
 import concurrent.futures
+import math
 
 import numpy as np
 import pytest
+import torch
 
 import kerasish
 from kerasish import layers, ops
@@ -37,6 +39,18 @@ def test_generated_code_over_a_whole_set(batch_size, activity_regularizer, monke
     assert_close(model.evaluate(TOKENS, TOKENS, batch_size, verbose=0), expected[1])
     recorded = [step for step, _ in model.recordings.forward._steps.values() if step is not None]
     assert len(recorded) == (activity_regularizer is None)
+
+
+@pytest.mark.parametrize("generates", [False, True])
+def test_a_users_metric_gets_each_batch_with_its_mask(generates, monkeypatch):
+    def size_of_the_batch(y_true, y_pred):
+        """Padding would add to it."""
+        return torch.full(y_pred.shape[:2], len(y_pred)) + 100.0 * (y_true == 0)
+
+    model, tokens = tagger(), TOKENS[:200]
+    model.compile("sgd", model.loss, metrics=[size_of_the_batch])
+    monkeypatch.setattr(forward, "_WORK_TO_GENERATE_CODE", 0 if generates else math.inf)
+    assert model.evaluate(tokens, tokens, 10, verbose=0)[1] == pytest.approx(10)
 
 
 def test_one_row_follows_every_change():

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 import kerasish
 from kerasish import callbacks, layers, optimizers
+from kerasish.data import Block
+from kerasish.training.objective import block_of
+from kerasish.training.trainer import Trainer
 from tests.layers.contract import assert_close
 from tests.training.helpers import count_eager_steps
 
@@ -212,6 +215,19 @@ def test_ever_changing_shapes_are_not_recorded_for_ever(monkeypatch):
     monkeypatch.setattr(kerasish.replay, "record", lambda *args: recordings.append(1) or record(*args))
     model.fit([(X[:rows], Y[:rows]) for rows in range(1, 60)], epochs=3, verbose=0)
     assert len(recordings) == 2
+
+
+def test_a_block_that_is_too_long_for_one_run_gives_each_steps_loss(monkeypatch):
+    def losses(**options):
+        model, block = classifier(**options), Block(torch.tensor(X[:60]), torch.tensor(Y[:60]), None, 3)
+        model.test_on_batch(X, Y)
+        return Trainer(model, block_of(block, 0)).train(block)
+
+    monkeypatch.setattr(kerasish.replay.program, "MOST_STEPS", 2)
+    with count_eager_steps() as eager_steps:
+        replayed = losses()
+    assert not eager_steps
+    assert_close(replayed, losses(run_eagerly=True))
 
 
 def test_a_copy_does_not_train_the_original():
