@@ -43,9 +43,9 @@ keeping learn level_logs lifted load_assets load_exact_state load_own_variables 
 make_room may_generate_code may_read_nan measure needed_logs noise_like notes_in on_non_finite_loss operation
 output_channels output_size overrides own_copy ProgressBar project promoted read read_out recordable_assumptions
 recurrence register require_built require_rank require_size reset_non_finite_state resolve_data_format restore_backup
-row_shape rows_of_batch run_kernel sample_losses save_assets save_backup save_own_variables shaped sized sizes_of
-slope snapshot start state_count state_in_keras_order symbolic_outputs times_seeded to_numpy to_tensor torch_dtype
-train_level transform undone_on_error unflattened watches_batches weights_to_train
+row_shape rows_of_batch run_kernel sample_losses save_assets save_backup save_own_variables shaped shuffles_rows sized
+sizes_of slope snapshot start state_count state_in_keras_order symbolic_outputs times_seeded to_numpy to_tensor
+torch_dtype train_level transform undone_on_error unflattened watches_batches weights_to_train
 """.split()
 
 
