@@ -45,7 +45,7 @@ def saliency(
     """
 
     def attribute(score: _Score, first_row: int) -> list[Tensor]:
-        return [gradient if signed else gradient.abs() for gradient in score.gradients(score.sources)]
+        return [gradient if signed else gradient.abs() for gradient in score.gradients()]
 
     return _for_all_rows(attribute, model, x, target, output, layer, logits, batch_size)
 
@@ -75,8 +75,8 @@ def integrated_gradients(
         spans = [source.detach() - start for source, start in zip(score.sources, starts, strict=True)]
         totals = [torch.zeros_like(span) for span in spans]
         for node, share in zip((nodes + 1) / 2, shares / 2, strict=True):
-            points = [start + float(node) * span for start, span in zip(starts, spans, strict=True)]
-            for total, gradient in zip(totals, score.gradients(points), strict=True):
+            score.move_to([start + float(node) * span for start, span in zip(starts, spans, strict=True)])
+            for total, gradient in zip(totals, score.gradients(), strict=True):
                 total.add_(gradient, alpha=float(share))
         return [total * span for total, span in zip(totals, spans, strict=True)]
 
@@ -93,14 +93,19 @@ class _Score:
         self.layer, self._output, self._logits = layer, output, logits
         self._start = Snapshot(batch.model)
         seen: list[Tensor] = []
-        with self._hooked(lambda result: seen.append(cloned(result))):
-            self.values = self._chosen(batch.outputs()).detach()
+
+        def keep(result: Tensor) -> Tensor:
+            seen.append(as_leaf(result))
+            return cloned(seen[-1])
+
+        with self._hooked(keep):
+            self.values = self._chosen(batch.outputs())
         if layer is not None and not (len(seen) == 1 and is_float(seen[0])):
             raise ValueError("`layer` must be called once in a pass, and return one tensor of floats.")
         self.sources = batch.required_inputs() if layer is None else seen
         self.units = self.values.sum(1).argmax(-1)
 
-    def _hooked(self, change: Callable[[Tensor], Tensor | None]) -> contextlib.AbstractContextManager[Any]:
+    def _hooked(self, change: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[Any]:
         if self.layer is None:
             return contextlib.nullcontext()
         return self.layer.register_forward_hook(lambda module, args, result: change(result))
@@ -120,15 +125,19 @@ class _Score:
             values = logits.scores
         return blanked(values, mask).reshape(len(values), -1, values.shape[-1] if values.ndim > 1 else 1)
 
-    def gradients(self, points: list[Tensor]) -> list[Tensor]:
-        leaves = [as_leaf(point) for point in points]
+    def move_to(self, points: list[Tensor]) -> None:
+        """Run the model again from other `sources`, with the same state and random draws."""
+        del self.values  # Frees the last pass's graph.
+        self.sources = leaves = [as_leaf(point) for point in points]
         x, remaining = self.batch.x, iter(leaves)
         if self.layer is None:
             x = tree.map_structure(lambda leaf: next(remaining) if is_float(leaf) else leaf, x)
         self._start.restore()
         with self._hooked(lambda result: tags.with_mask(leaves[0].clone(), tags.get_mask(result))):
-            values = self._chosen(self.batch.model(tree.map_structure(cloned, x)))
-        return gradients_of(values.sum(1).gather(-1, self.units[:, None]).sum(), leaves)
+            self.values = self._chosen(self.batch.model(tree.map_structure(cloned, x)))
+
+    def gradients(self) -> list[Tensor]:
+        return gradients_of(self.values.sum(1).gather(-1, self.units[:, None]).sum(), self.sources)
 
 
 def _for_all_rows(

@@ -55,11 +55,14 @@ class Batch:
         model.check_values(block.x)
         return cls(model, _with_floats(model, x), y, sample_weight)
 
+    def data(self, rows: slice | Tensor) -> tuple[Tree, Tree, Tree]:
+        """Return these rows of the inputs, the targets and the sample weights."""
+        return _rows((self.x, self.y, self.sample_weight), rows)
+
     def parts(self, size: int) -> Iterator[Self]:
         """Yield so many rows at a time, with the same loss."""
         for start in range(0, self.rows, size):
-            data = _rows((self.x, self.y, self.sample_weight), slice(start, start + size))
-            part = type(self)(self.model, *data)
+            part = type(self)(self.model, *self.data(slice(start, start + size)))
             part.objective = self.objective
             yield part
 
@@ -169,7 +172,7 @@ def layer_names(model: nn.Module) -> dict[nn.Module, str]:
     return names
 
 
-def _rows(data: Tree, rows: slice) -> Tree:
+def _rows(data: Tree, rows: slice | Tensor) -> Tree:
     return tree.map_structure(lambda leaf: None if leaf is None else leaf[rows], data)
 
 

@@ -3,9 +3,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from kerasish import Input, Model, gradients, layers, ops
+from kerasish import Input, Model, gradients, layers, ops, tree
 from kerasish.layers import Dense
 from tests.gradients.helpers import normal, stack
+from tests.layers.contract import all_cases, assert_close
 
 
 def attention():
@@ -38,6 +39,51 @@ def test_closed_forms_of_a_linear_model():
     assert_allclose(
         gradients.integrated_gradients(model, x, baseline=x[::-1], batch_size=4), (x - x[::-1]) * w.T
     )
+
+
+def assert_rows_match(model, *data, **options):
+    each = gradients.per_sample_gradients(model, *data, **options)
+    for row in (0, len(each[0]) - 2, len(each[0]) - 1):
+        alone = tree.map_structure(lambda part, row=row: part[row : row + 1], data)
+        assert_close([rows[row] for rows in each], gradients.weight_gradients(model, *alone, **options), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in all_cases() if "stateful" not in case.label], ids=lambda case: case.id
+)
+def test_samples_through_every_layer(case):
+    inner = case.model()
+    outputs = tree.flatten(inner(inner.inputs))[0]
+    if outputs.dtype != "string":
+        model = Model(inner.inputs, Dense(1)(outputs))
+        x = case.data()
+        assert_rows_match(model, x, np.ones(tuple(model(x).shape)), loss="mse")
+
+
+@pytest.mark.parametrize("rows", [65, 70])
+def test_samples_with_penalties_and_shared_or_frozen_weights(rows):
+    shared, inputs = Dense(4, "tanh", kernel_regularizer="l2", activity_regularizer="l1"), Input((4,))
+    hidden = Dense(4, trainable=False)(shared(shared(inputs)))
+    data = normal(rows, 4), np.arange(rows) % 3, np.arange(rows) + 1.0
+    assert_rows_match(Model(inputs, Dense(3, "softmax")(hidden)), *data)
+    assert_rows_match(Model(inputs, Dense(3, "softmax")(hidden * shared.bias)), *data)
+    kernel = shared.kernel
+    model = stack(shared, shared, stack(shared), tied := Dense(4), Dense(3, "softmax"))
+    tied.kernel = kernel
+    assert_rows_match(model, *data)
+    assert shared.kernel is tied.kernel is kernel
+
+
+def test_samples_share_a_pass_unless_they_draw_noise(monkeypatch):
+    inputs, x, passes = Input((40,)), np.ones((3, 40)), []
+    noisy = Model(inputs, Dense(1)(layers.Dropout(0.5)(inputs, training=True)))
+    first, second, _ = gradients.per_sample_gradients(noisy, x, normal(3))[0] == 0
+    assert (first != second).any()
+    loss = gradients.batch.Batch.loss
+    monkeypatch.setattr(gradients.batch.Batch, "loss", lambda batch: passes.append(batch.rows) or loss(batch))
+    for activation, expected in (("tanh", []), (lambda x: x * 2, [1, 1, 1])):
+        gradients.per_sample_gradients(stack(Dense(1, activation)), normal(3, 4), normal(3))
+        assert passes == expected
 
 
 @sequence_models
