@@ -42,6 +42,8 @@ class Compiled:
     steps: StepCache[ReplayedStep] = dataclasses.field(default_factory=StepCache)
     # The outputs' shapes for each kind of batch that has passed the checks.
     checked: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # What a user's `compute_metrics` returned last.
+    reported: dict[str, Any] | None = None
     # A `sharing.Share`, while several processes are splitting a batch.
     share: Any = None
 
@@ -191,7 +193,7 @@ class Compilable(Layer):
     @property
     def metrics_names(self) -> list[str]:
         """The names of the values that `evaluate` returns. Compiled metrics have theirs after the first batch."""
-        return list(self.get_metrics_result())
+        return list(self._or_reported(self.get_metrics_result()))
 
     def reset_metrics(self) -> None:
         """Start every metric afresh."""
@@ -211,6 +213,11 @@ class Compilable(Layer):
             result = metric.result()
             results |= result if isinstance(result, dict) else {metric.name: result}
         return results
+
+    def _or_reported(self, results: Logs) -> Logs:
+        """As in Keras, what `compute_metrics` returned takes the metrics' place if it has other names."""
+        reported = self._compiled and self._compiled.reported
+        return reported if isinstance(reported, dict) and reported.keys() != results.keys() else results
 
     def weights_to_train(self) -> list[Tensor]:
         """Return `trainable_weights`."""

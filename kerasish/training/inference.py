@@ -26,7 +26,7 @@ from kerasish.tree import Tree
 
 def epoch_logs(model: Steps, step_logs: dict[str, Any] | None) -> Logs:
     """The metrics' values. A user's step decides what is logged, and gives its last values."""
-    return model.get_metrics_result() if step_logs is None else as_logs(step_logs)
+    return as_logs(model._or_reported(model.get_metrics_result()) if step_logs is None else step_logs)
 
 
 def _blocks(

@@ -233,9 +233,13 @@ class Loops(Steps):
         """A callback that evaluates in mid-epoch must not spoil the epoch's running means."""
         metrics = self.metrics if self._run.callbacks is not None else []
         saved = [(variable, variable.detach().clone()) for metric in metrics for variable in metric.variables]
+        compiled = self._required_compiled()
+        reported = compiled.reported
         try:
             yield
         finally:
+            if metrics:
+                compiled.reported = reported
             for variable, value in saved:
                 variable.data = value
 

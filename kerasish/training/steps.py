@@ -1,5 +1,7 @@
 """What a model does with one batch. A recorded step runs `_differentiate` once, and replays its kernels."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,18 +22,29 @@ class Steps(Recordable):
 
     def train_step(self, data: Tree) -> dict[str, Any]:
         """Train on one batch, and return the metrics. Override it for a training rule of your own."""
-        self._train_eagerly(unpack_x_y_sample_weight(data))
-        return self._metric_results()
+        with self._switched_to(training=True):
+            self._train_eagerly(self._batch_in(data))
+        return self._or_reported(self._metric_results())
 
     def test_step(self, data: Tree) -> dict[str, Any]:
         """Evaluate one batch, and return the metrics."""
-        batch = unpack_x_y_sample_weight(data)
-        self._count(batch, *self._measure(*batch))
-        return self._metric_results()
+        batch = self._batch_in(data)
+        with self._switched_to(training=False):
+            self._count(batch, *self._measure(*batch))
+        return self._or_reported(self._metric_results())
 
     def predict_step(self, data: Tree) -> Tree:
         """Return the predictions for one batch."""
-        return self(unpack_x_y_sample_weight(data)[0])
+        with self._switched_to(training=False):
+            return self(unpack_x_y_sample_weight(data)[0])
+
+    def _switched_to(self, training: bool) -> contextlib.AbstractContextManager[None]:
+        """If the model has this mode already, its layers keep the modes that a user's step gave them."""
+        return contextlib.nullcontext() if self.training == training else self.in_mode(training)
+
+    def _batch_in(self, data: Tree) -> Tree:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+        return x, *tree.map_structure(self._as_extra, (y, sample_weight))
 
     def _train_eagerly(self, batch: Tree) -> Tensor:
         optimizer, weights = self._required_optimizer(), self.trainable_weights
@@ -56,7 +69,7 @@ class Steps(Recordable):
         with torch.enable_grad():
             measurement, y_pred = self._measure(x, y, sample_weight)
             loss = self._required_optimizer().scale_loss(measurement.total)
-        gradients: Any = ()
+        gradients: Sequence[Tensor | None] = ()
         if loss.requires_grad:
             gradients = torch.autograd.grad(loss, weights, allow_unused=True)
         if all(gradient is None for gradient in gradients):
@@ -89,7 +102,7 @@ class Steps(Recordable):
             if compiled.share is not None:
                 y, sample_weight = compiled.share.targets((y, sample_weight), rows, steps)
             if self.overrides("compute_metrics"):
-                self.compute_metrics(x, y, y_pred, sample_weight)
+                compiled.reported = self.compute_metrics(x, y, y_pred, sample_weight)
             elif compiled.metrics is not None:
                 compiled.metrics.update_state(
                     y, tree.map_structure(tags.detached, y_pred), sample_weight, steps
