@@ -26,7 +26,8 @@ class Graph:
         for role, tensors in (("inputs", self.flat_inputs), ("outputs", self.flat_outputs)):
             if not tensors or not all(map(is_symbolic, tensors)):
                 raise ValueError(
-                    f"A model's {role} must be symbolic tensors that stem from `Input`, but got {tensors}."
+                    f"A model's {role} must be symbolic tensors that stem from `Input`, but got "
+                    f"{[type(tensor).__name__ for tensor in tensors]}."
                 )
         if len(set(map(id, self.flat_inputs))) < len(self.flat_inputs):
             raise ValueError(f"A model's inputs must all be different tensors, but got {self.flat_inputs}.")

@@ -29,13 +29,22 @@ def matched(data: Tree, graph: Graph, model_name: str) -> list[Any]:
     if len(graph.flat_inputs) == 1 and not isinstance(data, (dict, list, tuple)):
         return [data]
     if len(tree.flatten(data)) == len(graph.flat_inputs) and _is_nested(graph.inputs):
-        return tree.flatten(tree.map_structure(lambda _, value: value, graph.inputs, data))
+        return _along(graph.inputs, data, f"members of the nested inputs of model '{model_name}'")
     names = input_names(graph)
     if isinstance(data, dict) and data.keys() > set(names):
         unread = [key for key in data if key not in names]
         warnings.warn(f"Model '{model_name}' has no inputs named {unread}, so it ignores them.", stacklevel=1)
         return [data[name] for name in names]
     return in_order_of(names, data, f"inputs of model '{model_name}'", isinstance(graph.inputs, dict))
+
+
+def _along(inputs: Tree, data: Tree, what: str) -> list[Any]:
+    """Return what stands in `data` at the place of each of the nested `inputs`."""
+    if not isinstance(inputs, (dict, list, tuple)):
+        return [data]
+    branches: dict[Any, Tree] = inputs if isinstance(inputs, dict) else dict(enumerate(inputs))
+    members = in_order_of(list(branches), data, what, isinstance(inputs, dict))
+    return [leaf for pair in zip(branches.values(), members, strict=True) for leaf in _along(*pair, what)]
 
 
 def in_column_order(data: Tree, columns: Columns, name: str = "x") -> Tree:

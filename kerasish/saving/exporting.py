@@ -89,7 +89,7 @@ def _require_exportable(model: Any, signature: Tree) -> None:
             "after the one that turns text into numbers."
         )
     if model.overrides("predict_step"):
-        warnings.warn("`export` writes the model's `call`, without your `predict_step`.", stacklevel=4)
+        warnings.warn("`export` writes the model's `call`, without your `predict_step`.", stacklevel=6)
     if not all(getattr(module, "built", True) for module in model.modules()) and not model.weights:
         raise ValueError(f"Model '{model.name}' has no weights yet. Train it, or call it on data first.")
     for module in model.modules():

@@ -77,7 +77,9 @@ class Evaluation:
     def _test(self, block: Block) -> dict[str, Any] | None:
         model = self.model
         if self._is_custom:
-            return model.test_step(packed(block[:3]))
+            if not isinstance(logs := model.test_step(packed(block[:3])), dict):
+                raise TypeError(f"`test_step` must return a dict of metrics, but returned {logs!r}.")
+            return logs
         outputs = self._forward.replay(block)
         pieces = 1 if outputs is not None and self._may_join else block.batches
         for piece in range(pieces):

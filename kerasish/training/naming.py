@@ -17,7 +17,7 @@ def in_order_of(
     if isinstance(given, dict):
         for key in given:
             if key not in names:
-                raise ValueError(f"Unknown name {key!r} among the {what}. {suggestion(key, names)}")
+                raise ValueError(f"Unknown name {key!r} among the {what}. {suggestion(key, map(str, names))}")
         missing = [name for name in names if name not in given]
         if missing and not optional:
             raise ValueError(f"Missing {missing} among the {what}: got only {list(given)}.")

@@ -105,10 +105,6 @@ class Objective:
             value, count = term.loss.measure(
                 targets[term.position], predictions[term.position], weights[term.position]
             )
-            if value.ndim:
-                raise ValueError(
-                    f"Loss '{term.loss.name}' must give one number to train on: set its `reduction`."
-                )
             values.append(value)
             counts.append(count)
             addends.append(value if term.weight == 1 else value * term.weight)

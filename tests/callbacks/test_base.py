@@ -85,3 +85,12 @@ def test_lambda_callback_refuses_what_would_never_run():
         LambdaCallback(on_epoch_ends=print)
     with pytest.raises(TypeError, match="must be a function"):
         LambdaCallback(on_epoch_end=3)
+
+
+def test_a_list_for_a_loop_of_your_own_is_given_its_model_later():
+    member, model = Callback(), object()
+    hooks = CallbackList([member])
+    hooks.set_model(model)
+    hooks.set_params({"epochs": 2})
+    hooks.append(late := Callback())
+    assert [(one.model, one.params) for one in (member, late)] == [(model, {"epochs": 2})] * 2

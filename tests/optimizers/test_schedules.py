@@ -75,3 +75,8 @@ def test_bad_arguments(make, message):
 
 def test_the_module_lists_the_names_that_keras_does(keras):
     assert dir(schedules) == [name for name in dir(keras.optimizers.schedules) if not name.startswith("_")]
+
+
+def test_shrinking_restarts_end_at_the_floor():
+    schedule = schedules.CosineDecayRestarts(1.0, 10, t_mul=0.5, alpha=0.1)  # 10 + 5 + 2.5 + ... = 20
+    assert [float(schedule(step)) for step in (15, 20, 99)] == pytest.approx([1, 0.1, 0.1])

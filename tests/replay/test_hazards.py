@@ -58,10 +58,22 @@ DIFFERENTIATED = {
     "a ReLU without a gradient": lambda x: pooled(torch.no_grad()(torch.relu)(x)) + x.sum(),
     "a gradient of zero": lambda x: x.sgn(),
     "an empty product": lambda x: x[0, 0, :, :0] @ x[0, 0, :0] + x[0, 0],
+    "logits with a positive weight": lambda x: F.binary_cross_entropy_with_logits(
+        x, x.detach().cos() ** 2, pos_weight=torch.arange(6.0)
+    ),
+    "a cat with an empty part": lambda x: torch.cat([x, x[:0], x * 2]),
+    "an embedding with padding": lambda x: F.embedding(torch.tensor([0, 2, 2, 1]), x[0, 0], padding_idx=2),
+    "an embedding by frequency": lambda x: F.embedding(
+        torch.tensor([0, 2, 2, 1]), x[0, 0], scale_grad_by_freq=True
+    ),
+    "a convolution with channels first": lambda x: F.conv2d(x, x[:, :, :3, :3].contiguous()),
     "a mask and a flag": lambda x: x * ((x > 0) & True | False),
 }
 OTHERS = {
     "out": product_into,
+    "a cat of two types": lambda x: torch.cat([x, x > 0]),
+    "a product into columns": lambda x: torch.mm(x[0, 0], x[0, 1], out=torch.empty(6, 6).T),
+    "rows added to columns": lambda x: torch.zeros(6, 3).T.index_add_(0, torch.tensor([2, 2]), x[0, 0, :2]),
     "a factor that changes before the sum": factor_changed_before_the_sum,
     "a transposed factor that changes": turned_factor_changed_between_products,
     "an empty product and an input": lambda x: torch.ones(6, 0) @ torch.ones(0, 6).mul(x[0, 0, :0]) + x[0, 0],
@@ -161,6 +173,10 @@ def test_recording_in_inference_mode():
         lambda x: x[None][:, [x.argmax(), x.argmin()]],
         lambda x: x.tensor_split(x.argmax()[None])[0].sum(),
         lambda x: torch.add(x, x, out=torch.empty(0)),
+        lambda x: torch.vmap(torch.sin)(x),
+        lambda x: torch.fft.rfft(x).abs(),
+        lambda x: (x * 2).resize_(3),
+        lambda x: torch.full((5,), 1j).mul(x),
     ],
 )
 def test_what_a_recording_would_miss_is_refused(function):

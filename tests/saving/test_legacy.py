@@ -210,3 +210,28 @@ def test_a_file_that_is_cut_short(tmp_path):
     (tmp_path / "model.h5").write_bytes((KERAS2 / "images.h5").read_bytes()[:30000])
     with pytest.raises(DamagedFileError):
         load_model(tmp_path / "model.h5")
+
+
+def test_rare_records_of_keras_2():
+    def layer(kind, name, source, **config):
+        return {"class_name": kind, "name": name, "config": {"name": name} | config, "inbound_nodes": source}
+
+    shape = {"class_name": "__tuple__", "items": [None, 3]}
+    records = [
+        layer("InputLayer", "x", [], batch_input_shape=shape, dtype="float32"),
+        layer("ThresholdedReLU", "cut", [[["x", 0, 0, {}]]], theta=1.5),
+        layer(
+            "TFOpLambda",
+            "from",
+            [["_CONSTANT_VALUE", -1, 9.0, {"y": ["cut", 0, 0]}]],
+            function="math.subtract",
+        ),
+        layer(
+            "SlicingOpLambda", "row", [["from", 0, 0, {"slice_spec": 1}]], function="__operators__.getitem"
+        ),
+    ]
+    config = {"name": "m", "layers": records, "input_layers": [["x", 0, 0]], "output_layers": [["row", 0, 0]]}
+    text = json.dumps({"class_name": "Functional", "config": config, "keras_version": "2.9.0"})
+    assert_equal(model_from_json(text)(np.array([[0.0, 0, 0], [1, 2, 3]])), np.array([9, 7, 6]))
+    with pytest.raises(ValueError, match=r"TensorFlow's `math.zeta`, which is not supported"):
+        model_from_json(text.replace("math.subtract", "math.zeta"))

@@ -133,6 +133,40 @@ class Kill(callbacks.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Remembering(nn.Module):
+    """State that the first batch makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", None, persistent=False)
+
+    def forward(self, x):
+        result = x if self.last is None else x + self.last
+        if self.training:
+            self.last = x.detach().mean(0)
+        return result
+
+
+class Spread(kerasish.metrics.Metric):
+    def __init__(self):
+        super().__init__(name="spread")
+
+    def update_state(self, y_true, y_pred):
+        if not self.variables:
+            self.add_variable(y_pred.shape[1:])
+        self.variables[0].assign_add(y_pred.abs().sum(0))
+
+    def result(self):
+        return self.variables[0].sum() if self.variables else torch.zeros(())
+
+
+def late_state(seed):
+    set_random_seed(seed)
+    model = Sequential([Input((4,)), Remembering(), layers.Dense(1)])
+    model.compile("sgd", "mse", metrics=[Spread()])
+    return model, data()
+
+
 def backed_up_run(make, seed, name, save_freq, kill_after=-1):
     model, arrays = make(seed)
     watchers = [
@@ -150,7 +184,9 @@ def backed_up_run(make, seed, name, save_freq, kill_after=-1):
     return last, model.get_weights(), history.history, history.epoch
 
 
-@pytest.mark.parametrize("make", [lambda seed: (noisy(seed), data()), gan, unsavable, two_outputs])
+@pytest.mark.parametrize(
+    "make", [lambda seed: (noisy(seed), data()), gan, unsavable, two_outputs, late_state]
+)
 @pytest.mark.parametrize("save_freq, kill_after", [("epoch", 13), (2, 13), (1, 10)])
 def test_a_backup_after_a_kill(make, save_freq, kill_after):
     whole = backed_up_run(make, 0, "whole", save_freq)

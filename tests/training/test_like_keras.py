@@ -63,6 +63,7 @@ def test_each_optimizer(keras, name):
             "validation_data": (X[:20], LABELS[:20], np.linspace(1, 2, 20)),
         },
         {"class_weight": {0: 2.0, 1: 0.5, 2: 1.0}, "validation_split": 0.3, "validation_freq": 2},
+        {"validation_split": 0.2, "validation_freq": [1, 3]},
         {"initial_epoch": 1, "validation_data": (X, LABELS), "validation_batch_size": 7},
     ],
 )
