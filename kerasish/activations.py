@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -125,7 +126,7 @@ class RadialBasis(registry.Configurable):
         self.center = arguments.number("center", center)
         self.width = arguments.number("width", width, 0, bounds="()")
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: npt.ArrayLike) -> Tensor:
         return radial_basis(x, self.center, self.width)
 
 
@@ -138,7 +139,7 @@ class _Sloped(registry.Configurable):
 class Sigmoid(_Sloped):
     """`sigmoid` with a slope, which is saved with the layer that holds it."""
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: npt.ArrayLike) -> Tensor:
         return sigmoid(x, self.beta)
 
 
@@ -146,11 +147,11 @@ class Sigmoid(_Sloped):
 class Tanh(_Sloped):
     """`tanh` with a slope, which is saved with the layer that holds it."""
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: npt.ArrayLike) -> Tensor:
         return tanh(x, self.beta)
 
 
-def get(identifier: Any) -> Activation:
+def get(identifier: registry.Identifier) -> Activation:
     """Return the activation for a name, a config or a callable. None means `linear`."""
     found = linear if identifier is None else registry.get("activations", identifier)
     if not callable(found):

@@ -5,21 +5,21 @@ import math
 import numbers
 from collections.abc import Collection, Iterable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kerasish.naming import suggestion
 
 Choice = TypeVar("Choice")
 
 
-def integer(name: str, value: Any, minimum: int = 1) -> int:
+def integer(name: str, value: object, minimum: int = 1) -> int:
     """Require a whole number that is at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"`{name}` must be an integer of at least {minimum}, but got {value!r}.")
     return int(value)
 
 
-def integers(name: str, value: Any, length: int, minimum: int = 1) -> tuple[int, ...]:
+def integers(name: str, value: object, length: int, minimum: int = 1) -> tuple[int, ...]:
     """Require `length` whole numbers, or one to repeat."""
     values = tuple(value) if isinstance(value, Iterable) else (value,) * length
     if len(values) != length:
@@ -28,7 +28,7 @@ def integers(name: str, value: Any, length: int, minimum: int = 1) -> tuple[int,
 
 
 def number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, bounds: str = "[]"
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, bounds: str = "[]"
 ) -> float:
     """Require a finite number in an interval. A round bracket in `bounds` leaves that end out."""
     result = math.nan if isinstance(value, bool) or not hasattr(value, "__float__") else float(value)
@@ -40,7 +40,7 @@ def number(
     return result
 
 
-def one_of(name: str, value: Choice, choices: Collection[Any]) -> Choice:
+def one_of(name: str, value: Choice, choices: Collection[object]) -> Choice:
     """Require one of a few values."""
     if value not in list(choices):
         raise ValueError(f"Unsupported `{name}` {value!r}. {suggestion(value, map(str, choices))}")

@@ -54,7 +54,7 @@ class Pruned(Constraint):
     Make it with `Pruned.keeping(mask)`. The mask is part of the config, as `bits` in Base64.
     """
 
-    def __init__(self, shape: Sequence[int], bits: str, then: Any = None) -> None:
+    def __init__(self, shape: Sequence[int], bits: str, then: registry.Identifier = None) -> None:
         self.shape = arguments.integers("shape", shape, len(shape))
         self.bits, self.then = bits, get(then)
         packed, size = np.frombuffer(base64.b64decode(bits, validate=True), "uint8"), math.prod(self.shape)
@@ -64,7 +64,7 @@ class Pruned(Constraint):
         self._factors = self.alive
 
     @classmethod
-    def keeping(cls, alive: Tensor, then: Any = None) -> "Pruned":
+    def keeping(cls, alive: Tensor, then: registry.Identifier = None) -> "Pruned":
         """Return the constraint that keeps the elements where `alive` is true."""
         packed = np.packbits(alive.bool().cpu().numpy()).tobytes()
         return cls(alive.shape, base64.b64encode(packed).decode(), then)
@@ -137,7 +137,7 @@ def _upper_limit(value: float, lowest: float) -> float:
 non_neg, max_norm, unit_norm, min_max_norm = NonNeg, MaxNorm, UnitNorm, MinMaxNorm
 
 
-def get(identifier: Any) -> Any:
+def get(identifier: registry.Identifier) -> Any:
     """Return the constraint for a name, a config, a class or a callable. None stays None."""
     found = registry.get("constraints", identifier)
     if found is not None and not callable(found):
@@ -145,7 +145,7 @@ def get(identifier: Any) -> Any:
     return found
 
 
-def serialize(constraint: Any) -> Any:
+def serialize(constraint: registry.Identifier) -> Any:
     """Return a config that `deserialize` turns back."""
     return registry.serialize(constraint)
 

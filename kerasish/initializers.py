@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -49,7 +50,7 @@ class Ones(Initializer):
 class Constant(Initializer):
     """A number, or an array that broadcasts to the weight's shape."""
 
-    def __init__(self, value: Any = 0.0) -> None:
+    def __init__(self, value: npt.ArrayLike = 0.0) -> None:
         self.value = value
 
     def __call__(self, shape: Sequence[int], dtype: DType | None = None) -> Tensor:
@@ -257,7 +258,7 @@ he_uniform, he_normal = HeUniform, HeNormal
 lecun_uniform, lecun_normal = LecunUniform, LecunNormal
 
 
-def get(identifier: Any) -> Any:
+def get(identifier: object) -> Any:
     """Return the initializer for a name, a config, a class or a callable. None stays None."""
     found = registry.get("initializers", identifier)
     if found is not None and not callable(found):
@@ -265,7 +266,7 @@ def get(identifier: Any) -> Any:
     return found
 
 
-def serialize(initializer: Any) -> Any:
+def serialize(initializer: registry.Identifier) -> Any:
     """Return a config that `deserialize` turns back."""
     return registry.serialize(initializer)
 

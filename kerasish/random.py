@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -108,13 +109,13 @@ _CPU = torch.device("cpu")
 _streams: weakref.WeakValueDictionary[int, SeedGenerator] = weakref.WeakValueDictionary()
 
 
-def _whole_seed(seed: Any) -> int:
+def _whole_seed(seed: object) -> int:
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise ValueError(f"`seed` must be an integer, but got {seed!r}.")
     return int(seed)
 
 
-def checked_seed(seed: Any) -> Seed:
+def checked_seed(seed: object) -> Seed:
     """Require None, an integer or a `SeedGenerator`."""
     return seed if seed is None or isinstance(seed, SeedGenerator) else _whole_seed(seed)
 
@@ -165,7 +166,7 @@ def _float_type(dtype: DType | None) -> torch.dtype:
     return found
 
 
-def _stretch(noise: Tensor, scale: Any, offset: Any) -> Tensor:
+def _stretch(noise: Tensor, scale: Tensor | float, offset: Tensor | float) -> Tensor:
     """noise * scale + offset, without the steps that change nothing."""
     scale, offset = (
         value if isinstance(value, (int, float)) else to_tensor(value, noise.dtype, noise.device)
@@ -227,7 +228,7 @@ def randint(
     return torch.randint(minval, maxval, _size(shape), dtype=kind, **_source(seed, device))
 
 
-def categorical(logits: Any, num_samples: int, dtype: DType = "int32", seed: Seed = None) -> Tensor:
+def categorical(logits: npt.ArrayLike, num_samples: int, dtype: DType = "int32", seed: Seed = None) -> Tensor:
     """Draw `num_samples` classes for each row of logits, with replacement."""
     logits = to_tensor(logits)
     if logits.ndim != 2:
@@ -237,20 +238,22 @@ def categorical(logits: Any, num_samples: int, dtype: DType = "int32", seed: See
     return chances.multinomial(num_samples, replacement=True, generator=generator).to(torch_dtype(dtype))
 
 
-def shuffle(x: Any, axis: int = 0, seed: Seed = None) -> Tensor:
+def shuffle(x: npt.ArrayLike, axis: int = 0, seed: Seed = None) -> Tensor:
     """Return the slices of `x` along an axis in random order."""
     x = to_tensor(x)
     return x.index_select(axis, torch.randperm(x.shape[axis], **_source(seed, x.device)))
 
 
-def _parameter(name: str, value: Any, shape: Size, device: Device, high: float = math.inf) -> Tensor:
+def _parameter(
+    name: str, value: npt.ArrayLike, shape: Size, device: Device, high: float = math.inf
+) -> Tensor:
     if isinstance(value, numbers.Real):
         arguments.number(name, value, 0, high)
     return to_tensor(value, "float64", torch.device(device or config.default_device())).expand(_size(shape))
 
 
 def gamma(
-    shape: Size, alpha: Any, dtype: DType | None = None, seed: Seed = None, *, device: Device = None
+    shape: Size, alpha: npt.ArrayLike, dtype: DType | None = None, seed: Seed = None, *, device: Device = None
 ) -> Tensor:
     """Draw from a gamma distribution of shape `alpha` and scale 1."""
     generator = _source(seed, device).get("generator")
@@ -260,8 +263,8 @@ def gamma(
 
 def beta(
     shape: Size,
-    alpha: Any,
-    beta: Any,
+    alpha: npt.ArrayLike,
+    beta: npt.ArrayLike,
     dtype: DType | None = None,
     seed: Seed = None,
     *,
@@ -275,8 +278,8 @@ def beta(
 
 def binomial(
     shape: Size,
-    counts: Any,
-    probabilities: Any,
+    counts: npt.ArrayLike,
+    probabilities: npt.ArrayLike,
     dtype: DType | None = None,
     seed: Seed = None,
     *,
@@ -289,7 +292,7 @@ def binomial(
 
 
 def dropout(
-    inputs: Any, rate: float, noise_shape: Sequence[int | None] | None = None, seed: Seed = None
+    inputs: npt.ArrayLike, rate: float, noise_shape: Sequence[int | None] | None = None, seed: Seed = None
 ) -> Tensor:
     """Zero each element with probability `rate`, and divide the others by 1 - rate.
 

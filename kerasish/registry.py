@@ -19,6 +19,8 @@ from kerasish.naming import suggestion
 from kerasish.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
 
 Named = TypeVar("Named", bound=Callable[..., Any])
+# An activation, an initializer, a loss and so on: its name, its config, its class or the thing itself.
+Identifier: TypeAlias = str | dict[str, Any] | Callable[..., Any] | None
 
 # A family is the part of Keras's public path after "keras.", such as "layers" or "optimizers.schedules".
 _families: dict[str, dict[str, Any]] = collections.defaultdict(dict)
@@ -43,7 +45,7 @@ def members(family: str) -> list[Any]:
     return list(dict.fromkeys(_families[family].values()))
 
 
-def is_builtin(part: Any) -> bool:
+def is_builtin(part: object) -> bool:
     """Whether a class, function or instance is ours. A user's subclass is not."""
     owner = part if isinstance(part, (type, types.FunctionType)) else type(part)
     return (owner.__module__ or "").startswith("kerasish.")
@@ -126,7 +128,7 @@ class Record(dict[str, Any]):
     source: Any = None
 
 
-def _record(source: Any, class_name: str, config: Any, registered_name: str | None) -> Record:
+def _record(source: object, class_name: str, config: Any, registered_name: str | None) -> Record:
     family = _family_of.get(source)
     module = (
         getattr(source, "keras_module", f"keras.{family}") if family else getattr(source, "__module__", "")
@@ -162,7 +164,7 @@ def session(direction: Literal["write", "read"]) -> Iterator[Session]:
         _sessions.reset(token)
 
 
-def serialize(value: Any) -> Any:
+def serialize(value: object) -> Any:
     """Describe a value with plain data that `deserialize` turns back."""
     if value is None or type(value) in (bool, int, float, str) or isinstance(value, Record):
         return value

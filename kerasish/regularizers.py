@@ -76,7 +76,7 @@ class OrthogonalRegularizer(Regularizer):
 l1, l2, l1_l2, orthogonal_regularizer = L1, L2, L1L2, OrthogonalRegularizer
 
 
-def get(identifier: Any) -> Any:
+def get(identifier: registry.Identifier) -> Any:
     """Return the regularizer for a name, a config, a class or a callable. None stays None."""
     found = registry.get("regularizers", identifier)
     if found is not None and not callable(found):
@@ -84,7 +84,7 @@ def get(identifier: Any) -> Any:
     return found
 
 
-def serialize(regularizer: Any) -> Any:
+def serialize(regularizer: registry.Identifier) -> Any:
     """Return a config that `deserialize` turns back."""
     return registry.serialize(regularizer)
 

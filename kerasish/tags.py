@@ -16,7 +16,7 @@ class Logits(NamedTuple):
     activation: Literal["sigmoid", "softmax"]
 
 
-def get_mask(tensor: Any) -> Tensor | None:
+def get_mask(tensor: object) -> Tensor | None:
     """Return the boolean mask that is False where `tensor` is padding, if it has one."""
     return getattr(tensor, "_keras_mask", None)
 

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -69,7 +70,7 @@ class Variable(torch.nn.Parameter):
         """Return a copy, which later training leaves alone."""
         return to_numpy(self).copy()
 
-    def assign(self, value: Any) -> Self:
+    def assign(self, value: npt.ArrayLike) -> Self:
         """Overwrite the contents with a value of the same shape."""
         tensor = to_tensor(value, self.dtype, self.device)
         if tensor.shape != self.shape:
@@ -81,11 +82,11 @@ class Variable(torch.nn.Parameter):
             self.copy_(tensor)
         return self
 
-    def assign_add(self, value: Any) -> Self:
+    def assign_add(self, value: npt.ArrayLike) -> Self:
         """Add to the contents."""
         return self.assign(self.detach() + to_tensor(value, self.dtype, self.device))
 
-    def assign_sub(self, value: Any) -> Self:
+    def assign_sub(self, value: npt.ArrayLike) -> Self:
         """Subtract from the contents."""
         return self.assign(self.detach() - to_tensor(value, self.dtype, self.device))
 
@@ -98,7 +99,7 @@ class Variable(torch.nn.Parameter):
         self.data = tensor
         return self
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __float__(self) -> float:
@@ -107,10 +108,10 @@ class Variable(torch.nn.Parameter):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         return f"<Variable path={self.path}, shape={tuple(self.shape)}, value={self.detach()}>"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return type(self), (self.detach(), self.requires_grad), vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """The base class of callbacks, and the list through which a loop calls them."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from kerasish import registry
@@ -126,7 +126,10 @@ class Callback:
         """Called if `stops_on_non_finite_loss` is set, once the weights are finite again."""
 
 
-def _flatten(given: Any) -> Iterator[Callback]:
+Callbacks: TypeAlias = "Callback | CallbackList | Sequence[Callbacks] | None"
+
+
+def _flatten(given: object) -> Iterator[Callback]:
     if isinstance(given, Callback):
         yield given
     elif isinstance(given, (list, tuple, CallbackList)):
@@ -150,7 +153,7 @@ class CallbackList:
     that an epoch's logs will hold, or None if they are not known yet.
     """
 
-    def __init__(self, callbacks: Any = None, model: Any = None, **params: Any) -> None:
+    def __init__(self, callbacks: Callbacks = None, model: Any = None, **params: Any) -> None:
         self.callbacks: list[Callback] = []
         self.model, self.params = model, params
         for callback in _flatten(callbacks):

@@ -16,7 +16,7 @@ def _as_text(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     array = to_numpy(value)
     return str(array.tolist()) if array.dtype.kind in "biuf" else _as_text(str(value))
 

@@ -30,7 +30,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e3:.0f}ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f}us"
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     array = to_numpy(value)
     if array.dtype.kind != "f" or array.size == 0:
         return str(value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy.typing as npt
 from torch import Tensor
 
 from kerasish import registry, tags
@@ -147,7 +148,7 @@ class BuiltinLoss(Loss):
             self._check_targets(y_true, tuple(y_pred.shape), tags.get_mask(y_pred), 0)
         return y_true, y_pred
 
-    def each(self, y_true: Any, y_pred: Any) -> Tensor:
+    def each(self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
         """Check arrays, lists or tensors, and return the loss of each sample: the function form."""
         return self.call(*self._checked(y_true, y_pred))
 

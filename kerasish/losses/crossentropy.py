@@ -1,8 +1,8 @@
 """Cross-entropies. They start from logits where those are known, and clip probabilities otherwise."""
 
 import math
-from typing import Any
 
+import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -148,7 +148,11 @@ class BinaryCrossentropy(BinaryLoss):
 
 @function_of(BinaryCrossentropy, "bce")
 def binary_crossentropy(
-    y_true: Any, y_pred: Any, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
+    y_true: npt.ArrayLike,
+    y_pred: npt.ArrayLike,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
 ) -> Tensor:
     """Return `BinaryCrossentropy` for each sample."""
     return BinaryCrossentropy(from_logits, label_smoothing, axis).each(y_true, y_pred)
@@ -179,7 +183,11 @@ class CategoricalCrossentropy(CategoricalLoss):
 
 @function_of(CategoricalCrossentropy)
 def categorical_crossentropy(
-    y_true: Any, y_pred: Any, from_logits: bool = False, label_smoothing: float = 0.0, axis: int = -1
+    y_true: npt.ArrayLike,
+    y_pred: npt.ArrayLike,
+    from_logits: bool = False,
+    label_smoothing: float = 0.0,
+    axis: int = -1,
 ) -> Tensor:
     """Return `CategoricalCrossentropy` for each sample."""
     return CategoricalCrossentropy(from_logits, label_smoothing, axis).each(y_true, y_pred)
@@ -216,8 +224,8 @@ class SparseCategoricalCrossentropy(SparseLoss):
 
 @function_of(SparseCategoricalCrossentropy)
 def sparse_categorical_crossentropy(
-    y_true: Any,
-    y_pred: Any,
+    y_true: npt.ArrayLike,
+    y_pred: npt.ArrayLike,
     from_logits: bool = False,
     ignore_class: int | None = None,
     axis: int = -1,
@@ -260,6 +268,6 @@ class KLDivergence(BuiltinLoss):
 
 
 @function_of(KLDivergence, "kld")
-def kl_divergence(y_true: Any, y_pred: Any) -> Tensor:
+def kl_divergence(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `KLDivergence` for each sample."""
     return KLDivergence().each(y_true, y_pred)

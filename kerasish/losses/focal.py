@@ -1,8 +1,8 @@
 """Cross-entropies scaled by (1 - p)^gamma, so that samples which are already right count for little."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -62,8 +62,8 @@ class BinaryFocalCrossentropy(BinaryLoss):
 
 @function_of(BinaryFocalCrossentropy)
 def binary_focal_crossentropy(
-    y_true: Any,
-    y_pred: Any,
+    y_true: npt.ArrayLike,
+    y_pred: npt.ArrayLike,
     apply_class_balancing: bool = False,
     alpha: float = 0.25,
     gamma: float = 2.0,
@@ -104,8 +104,8 @@ class CategoricalFocalCrossentropy(CategoricalLoss):
 
 @function_of(CategoricalFocalCrossentropy)
 def categorical_focal_crossentropy(
-    y_true: Any,
-    y_pred: Any,
+    y_true: npt.ArrayLike,
+    y_pred: npt.ArrayLike,
     alpha: float | Sequence[float] = 0.25,
     gamma: float = 2.0,
     from_logits: bool = False,
@@ -143,8 +143,8 @@ class SparseCategoricalFocalCrossentropy(SparseLoss):
 
 @function_of(SparseCategoricalFocalCrossentropy)
 def sparse_categorical_focal_crossentropy(
-    y_true: Any,
-    y_pred: Any,
+    y_true: npt.ArrayLike,
+    y_pred: npt.ArrayLike,
     alpha: float | Sequence[float] = 0.25,
     gamma: float = 2.0,
     from_logits: bool = False,

@@ -12,7 +12,7 @@ from kerasish.losses.loss import Loss
 from kerasish.losses.wrappers import LossFunctionWrapper, TorchLoss, takes_outputs_first
 
 
-def get(identifier: Any) -> Callable[..., Tensor] | None:
+def get(identifier: registry.Identifier) -> Callable[..., Tensor] | None:
     """Return the loss function or object for a name, a config, a class or a callable."""
     found = registry.get("losses", identifier)
     if found is not None and not callable(found):
@@ -22,7 +22,7 @@ def get(identifier: Any) -> Callable[..., Tensor] | None:
     return found
 
 
-def as_loss(identifier: Any) -> Loss:
+def as_loss(identifier: registry.Identifier) -> Loss:
     """Return a `Loss` object for anything that `get` takes."""
     found = get(identifier)
     if found is None:
@@ -34,7 +34,7 @@ def as_loss(identifier: Any) -> Loss:
     return TorchLoss(found) if takes_outputs_first(found) else LossFunctionWrapper(found)
 
 
-def serialize(loss: Any) -> Any:
+def serialize(loss: registry.Identifier) -> Any:
     """Describe a loss with plain data."""
     return registry.serialize(loss)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, TypeAlias
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -49,7 +50,9 @@ class Loss(registry.Configurable):
         """Return the loss of each sample."""
         raise NotImplementedError(f"{type(self).__name__} must define `call(self, y_true, y_pred)`.")
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+    def __call__(
+        self, y_true: tree.Tree, y_pred: tree.Tree, sample_weight: npt.ArrayLike | None = None
+    ) -> Tensor:
         """Check arrays, lists or tensors, and return their reduced loss."""
         y_true, y_pred = self._checked(y_true, y_pred)
         if sample_weight is not None:
@@ -89,7 +92,7 @@ class Loss(registry.Configurable):
         for output in tree.flatten(y_pred):
             checks.check_softmax_width(output)
 
-    def _checked(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+    def _checked(self, y_true: tree.Tree, y_pred: tree.Tree) -> tuple[Any, Any]:
         """Turn what a user passed into tensors. A custom loss may take several."""
         y_pred = tree.map_structure(to_tensor, y_pred) if _is_nested(y_pred) else to_tensor(y_pred)
         device = tree.flatten(y_pred)[0].device
@@ -102,7 +105,7 @@ class Loss(registry.Configurable):
         wanted = torch_dtype(self.dtype) if self.dtype else natural
         return tensor if tensor.dtype == wanted else tensor.to(wanted)
 
-    def _arguments(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+    def _arguments(self, y_true: tree.Tree, y_pred: tree.Tree) -> tuple[Any, Any]:
         """Return what a user's `call` is given."""
         if not isinstance(y_true, Tensor) or not isinstance(y_pred, Tensor):
             return tree.map_structure(lambda x: x if x is None else self._as_float(x), (y_true, y_pred))
@@ -147,7 +150,7 @@ def reduce_values(
     return values.sum() / count.clamp(min=1), count
 
 
-def _is_nested(value: Any) -> bool:
+def _is_nested(value: object) -> bool:
     """Whether `value` holds several whole arrays, as opposed to being one array written as a list."""
     if isinstance(value, (list, tuple)):
         return all(isinstance(leaf, Tensor) and leaf.ndim > 0 for leaf in tree.flatten(value))

@@ -1,7 +1,6 @@
 """Margin losses on raw scores. Means and sums in the formulas run over the last axis."""
 
-from typing import Any
-
+import numpy.typing as npt
 from torch import Tensor
 
 from kerasish import registry
@@ -39,7 +38,7 @@ class Hinge(_BinaryHinge):
 
 
 @function_of(Hinge)
-def hinge(y_true: Any, y_pred: Any) -> Tensor:
+def hinge(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `Hinge` for each sample."""
     return Hinge().each(y_true, y_pred)
 
@@ -58,7 +57,7 @@ class SquaredHinge(_BinaryHinge):
 
 
 @function_of(SquaredHinge)
-def squared_hinge(y_true: Any, y_pred: Any) -> Tensor:
+def squared_hinge(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `SquaredHinge` for each sample."""
     return SquaredHinge().each(y_true, y_pred)
 
@@ -80,6 +79,6 @@ class CategoricalHinge(BuiltinLoss):
 
 
 @function_of(CategoricalHinge)
-def categorical_hinge(y_true: Any, y_pred: Any) -> Tensor:
+def categorical_hinge(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `CategoricalHinge` for each sample."""
     return CategoricalHinge().each(y_true, y_pred)

@@ -1,8 +1,8 @@
 """Losses on the overlap of two regions. Sums run over `axis`, by default over the whole batch."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy.typing as npt
 from torch import Tensor
 
 from kerasish import arguments, config, registry
@@ -57,7 +57,7 @@ class Dice(Overlap):
 
 
 @function_of(Dice)
-def dice(y_true: Any, y_pred: Any, axis: int | Sequence[int] | None = None) -> Tensor:
+def dice(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, axis: int | Sequence[int] | None = None) -> Tensor:
     """Return `Dice` for each sample."""
     return Dice(axis=axis).each(y_true, y_pred)
 
@@ -88,7 +88,11 @@ class Tversky(Overlap):
 
 @function_of(Tversky)
 def tversky(
-    y_true: Any, y_pred: Any, alpha: float = 0.5, beta: float = 0.5, axis: int | Sequence[int] | None = None
+    y_true: npt.ArrayLike,
+    y_pred: npt.ArrayLike,
+    alpha: float = 0.5,
+    beta: float = 0.5,
+    axis: int | Sequence[int] | None = None,
 ) -> Tensor:
     """Return `Tversky` for each sample."""
     return Tversky(alpha, beta, axis=axis).each(y_true, y_pred)

@@ -1,8 +1,8 @@
 """Losses on quantities. Means and sums in the formulas run over the last axis."""
 
 import math
-from typing import Any
 
+import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -40,7 +40,7 @@ class MeanSquaredError(_Regression):
 
 
 @function_of(MeanSquaredError, "mse")
-def mean_squared_error(y_true: Any, y_pred: Any) -> Tensor:
+def mean_squared_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `MeanSquaredError` for each sample."""
     return MeanSquaredError().each(y_true, y_pred)
 
@@ -65,7 +65,7 @@ class HalfSquaredError(_Regression):
 
 
 @function_of(HalfSquaredError)
-def half_squared_error(y_true: Any, y_pred: Any) -> Tensor:
+def half_squared_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `HalfSquaredError` for each sample."""
     return HalfSquaredError().each(y_true, y_pred)
 
@@ -90,7 +90,7 @@ class MeanAbsoluteError(_Regression):
 
 
 @function_of(MeanAbsoluteError, "mae")
-def mean_absolute_error(y_true: Any, y_pred: Any) -> Tensor:
+def mean_absolute_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `MeanAbsoluteError` for each sample."""
     return MeanAbsoluteError().each(y_true, y_pred)
 
@@ -112,7 +112,7 @@ class MeanAbsolutePercentageError(_Regression):
 
 
 @function_of(MeanAbsolutePercentageError, "mape")
-def mean_absolute_percentage_error(y_true: Any, y_pred: Any) -> Tensor:
+def mean_absolute_percentage_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `MeanAbsolutePercentageError` for each sample."""
     return MeanAbsolutePercentageError().each(y_true, y_pred)
 
@@ -135,7 +135,7 @@ class MeanSquaredLogarithmicError(_Regression):
 
 
 @function_of(MeanSquaredLogarithmicError, "msle")
-def mean_squared_logarithmic_error(y_true: Any, y_pred: Any) -> Tensor:
+def mean_squared_logarithmic_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `MeanSquaredLogarithmicError` for each sample."""
     return MeanSquaredLogarithmicError().each(y_true, y_pred)
 
@@ -162,7 +162,7 @@ class Huber(_Regression):
 
 
 @function_of(Huber)
-def huber(y_true: Any, y_pred: Any, delta: float = 1.0) -> Tensor:
+def huber(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, delta: float = 1.0) -> Tensor:
     """Return `Huber` for each sample."""
     return Huber(delta).each(y_true, y_pred)
 
@@ -182,7 +182,7 @@ class LogCosh(_Regression):
 
 
 @function_of(LogCosh)
-def log_cosh(y_true: Any, y_pred: Any) -> Tensor:
+def log_cosh(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `LogCosh` for each sample."""
     return LogCosh().each(y_true, y_pred)
 
@@ -213,7 +213,7 @@ class Poisson(_Regression):
 
 
 @function_of(Poisson)
-def poisson(y_true: Any, y_pred: Any) -> Tensor:
+def poisson(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return `Poisson` for each sample."""
     return Poisson().each(y_true, y_pred)
 
@@ -246,6 +246,6 @@ class CosineSimilarity(BuiltinLoss):
 @function_of(
     CosineSimilarity, is_metric=False
 )  # As a metric, the name means the cosine and not its negative.
-def cosine_similarity(y_true: Any, y_pred: Any, axis: int = -1) -> Tensor:
+def cosine_similarity(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, axis: int = -1) -> Tensor:
     """Return `CosineSimilarity` for each sample."""
     return CosineSimilarity(axis).each(y_true, y_pred)

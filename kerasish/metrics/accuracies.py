@@ -1,8 +1,8 @@
 """How often the prediction is the label."""
 
 import warnings
-from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -202,34 +202,34 @@ class SparseTopKCategoricalAccuracy(_Matches):
         return _is_among_best(y_true, y_pred, self.k, self._task.axis, self.name)
 
 
-def _tensors(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
+def _tensors(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> tuple[Tensor, Tensor]:
     y_pred = to_tensor(y_pred)
     return to_tensor(y_true, device=y_pred.device), y_pred
 
 
 @registry.register("metrics")
-def binary_accuracy(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Tensor:
+def binary_accuracy(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, threshold: float = 0.5) -> Tensor:
     """Return 1 for each output for which y_pred > `threshold` is the label, else 0."""
     y_true, y_pred = _tensors(y_true, y_pred)
     return _same_side(y_true, y_pred, threshold, Task(), "binary_accuracy").to(torch_dtype(None))
 
 
 @registry.register("metrics")
-def categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
+def categorical_accuracy(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return 1 for each sample whose highest score is where its one-hot target has its 1, else 0."""
     y_true, y_pred = _tensors(y_true, y_pred)
     return sparse_categorical_accuracy(_hot_labels(y_true, y_pred, -1, "categorical_accuracy"), y_pred)
 
 
 @registry.register("metrics")
-def sparse_categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
+def sparse_categorical_accuracy(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
     """Return 1 for each sample whose highest score is at its integer label, else 0."""
     y_true, y_pred = _tensors(y_true, y_pred)
     return _is_best(y_true, y_pred, -1, "sparse_categorical_accuracy").to(torch_dtype(None))
 
 
 @registry.register("metrics")
-def top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5) -> Tensor:
+def top_k_categorical_accuracy(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, k: int = 5) -> Tensor:
     """Return 1 for each sample whose one-hot target is among the `k` highest scores, else 0."""
     y_true, y_pred = _tensors(y_true, y_pred)
     labels = _hot_labels(y_true, y_pred, -1, "top_k_categorical_accuracy")
@@ -238,7 +238,7 @@ def top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5) -> Tensor:
 
 @registry.register("metrics")
 def sparse_top_k_categorical_accuracy(
-    y_true: Any, y_pred: Any, k: int = 5, from_sorted_ids: bool = False
+    y_true: npt.ArrayLike, y_pred: npt.ArrayLike, k: int = 5, from_sorted_ids: bool = False
 ) -> Tensor:
     """Return 1 for each sample whose integer label is among the `k` highest scores, else 0."""
     (y_true, y_pred), name = _tensors(y_true, y_pred), "sparse_top_k_categorical_accuracy"

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -59,7 +60,9 @@ class Confusion(Metric):
             actual, scores, weights = (values[..., self.class_id] for values in (actual, scores, weights))
         return actual.reshape(-1, 1), scores.reshape(-1, 1), weights.reshape(-1, 1)
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> None:
         y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
         actual, scores = self._task.positives(y_true, self._scores(y_pred), self.name)
         weights = weights_for(scores, weight, self._task.mask(y_true, y_pred))

@@ -1,7 +1,6 @@
 """Harmonic means of precision and recall."""
 
-from typing import Any
-
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -35,7 +34,9 @@ class FBetaScore(Metric):
         self.beta = arguments.number("beta", beta, 0, bounds="()")
         self.threshold = None if threshold is None else arguments.number("threshold", threshold, 0, 1, "(]")
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> None:
         y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
         actual, scores = self._task.positives(y_true, self._task.probabilities(y_pred), self.name)
         classes = scores.shape[-1] if scores.ndim > 1 else 1

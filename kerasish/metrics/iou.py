@@ -1,8 +1,8 @@
 """Intersection over union, from a confusion matrix."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy.typing as npt
 from torch import Tensor
 
 from kerasish import arguments, registry
@@ -78,7 +78,9 @@ class IoU(Metric):
             mask = both(mask, labels != self.ignore_class)
         return actual, predicted.long(), mask
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> None:
         y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
         actual, predicted, mask = self._compared(y_true, y_pred)
         known = (actual.minimum(predicted) >= 0) & (actual.maximum(predicted) < self.num_classes)

@@ -15,7 +15,7 @@ from kerasish.metrics.task import Task
 from kerasish.naming import snake_case
 
 
-def get(identifier: Any) -> Metric | Callable[..., Any] | None:
+def get(identifier: registry.Identifier) -> Metric | Callable[..., Any] | None:
     """Return the metric for a name, a config or a class. A ready object or function comes back as it is."""
     found = registry.get("metrics", identifier)
     if found is not None and not callable(found):
@@ -25,7 +25,9 @@ def get(identifier: Any) -> Metric | Callable[..., Any] | None:
     return _as_metric(found) if isinstance(identifier, str) else found
 
 
-def for_output(identifier: Any, loss: losses.Loss | None, y_true: Tensor, y_pred: Tensor) -> Metric:
+def for_output(
+    identifier: registry.Identifier, loss: losses.Loss | None, y_true: Tensor, y_pred: Tensor
+) -> Metric:
     """Return a metric that reads an output and its targets as `loss` does, given their first batch.
 
     A `Metric` object is returned itself. A string stays the metric's name, as it was typed.
@@ -67,7 +69,7 @@ def _as_metric(found: Any) -> Metric:
     return MeanMetricWrapper(found)
 
 
-def serialize(metric: Any) -> Any:
+def serialize(metric: registry.Identifier) -> Any:
     """Describe a metric with plain data."""
     return registry.serialize(metric)
 

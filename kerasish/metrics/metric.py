@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ class Metric(registry.Configurable):
     def add_variable(
         self,
         shape: Sequence[int] = (),
-        initializer: Any = "zeros",
+        initializer: registry.Identifier = "zeros",
         dtype: DType | None = None,
         name: str | None = None,
     ) -> Variable:
@@ -135,7 +136,9 @@ class Metric(registry.Configurable):
                 for variable in self._variables:
                     variable.data = variable.data.to(device)
 
-    def _tensors(self, y_true: Any, y_pred: Any, weight: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _tensors(
+        self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, weight: npt.ArrayLike | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the arguments of `update_state` as tensors beside the state."""
         y_true, y_pred = to_tensor(y_true, device=self._device), to_tensor(y_pred, device=self._device)
         return y_true, y_pred, None if weight is None else to_tensor(weight, torch.float64, self._device)

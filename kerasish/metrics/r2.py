@@ -1,7 +1,6 @@
 """The coefficient of determination."""
 
-from typing import Any
-
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -36,7 +35,9 @@ class R2Score(Metric):
         self.num_regressors = arguments.integer("num_regressors", num_regressors, 0)
         self.num_samples = self._accumulator("num_samples")
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> None:
         y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
         mask, y_true = tags.get_mask(y_pred), shaped_like(y_true, y_pred.shape, self.name)
         units = y_pred.shape[-1] if y_pred.ndim > 1 else 1

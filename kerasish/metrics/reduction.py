@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -26,7 +27,7 @@ class Sum(Metric):
         super().__init__(dtype, name)
         self.total = self._accumulator("total")
 
-    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+    def update_state(self, values: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None) -> None:
         values, weight, mask = _values_weight_mask(values, sample_weight, self._device)
         self.total.add_((blanked(values, mask) * weights_for(values, weight, mask)).sum())
 
@@ -47,7 +48,7 @@ class Mean(Metric):
         self.total = self._accumulator("total")
         self.count = self._accumulator("count")
 
-    def update_state(self, values: Any, sample_weight: Any = None) -> None:
+    def update_state(self, values: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None) -> None:
         self._add(*_values_weight_mask(values, sample_weight, self._device))
 
     def _add(self, values: Tensor, weight: Tensor | None, mask: Tensor | None) -> None:
@@ -77,7 +78,9 @@ class SampleMean(Mean):
         """Return the values and the mask of those that count."""
         raise NotImplementedError
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:  # type: ignore[override]
+    def update_state(  # type: ignore[override]
+        self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
+    ) -> None:
         y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
         values, mask = self._values(y_true, y_pred, weight)
         if values.ndim == 0 and weight is None and y_pred.ndim > 0:
@@ -157,7 +160,7 @@ def following(loss: BuiltinLoss, task: Task, y_pred: Tensor) -> BuiltinLoss:
 
 
 def _values_weight_mask(
-    values: Any, weight: Any, device: torch.device
+    values: npt.ArrayLike, weight: npt.ArrayLike | None, device: torch.device
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     mask, weight = tags.get_mask(values), None if weight is None else to_tensor(weight, torch.float64, device)
     return to_tensor(values, torch.float64, device), weight, mask

@@ -76,7 +76,7 @@ def _fresh_name(stem: str, taken: set[str]) -> str:
     return name
 
 
-def _calls_before(layer: Any) -> int:
+def _calls_before(layer: object) -> int:
     """In `output_layers` alone, Keras counts the making of a nested graph as its first call."""
     return int(getattr(layer, "_node_keys", None) is not None)
 

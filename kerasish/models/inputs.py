@@ -112,7 +112,7 @@ def as_declared(declared: KerasTensor, value: KerasTensor) -> KerasTensor:
     return KerasTensor(Spec(value._shape, declared._dtype, value.mask_rank))
 
 
-def check_fits_dtype(declared: KerasTensor, value: Any) -> None:
+def check_fits_dtype(declared: KerasTensor, value: object) -> None:
     """Refuse numbers that the cast to an integer Input would change."""
     if (
         "int" in declared._dtype

@@ -284,7 +284,7 @@ class Model(Persistence):
     def summary(
         self,
         line_length: int | None = None,
-        print_fn: Callable[[str], Any] | None = None,
+        print_fn: Callable[[str], object] | None = None,
         expand_nested: bool = False,
         show_trainable: bool = False,
     ) -> None:

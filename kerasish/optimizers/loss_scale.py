@@ -68,7 +68,7 @@ class LossScaleOptimizer(Optimizer):
             raise AttributeError(name)
         return getattr(self.inner_optimizer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in vars(self):
             vars(self)[name] = value
         else:

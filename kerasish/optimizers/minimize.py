@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ class FunctionSurface(Surface):
 
     squares = False
 
-    def __init__(self, function: Callable[[Tensor], Any], x0: Any) -> None:
+    def __init__(self, function: Callable[[Tensor], Any], x0: npt.ArrayLike) -> None:
         self.x = Variable(to_tensor(x0, "float64").detach().clone(), name="x")
         super().__init__([self.x])
         self._function = function
@@ -69,7 +70,9 @@ class FunctionSurface(Surface):
             )
 
 
-def minimize(f: Callable[[Tensor], Any], x0: Any, optimizer: Any = "sgd", steps: int = 100) -> np.ndarray:
+def minimize(
+    f: Callable[[Tensor], Any], x0: npt.ArrayLike, optimizer: Any = "sgd", steps: int = 100
+) -> np.ndarray:
     """Descend `f` from `x0` in float64, and return the `steps + 1` points of the path, `x0` first.
 
     Args:

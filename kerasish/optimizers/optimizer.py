@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -133,7 +134,7 @@ class Optimizer(OptimizerState):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plans": {}}
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "lr" and registry.is_builtin(self):  # It would be stored and have no effect.
             raise AttributeError(f"{type(self).__name__} has no `lr`. {_ADVICE['lr']}")
         super().__setattr__(name, value)
@@ -202,15 +203,15 @@ class Optimizer(OptimizerState):
         with torch.no_grad():
             self._rule(group, [conform(gradient, variable)], self._factors(group, float(learning_rate)))
 
-    def assign(self, variable: Tensor, value: Any) -> None:
+    def assign(self, variable: Tensor, value: npt.ArrayLike) -> None:
         """Overwrite a weight or one of the optimizer's variables."""
         variable.detach().copy_(to_tensor(value, variable.dtype).detach())
 
-    def assign_add(self, variable: Tensor, value: Any) -> None:
+    def assign_add(self, variable: Tensor, value: Tensor | float) -> None:
         """Add to a weight or one of the optimizer's variables."""
         self.assign(variable, variable + value)
 
-    def assign_sub(self, variable: Tensor, value: Any) -> None:
+    def assign_sub(self, variable: Tensor, value: Tensor | float) -> None:
         """Subtract from a weight or one of the optimizer's variables."""
         self.assign(variable, variable - value)
 
@@ -377,7 +378,7 @@ class Optimizer(OptimizerState):
                         torch.hardshrink(slot, NEGLIGIBLE, out=slot)
 
 
-def conform(gradient: Any, weight: Tensor) -> Tensor:
+def conform(gradient: npt.ArrayLike, weight: Tensor) -> Tensor:
     """Return a user's gradient as a dense tensor that kernels can walk beside its weight."""
     tensor = to_tensor(gradient, weight.dtype, weight.device).to_dense()
     if tensor.shape != weight.shape:

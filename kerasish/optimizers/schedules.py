@@ -37,7 +37,7 @@ class _Formula(LearningRateSchedule):
         raise NotImplementedError
 
 
-def _positive(name: str, value: Any) -> float:
+def _positive(name: str, value: object) -> float:
     """Check a count of steps. A whole number stays one in the config."""
     steps = number(name, value, 0, bounds="()")
     return int(steps) if steps.is_integer() else steps

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -24,7 +25,7 @@ class Setting(Variable):
 
     write: Callable[[Any], None]
 
-    def assign(self, value: Any) -> Self:
+    def assign(self, value: npt.ArrayLike) -> Self:
         self.write(value)
         with torch.inference_mode(self.is_inference()):
             return super().assign(value)
@@ -40,7 +41,7 @@ def _setting(name: str, cell: array.array, write: Callable[[Any], None]) -> Sett
     return setting
 
 
-def _checked(values: Any, like: Tensor, what: str) -> Tensor:
+def _checked(values: npt.ArrayLike, like: Tensor, what: str) -> Tensor:
     """Convert stored values on the CPU, without passing through a narrower float."""
     tensor = to_tensor(values, like.dtype, torch.device("cpu"))
     if tensor.shape != like.shape:
@@ -168,7 +169,7 @@ class OptimizerState(registry.Configurable):
     def add_variable(
         self,
         shape: Sequence[int],
-        initializer: Any = "zeros",
+        initializer: registry.Identifier = "zeros",
         dtype: DType | None = None,
         name: str | None = None,
     ) -> Variable:
@@ -179,7 +180,7 @@ class OptimizerState(registry.Configurable):
         return variable
 
     def add_variable_from_reference(
-        self, reference_variable: Tensor, name: str | None = None, initializer: Any = "zeros"
+        self, reference_variable: Tensor, name: str | None = None, initializer: registry.Identifier = "zeros"
     ) -> Variable:
         """In a subclass's `build`: make a variable of a weight's shape, which follows its type and device."""
         variable = self.add_variable(reference_variable.shape, initializer, reference_variable.dtype, name)
@@ -259,7 +260,7 @@ class OptimizerState(registry.Configurable):
         derived = [Variable(value, trainable=False) for value in self._derived() if self.built]
         return [calls, *rate, *slots, *derived, *(variable for variable, _, _ in self._added)]
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[npt.ArrayLike]) -> None:
         """Overwrite `variables` with these arrays."""
         if not self.built:
             raise ValueError("This optimizer has no slots to set yet. Call `build(variables)` first.")

@@ -166,7 +166,7 @@ class TorchOptimizer(Optimizer):
         self._ratios = ratios
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: object) -> bool:
     if isinstance(value, (dict, list, tuple)):
         return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
     if isinstance(value, Tensor):

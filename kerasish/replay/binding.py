@@ -81,13 +81,13 @@ def _reaches_kernel(binding: Binding, call: Call) -> bool:
     return same_kernel and len(seen) == len(sent) and all(map(_is_same, seen, sent))
 
 
-def _placeholder(value: Any) -> Any:
+def _placeholder(value: object) -> Any:
     if not isinstance(value, Operand):
         return value
     return torch.empty((), dtype=value.dtype, device=value.memory.device).expand(value.shape)
 
 
-def _is_same(first: Any, second: Any) -> bool:
+def _is_same(first: object, second: object) -> bool:
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return first is second
     return isinstance(first, torch.Generator) or first == second

@@ -87,7 +87,11 @@ class Program:
         return tensor.view(steps, *shape).unbind()
 
     def run(
-        self, inputs: Sequence[Tensor], steps: int, hand_on: Callable[[list[Tensor]], Any], copy: bool = False
+        self,
+        inputs: Sequence[Tensor],
+        steps: int,
+        hand_on: Callable[[list[Tensor]], object],
+        copy: bool = False,
     ) -> tree.Tree:
         """Run `steps` steps, at most `group_size`, on consecutive equal slices of `inputs`.
 

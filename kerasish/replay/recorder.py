@@ -133,7 +133,7 @@ class _Recorder(torch_private.DispatchMode):
     def __init__(self, decompositions: Mapping[str, Callable[..., Any]], largest_tensor: float) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.undo: list[Callable[[], Any]] = []
+        self.undo: list[Callable[[], object]] = []
         self._decompositions, self._largest_tensor = decompositions, largest_tensor
         self._being_decomposed: list[str] = []
         self._saved: set[Operand] = set()
@@ -159,13 +159,13 @@ class _Recorder(torch_private.DispatchMode):
             lambda leaf: self._operand(leaf) if isinstance(leaf, Tensor) else leaf, value
         )
 
-    def _is_new(self, value: Any) -> bool:
+    def _is_new(self, value: object) -> bool:
         return (
             isinstance(value, Tensor)
             and torch_private.weak_key(value.untyped_storage()) not in self._memories
         )
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = op.__name__.partition(".")[0]
         if name == "lift_fresh":  # A literal, which the function may go on to change.
@@ -214,7 +214,7 @@ class _Recorder(torch_private.DispatchMode):
             raise TooLarge
         return result
 
-    def _decomposed(self, op: Operation, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _decomposed(self, op: Operation, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name not in self._decompositions or name in self._being_decomposed or "out" in kwargs:
             return NotImplemented
         first = tree.flatten(args)[0]
@@ -246,7 +246,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_ordinary and tensor.layout is torch.strided and not tensor.is_complex()
 
 
-def _changed_tensors(op: Operation, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _changed_tensors(op: Operation, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     if torch.Tag.inplace_view in op.tags:
         return []
     declared = [
@@ -256,7 +256,7 @@ def _changed_tensors(op: Operation, name: str, args: Any, kwargs: dict[str, Any]
     return [leaf for leaf in tree.flatten((declared, undeclared)) if isinstance(leaf, Tensor)]
 
 
-def _obstacle(op: Operation, name: str, args: Any) -> str | None:
+def _obstacle(op: Operation, name: str, args: Sequence[Any]) -> str | None:
     if name == "index":  # Its tag fears a boolean index.
         depends_on_values = any(
             index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
@@ -274,7 +274,7 @@ def _obstacle(op: Operation, name: str, args: Any) -> str | None:
     return None
 
 
-def _has_two_gradients(name: str, args: Any) -> bool:
+def _has_two_gradients(name: str, args: Sequence[Any]) -> bool:
     """Whether autograd has one formula that looks at values, and another for when it is being watched."""
     if name == "prod":  # Eagerly it divides the product by each factor, unless one is zero.
         return args[0].requires_grad

@@ -50,7 +50,7 @@ class Writer:
         """Return Python for the place that holds a block's address."""
         return f"bases[{self._base_of[memory]}]"
 
-    def _name(self, value: Any, stem: str = "value") -> str:
+    def _name(self, value: object, stem: str = "value") -> str:
         name = f"{stem}_{len(self.namespace)}"
         self.namespace[name] = value
         return name

@@ -11,6 +11,7 @@ from kerasish.files import PathLike
 from kerasish.saving import containers, limits, model_files, progress, values, weights
 from kerasish.saving.layout import Layout
 from kerasish.training import metric_state
+from kerasish.training.feed import RunState
 
 
 def _setup(model: Any, layout: Layout) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def _setup(model: Any, layout: Layout) -> dict[str, Any]:
     }
 
 
-def _required_run(model: Any) -> Any:
+def _required_run(model: Any) -> RunState:
     if model._run.callbacks is None:
         raise RuntimeError("A backup belongs to a running `fit`. Pass it a BackupAndRestore callback.")
     return model._run
@@ -59,7 +60,7 @@ def restore(model: Any, filepath: PathLike) -> None:
         raise type(error)(f"{error} To start afresh, delete it or choose another `backup_dir`.") from error
 
 
-def _restore(model: Any, run: Any, contents: containers.Contents) -> None:
+def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
     if "backup" not in contents.extra:
         raise ValueError("It is not a backup.")
     state = values.unpack(contents.extra["backup"], contents.arrays)

@@ -65,7 +65,7 @@ class Layout:
         }
         return {**self.layers, **inner}
 
-    def _visit(self, path: str, part: Any) -> None:
+    def _visit(self, path: str, part: object) -> None:
         if id(part) in self._seen:
             return
         self._seen[id(part)] = part

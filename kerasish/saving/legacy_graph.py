@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, ops, registry, tags
+from kerasish import arguments, ops, registry, tags, tree
 from kerasish.layers.layer import Layer
 from kerasish.naming import suggestion
 from kerasish.saving import limits
@@ -63,7 +63,7 @@ class IntersectingMerge(Layer):
     def call(self, inputs: list[Tensor]) -> Tensor:
         return self.merge([tags.with_mask(tensor, None) for tensor in inputs])
 
-    def compute_mask(self, inputs: list[Tensor], previous_mask: Any = None) -> Tensor | None:
+    def compute_mask(self, inputs: list[Tensor], previous_mask: tree.Tree = None) -> Tensor | None:
         masks = [mask for mask in previous_mask or () if mask is not None]
         return functools.reduce(torch.logical_and, masks) if masks else None
 

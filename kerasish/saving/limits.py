@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -71,11 +71,11 @@ def _list_lengths(record: dict[str, Any]) -> int:
     return sum(abs(config[key]) for key in keys if isinstance(config.get(key), int))
 
 
-def _product(sizes: Any) -> int:
+def _product(sizes: tree.Tree) -> int:
     return math.prod(max(abs(size), 1) for size in tree.flatten(sizes) if isinstance(size, int))
 
 
-def _padded(tensor: Tensor, pad: Any, *_: Any, **__: Any) -> int:
+def _padded(tensor: Tensor, pad: Sequence[int], *_: Any, **__: Any) -> int:
     extra = [abs(pad[index]) + abs(pad[index + 1]) for index in range(0, len(pad) - 1, 2)]
     return _product([size + more for size, more in zip(tensor.shape[::-1], extra + [0] * 64, strict=False)])
 

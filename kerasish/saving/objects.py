@@ -8,12 +8,12 @@ from kerasish import registry
 from kerasish.saving import legacy_config, limits
 
 
-def serialize_keras_object(obj: Any) -> Any:
+def serialize_keras_object(obj: object) -> Any:
     """Describe a model, a layer or any of their settings with plain data."""
     return describe(obj)[0]
 
 
-def describe(obj: Any, compiled: bool = True) -> tuple[Any, registry.Members]:
+def describe(obj: object, compiled: bool = True) -> tuple[Any, registry.Members]:
     """Return the description, and each object or function in it with its record."""
     with registry.session("write") as written:
         start = len(written.objects)

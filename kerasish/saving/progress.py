@@ -16,7 +16,7 @@ from kerasish.saving import values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
 from kerasish.saving.weights import put_group, stored_groups
-from kerasish.training.feed import Position
+from kerasish.training.feed import Position, RunState
 from kerasish.variable import Variable
 
 
@@ -24,7 +24,7 @@ def _adapted(part: Any) -> Any:
     return TorchOptimizer(part, name="adapter") if isinstance(part, torch.optim.Optimizer) else part
 
 
-def _kind(part: Any) -> str:
+def _kind(part: object) -> str:
     if isinstance(part, LossScaleOptimizer):
         return f"LossScaleOptimizer({_kind(part.inner_optimizer)})"
     held = part.optimizer if isinstance(part, TorchOptimizer) else part
@@ -102,7 +102,7 @@ def _restore(
     optimizer.load_exact_state(weights, state)
 
 
-def _restore_from_keras(layout: Layout, path: str, optimizer: Any, arrays: list[Any]) -> None:
+def _restore_from_keras(layout: Layout, path: str, optimizer: object, arrays: list[Any]) -> None:
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, TorchOptimizer):
         raise ValueError(f"It comes from Keras, but the model has {_kind(optimizer)}.")
     # Before its first step, Keras's optimizer has no slots.
@@ -173,7 +173,7 @@ class SavedRun:
     def __init__(self, layout: Layout, contents: Contents) -> None:
         self.layout, self.modules = layout, layout.modules
         state = values.unpack(contents.extra["run"], contents.arrays) if contents.extra else {}
-        self.runs: list[tuple[Any, dict[str, Any]]] = [
+        self.runs: list[tuple[RunState, dict[str, Any]]] = [
             (run, _checked_run(saved))
             for path, saved in state.get("runs", {}).items()
             if (run := getattr(layout.layers.get(path), "_run", None)) is not None

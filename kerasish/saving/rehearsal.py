@@ -98,7 +98,7 @@ def _custom_objects(members: registry.Members) -> dict[str, Any]:
     return found
 
 
-def _alike(first: Any, second: Any) -> bool:
+def _alike(first: object, second: object) -> bool:
     """Whether two functions come from one `def` that ran twice with the same values around it."""
     if not (inspect.isfunction(first) and inspect.isfunction(second) and first.__code__ is second.__code__):
         return False

@@ -13,7 +13,7 @@ _FOLDER = "kerasish/arrays/"
 _CPU = torch.device("cpu")
 
 
-def pack(value: Any, arrays: dict[str, Any]) -> Any:
+def pack(value: object, arrays: dict[str, Any]) -> Any:
     """Describe a value as JSON, and add its arrays and tensors to `arrays`."""
     if value is None or type(value) in (bool, int, float, str):
         return value

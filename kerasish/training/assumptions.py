@@ -120,7 +120,7 @@ class _Survey:
         self._names, self._seen = set(_ENTRIES), set[int]()
         self._is_barred = False
 
-    def _keep(self, value: Any) -> None:
+    def _keep(self, value: object) -> None:
         self.objects.append(value)
         self.facts.append(id(value))
 
@@ -250,7 +250,7 @@ class _Survey:
         return ()
 
 
-def _holds_numbers(value: Any) -> bool:
+def _holds_numbers(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
@@ -273,7 +273,7 @@ def _constants_in_graph(module: Any) -> list[Any]:
     return [leaf for leaf in leaves if not is_symbolic(leaf)]
 
 
-def _is_ours(value: Any) -> bool:
+def _is_ours(value: object) -> bool:
     return is_builtin(value) and (not inspect.isfunction(value) or purity.is_harmless(value))
 
 
@@ -282,7 +282,7 @@ def _is_library(kind: type) -> bool:
     return is_plain_holder or is_builtin(kind) or kind.__module__.startswith("torch.nn.modules.")
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     """Whether this is an object of the kind that people keep a model's settings in."""
     is_dataclass = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
     return is_dataclass or type(value) in (types.SimpleNamespace, argparse.Namespace)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -41,26 +41,26 @@ class Compiled:
     tracker: LossTracker = dataclasses.field(default_factory=LossTracker)
     steps: StepCache[ReplayedStep] = dataclasses.field(default_factory=StepCache)
     # The outputs' shapes for each kind of batch that has passed the checks.
-    checked: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    checked: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     # What a user's `compute_metrics` returned last.
     reported: dict[str, Any] | None = None
     # A `sharing.Share`, while several processes are splitting a batch.
     share: Any = None
 
 
-def _checked_option(name: str, value: Any) -> Any:
+def _checked_option(name: str, value: object) -> Any:
     if name == "jit_compile":
         return arguments.one_of(name, value, ("auto", True, False))
     return bool(value) if name == "run_eagerly" else arguments.integer(name, value)
 
 
-def _compile_option(name: str, default: Any) -> Any:
+def _compile_option(name: str, default: object) -> Any:
     """An argument of `compile` as a property, which may be changed afterwards."""
 
     def get(model: "Compilable") -> Any:
         return default if model._compiled is None else model._compiled.arguments[name]
 
-    def change(model: "Compilable", value: Any) -> None:
+    def change(model: "Compilable", value: object) -> None:
         model._required_compiled(f"{name} = {value!r}").arguments[name] = _checked_option(name, value)
 
     return property(get, change, doc=f"What `compile` was given as `{name}`.")
@@ -178,7 +178,7 @@ class Compilable(Layer):
     @property
     def metrics(self) -> list[Metric]:
         """The loss tracker, the compiled metrics as one, and every metric that is an attribute of a layer."""
-        found: list[Any] = []
+        found: list[Metric | None] = []
         if self._compiled is not None:
             tracker = self._compiled.tracker
             found += [tracker, self._compiled.metrics, *(part for _, part in tracker.parts)]

@@ -100,7 +100,7 @@ def predict_one(model: Steps, source: BatchSource) -> Tree:
     return outputs
 
 
-def predict_like_last_row(model: Steps, x: Any) -> Tree:
+def predict_like_last_row(model: Steps, x: object) -> Tree:
     """Skip the door for a clean array like the last single row, as a server sends. Otherwise return None."""
     if model.recordings.last_row is None or type(x) is not np.ndarray:
         return None

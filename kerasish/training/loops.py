@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kerasish import arguments, devices, processes
 from kerasish.callbacks import CallbackList, History
-from kerasish.callbacks.base import Logs
+from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
 from kerasish.data.resident import kept_on
 from kerasish.layers.layer import Layer
@@ -65,7 +65,7 @@ class Loops(Steps):
         """How many inputs and outputs the model has, if it knows."""
         return None, None
 
-    def _open(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> BatchSource:
+    def _open(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
         # A frame is also put in the order that a layer was adapted in, or a model inside was trained in.
         columns = dict(self._run.columns or {})
         for place, module in enumerate(all_modules(self)):
@@ -86,7 +86,7 @@ class Loops(Steps):
             **options,
         )
 
-    def _open_batch(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> BatchSource:
+    def _open_batch(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
         source = self._open(x, y, sample_weight, **options)
         if not source.at_hand:
             raise TypeError(f"One batch must be given as arrays or tensors, but got {type(x).__name__}.")
@@ -96,16 +96,16 @@ class Loops(Steps):
     def fit(
         self,
         x: Any = None,
-        y: Any = None,
+        y: Tree = None,
         batch_size: int | None = None,
         epochs: int = 1,
         verbose: int | str = "auto",
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         validation_split: float = 0.0,
         validation_data: Any = None,
         shuffle: bool = True,
         class_weight: Mapping[int, float] | None = None,
-        sample_weight: Any = None,
+        sample_weight: Tree = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
         validation_steps: int | None = None,
@@ -204,12 +204,12 @@ class Loops(Steps):
     def evaluate(
         self,
         x: Any = None,
-        y: Any = None,
+        y: Tree = None,
         batch_size: int | None = None,
         verbose: int | str = "auto",
-        sample_weight: Any = None,
+        sample_weight: Tree = None,
         steps: int | None = None,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
         return_dict: bool = False,
     ) -> Any:
         """Return the loss, or a list of the loss and the metrics in the order of `metrics_names`.
@@ -249,7 +249,7 @@ class Loops(Steps):
         batch_size: int | None = None,
         verbose: int | str = "auto",
         steps: int | None = None,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
     ) -> Tree:
         """Return the model's outputs as NumPy arrays. `batch_size` and `steps` work as in `evaluate`.
 
@@ -277,8 +277,8 @@ class Loops(Steps):
     def train_on_batch(
         self,
         x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        y: Tree = None,
+        sample_weight: Tree = None,
         class_weight: Mapping[int, float] | None = None,
         return_dict: bool = False,
     ) -> Any:
@@ -302,7 +302,7 @@ class Loops(Steps):
             return _as_result(inference.epoch_logs(self, trainer.step_logs), return_dict)
 
     def test_on_batch(
-        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+        self, x: Any, y: Tree = None, sample_weight: Tree = None, return_dict: bool = False
     ) -> Any:
         """Return the loss and metrics of these rows, taken as one batch."""
         self._required_compiled("test_on_batch")
@@ -317,7 +317,7 @@ class Loops(Steps):
         return inference.predict_one(self, self._open_batch(x))
 
 
-def _steps(name: str, value: Any) -> int | None:
+def _steps(name: str, value: float | None) -> int | None:
     is_whole_float = isinstance(value, float) and value.is_integer()  # What `np.ceil(rows / 32)` gives.
     return None if value is None else arguments.integer(name, int(value) if is_whole_float else value)
 

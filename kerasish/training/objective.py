@@ -14,6 +14,7 @@ from kerasish.losses import Loss
 from kerasish.metrics import Mean, Metric
 from kerasish.training.naming import Outputs
 from kerasish.tree import Tree
+from kerasish.variable import Variable
 
 
 class Measurement(NamedTuple):
@@ -182,7 +183,7 @@ class CompiledMetrics(Metric):
         return [metric for _, metric, _ in self._entries.values()]
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return [variable for metric in self.metrics for variable in metric.variables]
 
     @property
@@ -282,7 +283,7 @@ def block_of(block: Block, step: int) -> Block:
 def batch_of(data: Tree, step: int, steps: int) -> Tree:
     """Return one of `steps` equal batches that have been concatenated, with its masks and logits."""
 
-    def cut(leaf: Any) -> Any:
+    def cut(leaf: Tensor | None) -> Tensor | None:
         if leaf is None:
             return None
         rows = slice(step * (len(leaf) // steps), (step + 1) * (len(leaf) // steps))

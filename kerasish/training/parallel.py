@@ -4,7 +4,7 @@ import contextlib
 import random
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.utils.data.distributed import DistributedSampler
 
 from kerasish import processes, tree
 from kerasish.callbacks import Callback, CallbackList, ProgressBar
-from kerasish.callbacks.base import BATCH_HOOKS, Logs
+from kerasish.callbacks.base import BATCH_HOOKS, Callbacks, Logs
 from kerasish.data import BatchSource, Block
 from kerasish.layers.weighted import all_modules
 from kerasish.tensors import to_numpy
@@ -158,7 +158,7 @@ class _Agreement(Callback):
 class SharedCallbacks(CallbackList):
     """The callbacks of one process, and after them the one that makes all processes agree."""
 
-    def __init__(self, callbacks: Any = None, model: Any = None, **params: Any) -> None:
+    def __init__(self, callbacks: Callbacks = None, model: Any = None, **params: Any) -> None:
         super().__init__(callbacks, model, **params)
         self.append(_Agreement(self))
 
@@ -194,7 +194,7 @@ class _SharedTrainer(Trainer):
     def __init__(self, model: Steps, first: Block, share: sharing.Share) -> None:
         super().__init__(model, first)
         self._share, self._compiled = share, model._required_compiled()
-        self._group_sizes: dict[Any, int] = {}
+        self._group_sizes: dict[Hashable, int] = {}
 
     def train(self, block: Block) -> Tensor:
         if self._compiled.share is not None:  # One batch of a block that is being shared.

@@ -65,7 +65,7 @@ class Share:
         y, sample_weight = cut((y, sample_weight), own)
         total, values, divisors = model._loss_of(x, y, sample_weight, y_pred)
         for place, (term, divisor) in enumerate(zip(self._compiled.objective.terms, divisors, strict=True)):
-            share: Any = by_rows
+            share: Tensor | float = by_rows
             if divisor is not None:
                 divisors[place] = everyones = processes.summed(divisor)
                 share = divide_or_zero(divisor * count, everyones)

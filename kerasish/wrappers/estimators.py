@@ -102,7 +102,7 @@ class Estimator(BaseEstimator):
         return _only(outputs)
 
 
-def _only(parts: Any) -> Any:
+def _only(parts: tree.Tree) -> Any:
     if len(leaves := tree.flatten(parts)) != 1:
         raise ValueError(f"A wrapped model must have one output and one loss, but has {len(leaves)}.")
     return leaves[0]

@@ -8,6 +8,9 @@ from kerasish import optimizers
 from kerasish.tensors import to_numpy
 from tests.optimizers.cases import OPTIONS, RULES, arrays, make_weights, train
 
+# Keras's own conversion of a tensor.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
+
 
 def twins(keras, name, settings, dtype="float32"):
     settings = {"learning_rate": 0.0625} | settings
