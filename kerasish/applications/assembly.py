@@ -4,13 +4,13 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from kerasish import activations, arguments, config, layers
 from kerasish.applications.imagenet_utils import CLASSES
 from kerasish.files import PathLike
 from kerasish.layers import allocation
 from kerasish.layers.symbolic import KerasTensor
+from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
 from kerasish.models.graph import is_input
 from kerasish.tensors import Shape
@@ -40,7 +40,7 @@ class Assembly:
     input_shape: Shape | None
     pooling: str | None
     classes: int
-    classifier_activation: Any
+    classifier_activation: Identifier
 
     def model(
         self,

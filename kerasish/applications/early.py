@@ -1,11 +1,10 @@
 """The two convolutional networks that started it: LeNet-5 (1998) and AlexNet (2012)."""
 
-from typing import Any
-
 from kerasish import layers
 from kerasish.applications.assembly import Assembly
 from kerasish.files import PathLike
 from kerasish.layers.symbolic import KerasTensor
+from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
 from kerasish.tensors import Shape
 
@@ -17,7 +16,7 @@ def LeNet5(
     input_shape: Shape | None = None,
     pooling: str | None = None,
     classes: int = 10,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Identifier = "softmax",
     name: str = "lenet5",
 ) -> Model:
     """LeCun's network for 28x28 grey images, in today's form: dense connections and a softmax at the end.
@@ -50,7 +49,7 @@ def AlexNet(
     input_shape: Shape | None = None,
     pooling: str | None = None,
     classes: int = 1000,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Identifier = "softmax",
     name: str = "alexnet",
 ) -> Model:
     """Krizhevsky's network in its form for one device, which torchvision has too: 61,100,840 parameters."""

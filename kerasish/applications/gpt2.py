@@ -12,6 +12,7 @@ from kerasish import activations, arguments, initializers, layers, random, tags
 from kerasish.applications import decoding, gpt2_files
 from kerasish.files import PathLike
 from kerasish.layers import KeyValueCache, allocation
+from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
 from kerasish.registry import register
 from kerasish.tensors import Shape
@@ -57,7 +58,7 @@ class GPT2(Model):
         *,
         attention_dropout: float | None = None,
         embedding_dropout: float | None = None,
-        activation: Any = "gelu_tanh",
+        activation: Identifier = "gelu_tanh",
         epsilon: float = 1e-5,
         use_bias: bool = True,
         **kwargs: Any,

@@ -10,6 +10,7 @@ from kerasish.applications.assembly import Assembly, channel_axis, sides_of
 from kerasish.applications.imagenet_utils import decode_predictions
 from kerasish.files import PathLike
 from kerasish.layers.symbolic import KerasTensor
+from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
 from kerasish.tensors import Shape
 
@@ -29,7 +30,7 @@ def MobileNetV2(
     input_tensor: KerasTensor | None = None,
     pooling: str | None = None,
     classes: int = 1000,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Identifier = "softmax",
     name: str | None = None,
 ) -> Model:
     """Sandler's network of inverted residual blocks. Give it `mobilenet_v2.preprocess_input(x)`.

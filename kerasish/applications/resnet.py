@@ -8,6 +8,7 @@ from kerasish.applications.assembly import Assembly, Stage, channel_axis
 from kerasish.applications.vgg16 import decode_predictions, preprocess_input
 from kerasish.files import PathLike
 from kerasish.layers.symbolic import KerasTensor
+from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
 from kerasish.tensors import Shape
 
@@ -30,7 +31,7 @@ def ResNet50(
     input_shape: Shape | None = None,
     pooling: str | None = None,
     classes: int = 1000,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Identifier = "softmax",
     name: str = "resnet50",
 ) -> Model:
     """He's network of 16 blocks with three convolutions each. Give it `resnet.preprocess_input(x)`."""
@@ -48,7 +49,7 @@ def ResNet18(
     input_shape: Shape | None = None,
     pooling: str | None = None,
     classes: int = 1000,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Identifier = "softmax",
     name: str = "resnet18",
 ) -> Model:
     """He's network of 8 blocks with two convolutions each: 11,689,512 trainable parameters."""

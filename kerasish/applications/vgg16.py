@@ -8,6 +8,7 @@ from kerasish.applications.assembly import Assembly
 from kerasish.applications.imagenet_utils import decode_predictions
 from kerasish.files import PathLike
 from kerasish.layers.symbolic import KerasTensor
+from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
 from kerasish.tensors import Shape
 
@@ -27,7 +28,7 @@ def VGG16(
     input_shape: Shape | None = None,
     pooling: str | None = None,
     classes: int = 1000,
-    classifier_activation: Any = "softmax",
+    classifier_activation: Identifier = "softmax",
     name: str = "vgg16",
 ) -> Model:
     """Simonyan and Zisserman's 13 convolutions and 3 dense layers. Give it `vgg16.preprocess_input(x)`."""

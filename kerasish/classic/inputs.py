@@ -57,7 +57,7 @@ def read_all(x: Any, y: Any, dtype: torch.dtype, columns: Columns | None, what: 
     return Data(all_x, None if all_y is None else all_y.to(dtype), source.columns)
 
 
-def _lists_one_row(data: Any) -> bool:
+def _lists_one_row(data: object) -> bool:
     return isinstance(data, (list, tuple)) and len(data) == 1 and is_array(data[0])
 
 

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.network import LearningRate, Network
 from kerasish.classic.row_by_row import correct_errors
+from kerasish.layers.weighted import Identifier
 
 
 @registry.register("classic")
@@ -26,7 +28,7 @@ class MPNeuron(Network):
 
     stored_as = {"weights": "given_weights", "threshold": "given_threshold"}
 
-    def __init__(self, weights: Any, threshold: Any = 0.0, **kwargs: Any) -> None:
+    def __init__(self, weights: npt.ArrayLike, threshold: npt.ArrayLike = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.given_weights = inputs.numbers("weights", weights)
         self.given_threshold = inputs.numbers("threshold", threshold)
@@ -48,7 +50,7 @@ class MPNeuron(Network):
         rounding = torch.finfo(x.dtype).eps * (x.abs() @ self.kernel.abs())
         return activations.unit_step(x @ self.kernel - self.threshold + rounding)
 
-    def fit(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def fit(self, *args: object, **kwargs: Any) -> NoReturn:
         raise TypeError("An MPNeuron's weights are set by hand. To learn them, use a Perceptron.")
 
     partial_fit = fit
@@ -68,16 +70,18 @@ class OneLayer(Network):
     learning_rate = LearningRate()
     bias: Tensor | None
 
-    def __init__(self, learning_rate: float, initial_kernel: Any, **kwargs: Any) -> None:
+    def __init__(self, learning_rate: float, initial_kernel: npt.ArrayLike | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.learning_rate = learning_rate
         self.initial_kernel = inputs.numbers("initial_kernel", initial_kernel)
 
-    def _add_weights(self, units: int, use_bias: bool = False, initial_bias: Any = None) -> None:
+    def _add_weights(
+        self, units: int, use_bias: bool = False, initial_bias: npt.ArrayLike | None = None
+    ) -> None:
         self.kernel = self._add_starting_at(self.initial_kernel, (self.features, units), "kernel")
         self.bias = self._add_starting_at(initial_bias, (units,), "bias") if use_bias else None
 
-    def _add_starting_at(self, values: Any, shape: tuple[int, ...], name: str) -> Tensor:
+    def _add_starting_at(self, values: npt.ArrayLike | None, shape: tuple[int, ...], name: str) -> Tensor:
         weight = self.add_weight(shape, "zeros", name=name)
         if values is not None:
             given = np.array(values)
@@ -103,7 +107,12 @@ class BiasedLayer(OneLayer):
     """A layer whose rule also adjusts a bias, as the weight of an input that is always 1."""
 
     def __init__(
-        self, learning_rate: float, use_bias: bool, initial_kernel: Any, initial_bias: Any, **kwargs: Any
+        self,
+        learning_rate: float,
+        use_bias: bool,
+        initial_kernel: npt.ArrayLike | None,
+        initial_bias: npt.ArrayLike | None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, initial_kernel, **kwargs)
         self.use_bias, self.initial_bias = bool(use_bias), inputs.numbers("initial_bias", initial_bias)
@@ -126,8 +135,8 @@ class Adaline(BiasedLayer):
         self,
         learning_rate: float = 0.01,
         use_bias: bool = True,
-        initial_kernel: Any = None,
-        initial_bias: Any = None,
+        initial_kernel: npt.ArrayLike | None = None,
+        initial_bias: npt.ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, use_bias, initial_kernel, initial_bias, **kwargs)
@@ -186,9 +195,9 @@ class Hebb(OneLayer):
         units: int | None = None,
         learning_rate: float = 0.01,
         rule: str = "plain",
-        activation: Any = None,
+        activation: Identifier = None,
         saturation: float | None = 1.0,
-        initial_kernel: Any = None,
+        initial_kernel: npt.ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, initial_kernel, **kwargs)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -113,7 +114,7 @@ class _AutoAssociator(_Memory):
     """Units that are all connected, symmetrically."""
 
     @classmethod
-    def from_weights(cls, kernel: Any, bias: Any = 0.0, **settings: Any) -> Self:
+    def from_weights(cls, kernel: npt.ArrayLike, bias: npt.ArrayLike = 0.0, **settings: Any) -> Self:
         """Make a network of ±1 units with weights of your own, such as those of an optimisation problem."""
         kernel, network = np.array(inputs.numbers("kernel", kernel)), cls(**settings)
         if kernel.ndim != 2 or kernel.shape != kernel.T.shape or not np.allclose(kernel, kernel.T):

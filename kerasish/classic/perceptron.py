@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -35,8 +36,8 @@ class Perceptron(BiasedLayer):
         self,
         learning_rate: float = 1.0,
         use_bias: bool = True,
-        initial_kernel: Any = None,
-        initial_bias: Any = None,
+        initial_kernel: npt.ArrayLike | None = None,
+        initial_bias: npt.ArrayLike | None = None,
         classes: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:

@@ -6,8 +6,8 @@ optimizer and with recorded steps, and a saved model keeps its masks.
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn.utils.prune import L1Unstructured
@@ -135,7 +135,7 @@ def warn_of_unsaved_masks(model: Model) -> None:
             return
 
 
-def kill_units(model: Model, layer: Layer | str, units: Any) -> None:
+def kill_units(model: Model, layer: Layer | str, units: npt.ArrayLike) -> None:
     """Hold dead the units of a hidden layer that have these indices. The model acts as if it lacked them."""
     wiring = wiring_of(model, *synapses_of(model, [layer]))
     indices = to_tensor(units, device=wiring.layer.device).flatten()
@@ -146,7 +146,7 @@ def kill_units(model: Model, layer: Layer | str, units: Any) -> None:
     warn_of_unsaved_masks(model)
 
 
-def kill_weights(model: Model, layer: Layer | str, where: Any) -> None:
+def kill_weights(model: Model, layer: Layer | str, where: npt.ArrayLike) -> None:
     """Hold a layer's kernel at zero where a boolean array of its shape is true."""
     (found,) = synapses_of(model, [layer])
     dead = to_tensor(where, device=found.device)

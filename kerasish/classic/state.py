@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -116,7 +117,7 @@ class NetworkState(WeightedModule):
         flatten = [] if len(self.input_shape) == 1 else [Flatten(dtype=self.dtype)]
         return Sequential([Input(self.input_shape, dtype=self.dtype), *flatten], dtype=self.dtype)
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[npt.ArrayLike]) -> None:
         """Overwrite every weight, or none if a shape does not fit. One that grows may change its size."""
         with self.undone_on_error():
             grows = {id(getattr(self, name)) for name in self.growing if self.built}

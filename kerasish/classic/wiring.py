@@ -66,7 +66,7 @@ def without_hold(constraint: Any) -> Any:
     return constraint.then if isinstance(constraint, Pruned) else constraint
 
 
-def hold(layer: Any, name: str, mask: Tensor) -> None:
+def hold(layer: nn.Module, name: str, mask: Tensor) -> None:
     """Zero a weight where `mask` is false, and hold exactly those elements there from now on."""
     weight = getattr(layer, name)
     own = without_hold(weight.constraint)
@@ -190,8 +190,6 @@ def rewired(model: Model, wiring: Wiring, sources: Tensor, shares: Tensor) -> Mo
         return changed[layer]
 
     def gathered(values: Tensor, axis: int, factors: Tensor | None = None) -> Tensor:
-        if values.shape[axis] % wiring.units:  # One value serves all units.
-            return values
         by_unit = values.movedim(axis, -1).unflatten(-1, (-1, wiring.units))[..., sources]
         return (by_unit if factors is None else by_unit * factors).flatten(-2).movedim(-1, axis)
 

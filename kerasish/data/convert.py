@@ -24,25 +24,25 @@ _NUMPY_FLOATS: dict[torch.dtype, np.dtype] = {
 _INT64 = np.dtype(np.int64)
 
 
-def is_instance_of(value: Any, module: str, *names: str) -> bool:
+def is_instance_of(value: object, module: str, *names: str) -> bool:
     """Do `isinstance` for the classes of a package that may not be imported, without importing it."""
     package = sys.modules.get(module)
     return package is not None and isinstance(value, tuple(getattr(package, name) for name in names))
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     """Tell whether `value` is a SciPy sparse matrix or array."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Tell whether `value` is an array of some library, with at least one axis."""
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__") or is_sparse(value):
         return getattr(value, "shape", None) != ()
     return is_instance_of(value, "array", "array")
 
 
-def holds_arrays(items: Sequence[Any]) -> bool:
+def holds_arrays(items: Sequence[object]) -> bool:
     """Tell whether a list holds arrays or dicts at some depth, as opposed to nested numbers or strings."""
     if not items or isinstance(items[0], SCALARS):
         return False
@@ -145,9 +145,10 @@ def _refuse_type(name: str, kind: object) -> NoReturn:
 
 def _refuse_overflow(name: str, dtype: torch.dtype) -> NoReturn:
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    way_out = "use a model of dtype float64" if dtype.is_floating_point else "pass it as floats"
     raise ValueError(
         f"{name} holds a value that is too large for {dtype_name(dtype)}, whose limit is {limits.max:.3g}. "
-        f"Rescale the data, or use a model of dtype float64."
+        f"Rescale the data, or {way_out}."
     ) from None
 
 

@@ -66,7 +66,7 @@ def open_source(
     return ArraySource(samples, batch_size or DEFAULT_BATCH_SIZE, shuffle, weights)
 
 
-def _lists_batches(x: Any, input_count: int | None) -> bool:
+def _lists_batches(x: object, input_count: int | None) -> bool:
     """Recognise `list(loader)`, whose items hold arrays that could not be the rows of one input."""
     if isinstance(x, collections.deque):
         return bool(x) and isinstance(x[0], (list, tuple, dict)) and holds_arrays([x[0]])
@@ -75,7 +75,7 @@ def _lists_batches(x: Any, input_count: int | None) -> bool:
     return len(x[0]) in (2, 3) and all(map(is_array, x[0])) and len({np.shape(part) for part in x[0]}) > 1
 
 
-def _require_stream(x: Any, y: Any, sample_weight: Any) -> None:
+def _require_stream(x: object, y: object, sample_weight: object) -> None:
     kind = type(x).__name__
     if isinstance(x, (set, frozenset)) or not isinstance(x, (Iterable, Dataset)):
         hint = " Call it, and pass what it returns." if callable(x) else ""

@@ -48,7 +48,9 @@ def load_img(
     return image.resize((width, height), resampling, box)
 
 
-def img_to_array(img: Any, data_format: str | None = None, dtype: npt.DTypeLike | None = None) -> np.ndarray:
+def img_to_array(
+    img: "Image | npt.ArrayLike", data_format: str | None = None, dtype: npt.DTypeLike | None = None
+) -> np.ndarray:
     """Return an image as an array with a channel axis, of `floatx()` by default. Values are not scaled."""
     array = np.array(to_numpy(img), dtype or config.floatx())
     if array.ndim not in (2, 3):
@@ -64,7 +66,7 @@ def stretched(x: np.ndarray) -> np.ndarray:
 
 
 def array_to_img(
-    x: Any, data_format: str | None = None, scale: bool = True, dtype: npt.DTypeLike | None = None
+    x: npt.ArrayLike, data_format: str | None = None, scale: bool = True, dtype: npt.DTypeLike | None = None
 ) -> "Image":
     """Return an array with 1, 3 or 4 channels as an image. `scale` stretches its values over 0 to 255."""
     array = np.asarray(to_numpy(x), dtype or config.floatx())
@@ -84,7 +86,7 @@ def array_to_img(
 
 def save_img(
     path: PathLike | IO[bytes],
-    x: Any,
+    x: npt.ArrayLike,
     data_format: str | None = None,
     file_format: str | None = None,
     scale: bool = True,

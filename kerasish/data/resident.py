@@ -1,6 +1,6 @@
 """Arrays that stay on a card for a whole `fit`, and are shuffled there."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class _Arrays:
         return Block(x, y, sample_weight, batches)
 
 
-def _each(function: Any, data: tree.Tree) -> tree.Tree:
+def _each(function: Callable[[Tensor], Tensor], data: tree.Tree) -> tree.Tree:
     return tree.map_structure(lambda leaf: None if leaf is None else function(leaf), data)
 
 

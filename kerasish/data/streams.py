@@ -43,19 +43,19 @@ def _length(data: Any) -> int | None:
         return None
 
 
-def _has_parts(item: Sequence[Any]) -> bool:
+def _has_parts(item: Sequence[Tree]) -> bool:
     """Tell a group such as (label, vector) from a row of bare numbers or strings."""
     return any(holds_arrays([part]) for part in item[:8])
 
 
-def _unpack(item: Any) -> tuple[Tree, Tree, Tree]:
+def _unpack(item: Tree) -> tuple[Tree, Tree, Tree]:
     """Split a batch or a sample into its parts. A list of bare numbers or strings is all x."""
     if isinstance(item, list) and not (_has_parts(item) or (item and isinstance(item[0], tuple))):
         return item, None, None
     return unpack_x_y_sample_weight(item)
 
 
-def _collate(samples: Sequence[Any], name: str, count: int | None) -> Tree:
+def _collate(samples: Sequence[Tree], name: str, count: int | None) -> Tree:
     """Stack samples that are arranged alike into one batch."""
     first = samples[0]
     if first is None:
@@ -86,11 +86,11 @@ class StreamSource(BatchSource):
     def _start(self, seed: int | None, skip: int) -> None: ...
 
     @abc.abstractmethod
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> Tree:
         """Return the next batch as the stream gives it, or `_END`."""
 
     @abc.abstractmethod
-    def _first_batch(self) -> Any:
+    def _first_batch(self) -> Tree:
         """Return the first batch or `_END`, such that it is still to be read."""
 
     def start_pass(self, seed: int | None = None, skip: int = 0) -> None:
@@ -128,14 +128,14 @@ class StreamSource(BatchSource):
             f"batches, of {rows} rows. Set the size there, and leave `batch_size` out here."
         )
 
-    def _block(self, batch: Any) -> Block:
+    def _block(self, batch: Tree) -> Block:
         samples = Samples(*_unpack(batch), self._expected)
         if self.columns is None and samples.columns is not None:
             self.columns = samples.columns  # Later batches are matched against the first.
             self._expected = self._expected._replace(columns=samples.columns)
         return self._weighted(samples.block(slice(0, samples.rows)))
 
-    def _batch_of(self, samples: Sequence[Any]) -> Any:
+    def _batch_of(self, samples: Sequence[Tree]) -> Tree:
         if not samples:
             return _END
         x, y, sample_weight = zip(*map(_unpack, samples), strict=True)
@@ -157,8 +157,8 @@ class IterableSource(StreamSource):
         super().__init__(data, shuffle, expected, weights)
         self.restartable = not isinstance(data, Iterator)
         self.rows = _length(data) if isinstance(data, IterableDataset) else None
-        self._iterator: Iterator[Any] | None = None
-        self._held: list[Any] = []
+        self._iterator: Iterator[Tree] | None = None
+        self._held: list[Tree] = []
         self._at_beginning = True
 
     @property
@@ -167,7 +167,7 @@ class IterableSource(StreamSource):
             return super().steps  # A loader's length is only an estimate when its dataset is iterable.
         return _length(self._data)
 
-    def _hold(self) -> list[Any]:
+    def _hold(self) -> list[Tree]:
         """Have the items of the next batch ready, and return them."""
         if self._iterator is None:
             self._iterator = iter(self._data)
@@ -184,19 +184,19 @@ class IterableSource(StreamSource):
                 for _ in range(skip):
                     self._use_up()
 
-    def _use_up(self) -> list[Any]:
+    def _use_up(self) -> list[Tree]:
         items = self._hold()
         del self._held[: len(items)]
         self._at_beginning = False
         return items
 
-    def _as_batch(self, items: list[Any]) -> Any:
+    def _as_batch(self, items: list[Tree]) -> Tree:
         return items[0] if items and self.batch_size is None else self._batch_of(items)
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> Tree:
         return self._as_batch(self._use_up())
 
-    def _first_batch(self) -> Any:
+    def _first_batch(self) -> Tree:
         return self._as_batch(self._hold())
 
     def close(self) -> None:
@@ -230,7 +230,7 @@ class LoaderSource(IterableSource):
                 self._hold()
             super()._start(seed, skip)
 
-    def _first_batch(self) -> Any:
+    def _first_batch(self) -> Tree:
         if self._iterator is not None and self._data.persistent_workers:
             return super()._first_batch()  # A second iterator would reset the one that is running.
         with _random_state_kept(*self._own_generators().values()):
@@ -254,16 +254,16 @@ class MapSource(StreamSource):
         if self._shuffle:
             self._order = shuffled_order(self.rows, seed)
 
-    def _fetch(self, indices: list[int]) -> Any:
+    def _fetch(self, indices: list[int]) -> Tree:
         together = getattr(self._data, "__getitems__", None)
         return self._batch_of(together(indices) if together and indices else [self._data[i] for i in indices])
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> Tree:
         start = self._position
         self._position += self.batch_size
         return self._fetch(self._order[start : self._position].tolist())
 
-    def _first_batch(self) -> Any:
+    def _first_batch(self) -> Tree:
         with _random_state_kept():
             return self._fetch(list(range(min(self.batch_size, self.rows))))
 
@@ -302,7 +302,7 @@ class PyDatasetSource(StreamSource):
             indices = shuffled_order(count, seed)[skip:].tolist()
         self._batches, self._finished = fetch_batches(dataset, indices, seed), False
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> Tree:
         if self._batches is None and not self._finished:
             self._start(None, 0)
         batch = next(self._batches or iter(()), _END)
@@ -310,7 +310,7 @@ class PyDatasetSource(StreamSource):
             self.close()
         return batch
 
-    def _first_batch(self) -> Any:
+    def _first_batch(self) -> Tree:
         self._begin()  # A dataset may need that before it can make a batch.
         with _random_state_kept():
             return _END if self.steps == 0 else self._data[0]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +23,7 @@ from kerasish.tree import Tree
 def saliency(
     model: Model,
     x: Any,
-    target: Any = None,
+    target: npt.ArrayLike | None = None,
     *,
     output: int | str | None = None,
     layer: nn.Module | str | None = None,
@@ -53,7 +54,7 @@ def saliency(
 def integrated_gradients(
     model: Model,
     x: Any,
-    target: Any = None,
+    target: npt.ArrayLike | None = None,
     *,
     baseline: Tree = 0.0,
     steps: int = 50,
@@ -105,7 +106,7 @@ class _Score:
         self.sources = batch.required_inputs() if layer is None else seen
         self.units = self.values.sum(1).argmax(-1)
 
-    def _hooked(self, change: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[Any]:
+    def _hooked(self, change: Callable[[Tensor], Tensor]) -> contextlib.AbstractContextManager[object]:
         if self.layer is None:
             return contextlib.nullcontext()
         return self.layer.register_forward_hook(lambda module, args, result: change(result))
@@ -144,7 +145,7 @@ def _for_all_rows(
     attribute: Callable[[_Score, int], list[Tensor]],
     model: Model,
     x: Any,
-    target: Any,
+    target: npt.ArrayLike | None,
     output: int | str | None,
     layer: nn.Module | str | None,
     logits: bool,
@@ -166,7 +167,7 @@ def _for_all_rows(
     return batch.like_x(results) if layer is None else as_arrays(results)[0]
 
 
-def _units(target: Any, score: _Score) -> Tensor:
+def _units(target: npt.ArrayLike | None, score: _Score) -> Tensor:
     units, count = to_tensor(target, device=score.values.device).reshape(-1), score.values.shape[-1]
     if len(units) not in (1, score.all_rows) or not ((units >= 0) & (units < count) & (units % 1 == 0)).all():
         raise ValueError(

@@ -145,7 +145,7 @@ class _Alone(Model):
 
 def _twin(model: nn.Module) -> Model:
     """Return a float64 copy, without the optimizer's state or the history."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for module in model.modules():
         if isinstance(module, Model):
             memo |= {id(module.optimizer): None, id(module.history): None}

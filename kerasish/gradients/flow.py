@@ -30,7 +30,7 @@ FACTOR = 1e3
 # A unit is saturated in this outer share of its range, where a sigmoid keeps less than a tenth of its slope.
 MARGIN = 0.025
 
-_RANGES: dict[tuple[int, int], tuple[Any, ...]] = {
+_RANGES: dict[tuple[int, int], tuple[object, ...]] = {
     (0, 1): (
         *(activations.sigmoid, activations.Sigmoid, SigmoidFunction.apply, torch.sigmoid, nn.Sigmoid),
         *(activations.hard_sigmoid, activations.sparse_sigmoid, activations.saturating_linear),

@@ -105,7 +105,7 @@ class Attention(BaseAttention):
         training: bool = False,
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         Attention.compute_output_shape(self, calling.shapes_of(inputs))
         if mask is not None and not (isinstance(mask, (list, tuple)) and 2 <= len(mask) <= 3):
             raise ValueError(

@@ -36,7 +36,7 @@ class replaceable(Generic[Value]):
         return self._compute(layer)
 
 
-def refuse_clash(kind: type, key: str, value: Any) -> None:
+def refuse_clash(kind: type, key: str, value: object) -> None:
     """Refuse an attribute that the class would hide, or that would hide a method which is needed."""
     member = getattr(kind, key, None)
     if isinstance(member, property):
@@ -53,7 +53,7 @@ def refuse_clash(kind: type, key: str, value: Any) -> None:
         )
 
 
-def members_of(value: Any) -> list[Any]:
+def members_of(value: object) -> list[Any]:
     """Return what an attribute holds. A long table of plain values, such as a vocabulary, is not searched."""
     if isinstance(value, (list, tuple, dict)) and len(value) > _LONGEST_SEARCHED:
         first = next(iter(value.values() if isinstance(value, dict) else value))

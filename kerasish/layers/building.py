@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy.typing as npt
+
 from kerasish import constraints, fusion, initializers, regularizers, tree
 from kerasish.layers import calling, probing, symbolic
 from kerasish.layers.attributes import NoGraphError, replaceable
@@ -27,7 +29,7 @@ class Buildable(WeightedModule):
 
     # Layer's constructor sets these.
     built: bool
-    _initial_weights: list[Any] | None
+    _initial_weights: list[npt.ArrayLike] | None
     _build_shapes: dict[str, Tree]
     _nodes: list[symbolic.Node]
 
@@ -40,7 +42,8 @@ class Buildable(WeightedModule):
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         """Return the output's shape. By default it is found by running the layer on zeros."""
-        return calling.shapes_of(probing.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {}))
+        specs = probing.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {})
+        return calling.shapes_of(symbolic.tensors_for(specs))
 
     def compute_output_dtype(self, input_dtype: str) -> str:
         """Return the output's type, for a layer that states its output's shape."""

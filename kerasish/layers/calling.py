@@ -67,12 +67,12 @@ def shapes_of(value: tree.Tree) -> tree.Tree:
     return tuple(value.shape) if hasattr(value, "shape") else None
 
 
-def is_size(value: Any) -> bool:
+def is_size(value: object) -> bool:
     """Whether `value` can be a member of a shape."""
     return value is None or isinstance(value, (numbers.Integral, torch.SymInt))
 
 
-def map_shapes(function: Callable[[Shape], Any], shapes: tree.Tree) -> tree.Tree:
+def map_shapes(function: Callable[[Shape], object], shapes: tree.Tree) -> tree.Tree:
     """Apply `function` to each shape in a nest of shapes."""
     if isinstance(shapes, dict):
         return {key: map_shapes(function, shape) for key, shape in shapes.items()}
@@ -105,7 +105,7 @@ def masked(outputs: tree.Tree, masks: tree.Tree) -> tree.Tree:
     return tree.pack_as(outputs, leaves)
 
 
-def mask_rank(value: Any) -> int | None:
+def mask_rank(value: object) -> int | None:
     """Return the number of axes of a real or symbolic tensor's mask, if it has one."""
     mask = tags.get_mask(value)
     return getattr(value, "mask_rank", None) if mask is None else mask.ndim
@@ -158,7 +158,7 @@ def warn_of_lost_mask(layer: Any) -> None:
         )
 
 
-def is_written_out(value: Any) -> bool:
+def is_written_out(value: object) -> bool:
     """Whether `value` is one array written as nested lists of numbers or strings."""
     leaf = value
     while isinstance(leaf, (list, tuple)) and leaf:

@@ -71,7 +71,7 @@ def register(layer: Any) -> None:
     layer._listing.members, layer._listing.weights = list(found.values()), weights
 
 
-def _has_moved(layer: Any, key: str, member: Any) -> bool:
+def _has_moved(layer: Any, key: str, member: object) -> bool:
     return layer._modules.get(key, layer._listing.weights.get(key)) is not member
 
 

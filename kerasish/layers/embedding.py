@@ -1,8 +1,11 @@
 """The layers that start a sequence model, and that mark its padding."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -71,6 +74,8 @@ class Embedding(Layer):
         """The table suits inputs of any shape."""
 
     def call(self, inputs: Tensor) -> Tensor:
+        if isinstance(inputs, np.ndarray):  # Only text is not a tensor by now.
+            self.check_values(inputs)
         ids = inputs if inputs.dtype is torch.int32 else inputs.long()
         if inputs.is_floating_point():
             self._require_exact(inputs.dtype)
@@ -93,6 +98,11 @@ class Embedding(Layer):
             )
 
     def check_values(self, inputs: Tree) -> None:
+        if isinstance(inputs, np.ndarray):
+            raise TypeError(
+                f"Layer '{self.name}' (Embedding) takes ids, but got text. Put a TextVectorization or a "
+                "StringLookup in front of it."
+            )
         if not isinstance(inputs, Tensor):
             return
         ids = inputs if inputs.is_floating_point() else inputs.long()
@@ -121,7 +131,7 @@ class Embedding(Layer):
         return self.compute_dtype
 
 
-def _is_one_matrix(weights: Any) -> bool:
+def _is_one_matrix(weights: Sequence[object]) -> bool:
     return len(weights) == 1 and to_tensor(weights[0]).ndim == 2
 
 
@@ -136,7 +146,7 @@ class Masking(Elementwise):
     makes_mask = True
     may_mix = False
 
-    def __init__(self, mask_value: Any = 0.0, **kwargs: Any) -> None:
+    def __init__(self, mask_value: npt.ArrayLike = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         value = to_tensor(mask_value, "float64", torch.device("cpu"))
         if value.ndim > 1:

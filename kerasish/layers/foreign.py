@@ -28,7 +28,7 @@ class _Flag:
             raise AttributeError("trainable")
         return vars(module)["trainable"]
 
-    def __set__(self, module: nn.Module, value: Any) -> None:
+    def __set__(self, module: nn.Module, value: object) -> None:
         vars(module)["trainable"] = value
         if "_is_watched" in vars(module):
             honour_trainable(module)

@@ -28,7 +28,7 @@ class Identity(Layer):
 class _Wrapper(Layer):
     """Takes its output's shape from `output_shape` if that is given, and otherwise runs on zeros."""
 
-    output_shape: Any
+    output_shape: Tree
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.output_shape is None or not all(getattr(m, "built", True) for m in self.children()):
@@ -60,8 +60,8 @@ class Lambda(_Wrapper):
     def __init__(
         self,
         function: Callable[..., Tree],
-        output_shape: Any = None,
-        mask: Any = None,
+        output_shape: Tree = None,
+        mask: Tree = None,
         arguments: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -107,7 +107,8 @@ class Lambda(_Wrapper):
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
         if callable(self.mask):
             return self.mask(inputs, previous_mask)
-        return previous_mask if self.mask is None else tree.map_structure(self._as_extra, self.mask)
+        mask = torch.tensor(self.mask) if calling.is_written_out(self.mask) else self.mask
+        return previous_mask if mask is None else tree.map_structure(self._as_extra, mask)
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         if self.output_shape is None:
@@ -132,7 +133,9 @@ class _WeightWatch(TorchFunctionMode):
     def __init__(self) -> None:
         self.weights: dict[int, Tensor] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         if any(isinstance(leaf, Tensor) for leaf in tree.flatten(result)):
             self.weights |= {id(w): w for w in tree.flatten((args, kwargs)) if isinstance(w, nn.Parameter)}
@@ -160,7 +163,7 @@ class TorchModuleWrapper(_Wrapper):
     """
 
     def __init__(
-        self, module: nn.Module, name: str | None = None, output_shape: Any = None, **kwargs: Any
+        self, module: nn.Module, name: str | None = None, output_shape: Tree = None, **kwargs: Any
     ) -> None:
         super().__init__(name=name, **kwargs)
         if not isinstance(module, nn.Module):

@@ -1,7 +1,6 @@
 """Where a graph starts."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from kerasish import arguments
 from kerasish.layers.layer import Layer
@@ -9,6 +8,7 @@ from kerasish.layers.spec import Spec
 from kerasish.layers.symbolic import KerasTensor, Node
 from kerasish.registry import register
 from kerasish.tensors import DType, Shape, dtype_name
+from kerasish.tree import Tree
 
 
 @register("layers")
@@ -31,7 +31,7 @@ class InputLayer(Layer):
             raise ValueError(
                 "An Input takes either `shape`, with an optional `batch_size`, or `batch_shape`."
             )
-        given: Any = batch_shape if shape is None else shape
+        given = batch_shape if shape is None else shape
         if not isinstance(given, Iterable):
             raise ValueError(f"An Input's shape must be a tuple, such as ({given!r},), but got {given!r}.")
         sizes = tuple(given) if shape is None else (batch_size, *given)
@@ -48,7 +48,7 @@ class InputLayer(Layer):
     def input(self) -> KerasTensor:
         return self.output
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Tree) -> Tree:
         return inputs
 
 

@@ -6,6 +6,7 @@ Its bases hold the workings: `weighted` (weights, children and mode), `building`
 import inspect
 from typing import Any, Self
 
+import numpy.typing as npt
 from torch import Tensor
 
 from kerasish import regularizers
@@ -52,7 +53,7 @@ class Layer(Runnable):
         autocast: bool = True,
         name: str | None = None,
         input_shape: Shape | None = None,
-        weights: list[Any] | None = None,
+        weights: list[npt.ArrayLike] | None = None,
         **unknown: Any,
     ) -> None:
         # Not in the signature, since Embedding's own `input_dim` means something else and is in its config.

@@ -255,41 +255,41 @@ class Dot(Merge):
         return None
 
 
-def add(inputs: Tree, **kwargs: Any) -> Any:
+def add(inputs: Tree, **kwargs: Any) -> Tree:
     """Apply a new `Add` layer."""
     return Add(**kwargs)(inputs)
 
 
-def subtract(inputs: Tree, **kwargs: Any) -> Any:
+def subtract(inputs: Tree, **kwargs: Any) -> Tree:
     """Apply a new `Subtract` layer."""
     return Subtract(**kwargs)(inputs)
 
 
-def average(inputs: Tree, **kwargs: Any) -> Any:
+def average(inputs: Tree, **kwargs: Any) -> Tree:
     """Apply a new `Average` layer."""
     return Average(**kwargs)(inputs)
 
 
-def multiply(inputs: Tree, **kwargs: Any) -> Any:
+def multiply(inputs: Tree, **kwargs: Any) -> Tree:
     """Apply a new `Multiply` layer."""
     return Multiply(**kwargs)(inputs)
 
 
-def maximum(inputs: Tree, **kwargs: Any) -> Any:
+def maximum(inputs: Tree, **kwargs: Any) -> Tree:
     """Apply a new `Maximum` layer."""
     return Maximum(**kwargs)(inputs)
 
 
-def minimum(inputs: Tree, **kwargs: Any) -> Any:
+def minimum(inputs: Tree, **kwargs: Any) -> Tree:
     """Apply a new `Minimum` layer."""
     return Minimum(**kwargs)(inputs)
 
 
-def concatenate(inputs: Tree, axis: int = -1, **kwargs: Any) -> Any:
+def concatenate(inputs: Tree, axis: int = -1, **kwargs: Any) -> Tree:
     """Apply a new `Concatenate` layer."""
     return Concatenate(axis, **kwargs)(inputs)
 
 
-def dot(inputs: Tree, axes: int | Sequence[int] = -1, **kwargs: Any) -> Any:
+def dot(inputs: Tree, axes: int | Sequence[int] = -1, **kwargs: Any) -> Tree:
     """Apply a new `Dot` layer."""
     return Dot(axes, **kwargs)(inputs)

@@ -144,7 +144,7 @@ class MultiHeadAttention(BaseAttention):
         training: bool = False,
         use_causal_mask: bool = False,
         cache: KeyValueCache | None = None,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         value = self._as_input(value)
         key = value if key is None else self._as_input(key)
         axes = self._axes(query.ndim)

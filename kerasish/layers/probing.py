@@ -58,7 +58,9 @@ def run_on_zeros(
 class _Invertible(TorchFunctionMode):
     """A matrix of zeros has no inverse. The identity gives a result of the same shape."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if args and function.__name__.removeprefix("linalg_") in ("inv", "inverse", "solve", "cholesky"):
             matrix = torch.zeros_like(args[0])
             matrix.diagonal(0, -2, -1).fill_(1)
@@ -111,7 +113,7 @@ def _common_spec(first: Any, second: Any) -> Any:
 
 
 @contextlib.contextmanager
-def leaving_no_trace(operation: Any) -> Iterator[None]:
+def leaving_no_trace(operation: object) -> Iterator[None]:
     """Run in eval mode without gradients, and put modes, buffers and random generators back afterwards."""
     module = operation if isinstance(operation, nn.Module) else nn.Module()
     members = all_modules(module)

@@ -55,7 +55,7 @@ class Runnable(Buildable):
             self._explain(error, args)
             raise
 
-    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         names = self._call_signature.names
         if not args and names and names[0] in kwargs:
             args = (kwargs.pop(names[0]),)
@@ -114,7 +114,7 @@ class Runnable(Buildable):
                     kwargs[name] = found
         return mask
 
-    def _run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Any:
+    def _run_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Tree:
         outer_mode = context.mode
         with_stand_ins = self._start_pass() if outer_mode is None else []
         if self._modules:
@@ -152,7 +152,7 @@ class Runnable(Buildable):
                         with_stand_ins.append(layer)
         return with_stand_ins
 
-    def _with_masks(self, outputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Any:
+    def _with_masks(self, outputs: Tree, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Tree:
         if "keep" in self.mask_rules or "drop" in self.mask_rules:
             masks = [mask if "keep" in self.mask_rules else None, *[None] * len(tree.flatten(outputs))]
             return calling.masked(outputs, masks)
@@ -168,7 +168,7 @@ class Runnable(Buildable):
             return outputs
         return calling.masked(outputs, self.compute_mask(args[0], mask))
 
-    def _call_mixed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_mixed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         with precision.computing_in(self._narrow, self.device):
             outputs = _call_module(self, *args, **kwargs)
         # Autocast leaves some results in float32. A user's code may mean that, and ours does not.
@@ -198,7 +198,7 @@ class Runnable(Buildable):
         """Return the output's mask: by default the input's, if `supports_masking` is set."""
         return previous_mask if self.supports_masking else None
 
-    def add_loss(self, loss: Any) -> None:
+    def add_loss(self, loss: Tree) -> None:
         """From inside `call`, add a number to the training loss of this forward pass."""
         if symbolic.holds_symbolic(loss):
             raise ValueError("`add_loss` takes real tensors: call it inside the `call` method of a layer.")

@@ -1,7 +1,5 @@
 """What is known of a tensor before there is data."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -21,7 +19,9 @@ class Spec:
             (length if axis else batch) if size is None else size for axis, size in enumerate(self._shape)
         )
 
-    def zeros(self, batch: int, length: int, device: torch.device, placeholder: bool = False) -> Any:
+    def zeros(
+        self, batch: int, length: int, device: torch.device, placeholder: bool = False
+    ) -> torch.Tensor | np.ndarray:
         """Return a real tensor of this kind. A placeholder takes no memory, and cannot be written to."""
         shape = self.sized(batch, length)
         if self._dtype == "string":

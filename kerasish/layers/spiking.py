@@ -149,7 +149,7 @@ class _Encoder(Layer):
         self.require_rank(input_shape, minimum=2)
         return input_shape[0], self.steps, *input_shape[1:]
 
-    def check_values(self, inputs: Any) -> None:
+    def check_values(self, inputs: Tensor) -> None:
         values = to_tensor(inputs)
         if values.numel() and (values.min() < 0 or values.max() > 1):
             raise ValueError(

@@ -56,7 +56,7 @@ class KerasTensor(Spec):
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        cls, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         return trace(function, args, kwargs or {})
 
@@ -68,7 +68,7 @@ class KerasTensor(Spec):
             return trace(getattr, (self, name), {})
         raise AttributeError(f"A symbolic tensor has no `{name}`. Use it inside a layer's `call`.")
 
-    def __getitem__(self, key: Any) -> "KerasTensor":
+    def __getitem__(self, key: object) -> "KerasTensor":
         return trace(ops.get_item, (self, key), {})
 
     def __neg__(self) -> "KerasTensor":
@@ -80,7 +80,7 @@ class KerasTensor(Spec):
     def __invert__(self) -> "KerasTensor":
         return trace(ops.logical_not, (self,), {})
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: Any) -> NoReturn:
         raise TypeError(
             f"The symbolic tensor from '{self.name}' has no values, so it cannot be tested, iterated or given "
             "to NumPy. Use `kerasish.ops`, or put this code in a layer's `call`."
@@ -154,7 +154,7 @@ class Node:
         )
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: object) -> bool:
     """Whether `value` is a symbolic tensor."""
     return isinstance(value, KerasTensor)
 
@@ -169,6 +169,11 @@ def specs_for(shapes: Tree, dtype: str) -> Tree:
     return map_shapes(lambda shape: KerasTensor(Spec(shape, dtype)), shapes)
 
 
+def tensors_for(specs: Tree) -> Tree:
+    """Return a symbolic tensor, outside any graph, in place of each Spec."""
+    return tree.map_structure(lambda leaf: KerasTensor(leaf) if isinstance(leaf, Spec) else leaf, specs)
+
+
 def infer(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return the symbolic outputs of a call, outside any graph."""
     if hasattr(operation, "_nodes"):
@@ -177,7 +182,7 @@ def infer(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree
         specs = probing.probe(operation, args, kwargs)
     else:
         specs = probing.probe(lambda *args, **kwargs: call_function(operation, args, kwargs), args, kwargs)
-    return tree.map_structure(lambda leaf: KerasTensor(leaf) if isinstance(leaf, Spec) else leaf, specs)
+    return tensors_for(specs)
 
 
 def trace(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:

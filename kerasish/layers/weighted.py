@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
@@ -93,7 +94,7 @@ class WeightedModule(Configurable, nn.Module):
     def add_weight(
         self,
         shape: Sequence[int | None] | None = None,
-        initializer: Any = None,
+        initializer: Identifier | npt.ArrayLike = None,
         dtype: DType | None = None,
         trainable: bool = True,
         regularizer: Identifier = None,
@@ -107,6 +108,7 @@ class WeightedModule(Configurable, nn.Module):
         The default initializer is Glorot uniform for floats and zeros for the rest. `memory_order` lists the
         axes from the outermost in memory to the innermost, for kernels that prefer a layout.
         """
+        self._require_initialized()
         fusion.refuse_recording("a weight is made")
         sizes = self._weight_shape(shape, name)
         allocation.claim(self.name, sizes)
@@ -173,7 +175,7 @@ class WeightedModule(Configurable, nn.Module):
         """Return a copy of each weight."""
         return [to_numpy(weight).copy() for weight in self.weights]
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[npt.ArrayLike]) -> None:
         """Overwrite every weight, or none if a shape does not fit."""
         targets = self.weights
         if len(weights) != len(targets):

@@ -28,10 +28,19 @@ def _tree(modules: dict[int, cst.Module]) -> ast.Module:
     return ast.Module([line for module in modules.values() for line in ast.parse(module.code).body], [])
 
 
+def _surveyed(document: Script) -> Survey:
+    try:
+        return Survey(_tree(document.modules))
+    except RecursionError:  # A sum of some hundred terms is enough.
+        document.notes.append(Note(0, 1, "An expression is too deep to read, so nothing was changed.", True))
+        document.modules.clear()
+        return Survey(_tree({}))
+
+
 def migrated(documents: Sequence[Script], era: str | None = None) -> Iterator[tuple[bytes, list[Note]]]:
     """Yield the new contents of each file of a project, and the notes on it."""
     with warnings.catch_warnings(action="ignore"):  # Old programs are full of invalid escapes.
-        surveys = [Survey(_tree(document.modules)) for document in documents]
+        surveys = [_surveyed(document) for document in documents]
         is_keras_project = any(survey.uses_keras for survey in surveys)
         for document, survey in zip(documents, surveys, strict=True):
             context = Context(survey, [other for other in surveys if other is not survey], era or survey.era)

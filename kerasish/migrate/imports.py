@@ -74,6 +74,9 @@ class Imports(cst.CSTTransformer):
     def _star(self, module: str) -> list[tuple[str, str]]:
         """Name what is used, since a star would bring along submodules such as `input`."""
         if not names.is_under(names.rerooted(module), "keras"):
+            if names.is_under(module, "tensorflow"):
+                self.context.place = self.context.imported_at.get(f"{module}.*", self.context.place)
+                self.context.leave(f"`{module}.*` is TensorFlow's own. Replace what is used of it.")
             return [("*", f"{module}.*")]
         mine = {name: path for name, path in self.starred.items() if path == f"{module}.{name}"}
         mine |= {name: path for name, path in self.starred.items() if path == table.LEAKED_BY_STAR.get(name)}

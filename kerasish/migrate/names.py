@@ -4,7 +4,7 @@ import functools
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -80,7 +80,7 @@ def rows(patterns: Mapping[str, Row], new: str) -> Iterator[Row]:
     return (row for pattern, row in patterns.items() if re.fullmatch(pattern, new))
 
 
-def keywords_of(target: Any) -> set[str] | None:
+def keywords_of(target: Callable[..., object] | None) -> set[str] | None:
     """Return the keywords that a function or class takes, or None if there is no telling."""
     classes = target.__mro__[:-1] if inspect.isclass(target) else ()
     functions = [vars(base)["__init__"] for base in classes if "__init__" in vars(base)] or [target]

@@ -58,7 +58,7 @@ def dtype(x: Operand) -> str:
 
 
 @register("ops")
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> bool:
     """Whether x is a tensor that holds values."""
     return isinstance(x, Tensor)
 

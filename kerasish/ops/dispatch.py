@@ -82,7 +82,7 @@ def _fits(number: float, kind: torch.dtype) -> bool:
     return torch.iinfo(kind).min <= number <= torch.iinfo(kind).max
 
 
-def _device_among(values: Iterable[Any]) -> torch.device | None:
+def _device_among(values: Iterable[object]) -> torch.device | None:
     for value in values:
         if isinstance(value, Tensor):
             return value.device
@@ -112,7 +112,7 @@ def sizes_of(sizes: Operand) -> tuple[int, ...]:
     return result
 
 
-def _symbolic_among(values: Iterable[Any]) -> Any:
+def _symbolic_among(values: Iterable[object]) -> Any:
     for value in values:
         if isinstance(value, _NEVER_SYMBOLIC):
             continue

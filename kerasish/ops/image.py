@@ -1,6 +1,6 @@
 """Functions of an image, or of a batch of images."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -83,7 +83,7 @@ def resize(
     arguments.one_of("fill_mode", fill_mode, ("constant",))
     if crop_to_aspect_ratio and pad_to_aspect_ratio:
         raise ValueError("Choose `crop_to_aspect_ratio` or `pad_to_aspect_ratio`, not both.")
-    if len(size) != 2:
+    if not isinstance(size, Sized) or len(size) != 2:
         raise ValueError(f"`size` must be (height, width), but got {size!r}.")
     x = as_floats(_batch(images, data_format))
     height, width = x.shape[2:]

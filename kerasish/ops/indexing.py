@@ -44,7 +44,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     return x[tuple(keys)]
 
 
-def _axes_used(key: Any) -> int:
+def _axes_used(key: object) -> int:
     if key is None or isinstance(key, builtins.slice):
         return int(key is not None)
     index = as_tensor(key)

@@ -147,11 +147,11 @@ class Augmenter:
                 "brightness": self.brightness_range and np.random.uniform(*self.brightness_range),
             }
 
-    def apply_transform(self, x: Any, transform_parameters: Mapping[str, Any]) -> np.ndarray:
+    def apply_transform(self, x: npt.ArrayLike, transform_parameters: Mapping[str, Any]) -> np.ndarray:
         """Change one image. Parameters that are left out do nothing."""
         return self._transformed(self.checked_images(to_numpy(x)[None]), [transform_parameters])[0]
 
-    def random_transform(self, x: Any, seed: int | None = None) -> np.ndarray:
+    def random_transform(self, x: np.ndarray, seed: int | None = None) -> np.ndarray:
         """Change one image at random."""
         return self.apply_transform(x, self.get_random_transform(x.shape, seed))
 
@@ -197,7 +197,7 @@ class Augmenter:
             x /= x.std(axes, keepdims=True) + _TINY
         return x
 
-    def standardize(self, x: Any) -> np.ndarray:
+    def standardize(self, x: npt.ArrayLike) -> np.ndarray:
         """Scale an image or a batch, in place if it holds floats, and return it."""
         x = self._scaled_one_by_one(to_numpy(x))
         if self._is_fitted("featurewise_center", self.mean):
@@ -208,12 +208,12 @@ class Augmenter:
             x[...] = (x.reshape(*x.shape[:-3], -1) @ self.zca_whitening_matrix).reshape(x.shape)
         return x
 
-    def _is_fitted(self, setting: str, statistic: Any) -> bool:
+    def _is_fitted(self, setting: str, statistic: np.ndarray | None) -> bool:
         if getattr(self, setting) and statistic is None:
             warnings.warn(f"`{setting}` does nothing until you call `fit(training_images)`.", stacklevel=3)
         return getattr(self, setting) and statistic is not None
 
-    def checked_images(self, x: Any) -> np.ndarray:
+    def checked_images(self, x: npt.ArrayLike) -> np.ndarray:
         """Require a batch of images."""
         images = to_numpy(x)
         if images.ndim != 4:
@@ -226,7 +226,7 @@ class Augmenter:
     def _axis_names(self) -> tuple[str, ...]:
         return ("channels", "height", "width") if self.channel_axis == 1 else ("height", "width", "channels")
 
-    def fit(self, x: Any, augment: bool = False, rounds: int = 1, seed: int | None = None) -> None:
+    def fit(self, x: npt.ArrayLike, augment: bool = False, rounds: int = 1, seed: int | None = None) -> None:
         """Find what the featurewise settings need: with `augment`, from `rounds` random versions of x."""
         images = self.checked_images(x)
         if not self.featurewise_center:

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from kerasish.files import PathLike
 from kerasish.preprocessing.augmenter import Augmenter, numpy_seeded
 from kerasish.tensors import to_numpy
 from kerasish.tree import Tree
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".tif", ".tiff")
 _CLASS_MODES = ("categorical", "binary", "sparse")
@@ -272,7 +275,7 @@ class DirectoryIterator(_FileIterator):
         processes.say(f"Found {self.n} images belonging to {self.num_classes} classes.")
 
 
-def _as_list(label: Any) -> list[Any]:
+def _as_list(label: object) -> list[Any]:
     return list(label) if isinstance(label, (list, tuple)) else [label]
 
 
@@ -281,7 +284,7 @@ class DataFrameIterator(_FileIterator):
 
     def __init__(
         self,
-        dataframe: Any,
+        dataframe: "DataFrame",
         directory: PathLike | None,
         image_data_generator: Augmenter,
         *,
@@ -318,7 +321,7 @@ class DataFrameIterator(_FileIterator):
         suffix = f" belonging to {self.num_classes} classes" if class_mode in _CLASS_MODES else ""
         processes.say(f"Found {self.n} image filenames{suffix}.")
 
-    def _with_files(self, frame: Any, column: str) -> Any:
+    def _with_files(self, frame: "DataFrame", column: str) -> "DataFrame":
         paths = [os.path.join(self.directory, name) for name in frame[column]]
         usable = [path.lower().endswith(_SUFFIXES) and os.path.isfile(path) for path in paths]
         if not all(usable):
@@ -329,7 +332,7 @@ class DataFrameIterator(_FileIterator):
             )
         return frame.loc[usable]
 
-    def _numbered(self, label: Any) -> int | list[int]:
+    def _numbered(self, label: object) -> int | list[int]:
         if not isinstance(label, (list, tuple)):
             return self.class_indices[label]
         if self.class_mode != "categorical":

@@ -1,9 +1,10 @@
 """`ImageDataGenerator`, and the helpers for single images."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from kerasish import ops
 from kerasish.data.pictures import array_to_img, img_to_array, load_img, save_img
@@ -22,6 +23,9 @@ from kerasish.preprocessing.transforms import (
     random_zoom,
 )
 from kerasish.tensors import to_numpy
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 __all__ = [
     "DataFrameIterator",
@@ -69,10 +73,10 @@ class ImageDataGenerator(Augmenter):
     def flow(
         self,
         x: Any,
-        y: Any = None,
+        y: npt.ArrayLike | None = None,
         batch_size: int = 32,
         shuffle: bool = True,
-        sample_weight: Any = None,
+        sample_weight: npt.ArrayLike | None = None,
         seed: int | None = None,
         save_to_dir: PathLike | None = None,
         save_prefix: str = "",
@@ -110,7 +114,7 @@ class ImageDataGenerator(Augmenter):
 
     def flow_from_dataframe(
         self,
-        dataframe: Any,
+        dataframe: "DataFrame",
         directory: PathLike | None = None,
         x_col: str = "filename",
         y_col: str | list[str] = "class",

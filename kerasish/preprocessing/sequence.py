@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from kerasish import arguments
 from kerasish.data import PyDataset
@@ -25,8 +26,8 @@ class TimeseriesGenerator(PyDataset):
 
     def __init__(
         self,
-        data: Any,
-        targets: Any,
+        data: npt.ArrayLike,
+        targets: npt.ArrayLike,
         length: int,
         sampling_rate: int = 1,
         stride: int = 1,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from kerasish import arguments, ops
@@ -35,7 +36,7 @@ def warp(images: np.ndarray, moves: Any, fill_mode: str, cval: float, order: int
 
 
 def apply_affine_transform(
-    x: Any,
+    x: npt.ArrayLike,
     theta: float = 0,
     tx: float = 0,
     ty: float = 0,
@@ -64,7 +65,7 @@ def apply_affine_transform(
 
 
 def random_rotation(
-    x: Any,
+    x: npt.ArrayLike,
     rg: float,
     row_axis: int = 1,
     col_axis: int = 2,
@@ -79,7 +80,7 @@ def random_rotation(
 
 
 def random_shift(
-    x: Any,
+    x: np.ndarray,
     wrg: float,
     hrg: float,
     row_axis: int = 1,
@@ -99,7 +100,7 @@ def random_shift(
 
 
 def random_shear(
-    x: Any,
+    x: npt.ArrayLike,
     intensity: float,
     row_axis: int = 1,
     col_axis: int = 2,
@@ -114,7 +115,7 @@ def random_shear(
 
 
 def random_zoom(
-    x: Any,
+    x: npt.ArrayLike,
     zoom_range: Sequence[float],
     row_axis: int = 1,
     col_axis: int = 2,
@@ -136,18 +137,18 @@ def interval(name: str, value: Any) -> tuple[float, float]:
     return arguments.number(name, value[0]), arguments.number(name, value[1])
 
 
-def apply_channel_shift(x: Any, intensity: float, channel_axis: int = 0) -> np.ndarray:
+def apply_channel_shift(x: npt.ArrayLike, intensity: float, channel_axis: int = 0) -> np.ndarray:
     """Add `intensity` to every channel alike, within the range of values that the image has."""
     image = to_numpy(x)
     return np.clip(image + float(intensity), image.min(), image.max())
 
 
-def random_channel_shift(x: Any, intensity_range: float, channel_axis: int = 0) -> np.ndarray:
+def random_channel_shift(x: npt.ArrayLike, intensity_range: float, channel_axis: int = 0) -> np.ndarray:
     """Add or take away up to `intensity_range`, as `apply_channel_shift` does."""
     return apply_channel_shift(x, np.random.uniform(-intensity_range, intensity_range), channel_axis)
 
 
-def apply_brightness_shift(x: Any, brightness: float, scale: bool = True) -> np.ndarray:
+def apply_brightness_shift(x: npt.ArrayLike, brightness: float, scale: bool = True) -> np.ndarray:
     """Multiply by `brightness`, up to 255. `scale` first stretches the values over 0 to 255.
 
     Without it, an image that goes beyond 0 to 255 is brightened within its own range.
@@ -158,7 +159,7 @@ def apply_brightness_shift(x: Any, brightness: float, scale: bool = True) -> np.
     return np.clip(low + ((stretched(image) if scale else image) - low) * float(brightness), low, high)
 
 
-def random_brightness(x: Any, brightness_range: Sequence[float], scale: bool = True) -> np.ndarray:
+def random_brightness(x: npt.ArrayLike, brightness_range: Sequence[float], scale: bool = True) -> np.ndarray:
     """Apply `apply_brightness_shift` with a factor between the two of `brightness_range`."""
     return apply_brightness_shift(
         x, np.random.uniform(*interval("brightness_range", brightness_range)), scale

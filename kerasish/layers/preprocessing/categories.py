@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -22,9 +23,10 @@ from kerasish.layers.preprocessing.vocabulary import (
 )
 from kerasish.registry import register
 from kerasish.tensors import Shape, to_numpy, to_tensor
+from kerasish.tree import Tree
 
 
-def _require_whole(layer: Layer, inputs: Any) -> None:
+def _require_whole(layer: Layer, inputs: Tree) -> None:
     if not isinstance(inputs, Tensor):
         raise TypeError(f"Layer '{layer.name}' takes integers, but got text. Use a StringLookup.")
     if inputs.is_floating_point():
@@ -34,6 +36,12 @@ def _require_whole(layer: Layer, inputs: Any) -> None:
                 f"Layer '{layer.name}' takes integers, but got {inputs[faulty][0].item()}, which is a "
                 "fraction or too large for a float to be exact. Give the data and the Input an integer dtype."
             )
+
+
+def _as_tensor(layer: Layer, inputs: Tensor | np.ndarray | int) -> Tensor:
+    if isinstance(inputs, np.ndarray):  # Only text is still an array.
+        _require_whole(layer, inputs)
+    return torch.as_tensor(inputs, device=layer.device)
 
 
 class TextLookup(Lookup):
@@ -48,7 +56,7 @@ class TextLookup(Lookup):
             args = (np.array(args[0], object), *args[1:])
         return super()._call_in_full(args, kwargs)
 
-    def _token(self, value: Any) -> str:
+    def _token(self, value: object) -> str:
         if not isinstance(value, (str, bytes)):
             raise TypeError(f"Layer '{self.name}' ({type(self).__name__}) takes text, but got {value!r:.40}.")
         return str(value) if isinstance(value, str) else value.decode(self.encoding)
@@ -105,7 +113,7 @@ class StringLookup(TextLookup):
         mask_token: str | None = None,
         oov_token: str = "[UNK]",
         vocabulary: Any = None,
-        idf_weights: Any = None,
+        idf_weights: npt.ArrayLike | None = None,
         invert: bool = False,
         output_mode: str = "int",
         pad_to_max_tokens: bool = False,
@@ -163,7 +171,7 @@ class IntegerLookup(Lookup):
         oov_token: int = -1,
         vocabulary: Any = None,
         *,
-        idf_weights: Any = None,
+        idf_weights: npt.ArrayLike | None = None,
         invert: bool = False,
         output_mode: str = "int",
         pad_to_max_tokens: bool = False,
@@ -198,11 +206,11 @@ class IntegerLookup(Lookup):
         _require_whole(self, piece)
         return to_numpy(piece).astype(np.int64).reshape(len(piece), -1).tolist()
 
-    def check_values(self, inputs: Any) -> None:
+    def check_values(self, inputs: Tree) -> None:
         _require_whole(self, inputs)
 
     def call(self, inputs: Tensor) -> Tensor:
-        inputs = torch.as_tensor(inputs, device=self.device)
+        inputs = _as_tensor(self, inputs)
         keys = inputs.long().contiguous()
         places = keys - self._keys[0] if self._is_dense else torch.searchsorted(self._keys, keys)
         places = places.clamp(0, len(self._keys) - 1)
@@ -236,7 +244,7 @@ class CategoryEncoding(Layer):
         self.num_tokens = arguments.integer("num_tokens", num_tokens)
         self.output_mode = arguments.one_of("output_mode", output_mode, COUNTING_MODES)
 
-    def check_values(self, inputs: Any) -> None:
+    def check_values(self, inputs: Tree) -> None:
         _require_whole(self, inputs)
         wide = inputs.long()
         if (faulty := (wide < NO_TOKEN) | (wide >= self.num_tokens)).any():
@@ -245,8 +253,8 @@ class CategoryEncoding(Layer):
                 f"{wide[faulty][0].item()}. Raise `num_tokens`, or number the values with an IntegerLookup."
             )
 
-    def call(self, inputs: Tensor, count_weights: Any = None) -> Tensor:
-        indices = torch.as_tensor(inputs, device=self.device).long()
+    def call(self, inputs: Tensor, count_weights: npt.ArrayLike | None = None) -> Tensor:
+        indices = _as_tensor(self, inputs).long()
         indices = id_checks.guarded(self, indices, indices, NO_TOKEN, self.num_tokens - 1)
         if count_weights is not None:
             count_weights = to_tensor(count_weights, self.torch_dtype, self.device)

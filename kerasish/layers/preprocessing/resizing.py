@@ -10,6 +10,7 @@ from kerasish.layers.layer import Layer
 from kerasish.ops import image, windows
 from kerasish.registry import register
 from kerasish.tensors import Shape
+from kerasish.tree import Tree
 
 _MOST_COLOURS = 4
 
@@ -28,7 +29,7 @@ class ImageLayer(Layer):
         """Return the result for images of shape (batch, channels, height, width)."""
         raise NotImplementedError
 
-    def _require_images(self, shape: Any) -> None:
+    def _require_images(self, shape: Tree) -> None:
         if not isinstance(shape, tuple) or len(shape) not in (3, 4):
             raise ValueError(
                 f"Layer '{self.name}' ({type(self).__name__}) expects one image with 3 axes or a batch with "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from kerasish.registry import register
 from kerasish.tensors import Shape, to_numpy
 
 
-def _numbers(name: str, value: Any) -> Any:
+def _numbers(name: str, value: object) -> Any:
     """A finite float, or nested tuples of them."""
     array = to_numpy(value)
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
@@ -24,7 +25,7 @@ def _numbers(name: str, value: Any) -> Any:
     return tuple(_numbers(name, row) for row in array) if array.ndim else float(array)
 
 
-def _add_constant(layer: Layer, name: str, value: Any) -> None:
+def _add_constant(layer: Layer, name: str, value: npt.ArrayLike) -> None:
     """Keep a setting as a tensor that moves with the layer, and is not among its weights."""
     with torch.inference_mode(False):
         layer.register_buffer(name, torch.tensor(value, dtype=layer.torch_dtype, device=layer.device), False)
@@ -52,7 +53,7 @@ class Rescaling(Elementwise):
     _scale: Tensor
     _offset: Tensor
 
-    def __init__(self, scale: Any, offset: Any = 0.0, **kwargs: Any) -> None:
+    def __init__(self, scale: npt.ArrayLike, offset: npt.ArrayLike = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.scale, self.offset = _numbers("scale", scale), _numbers("offset", offset)
         self._channels_first = config.image_data_format() == "channels_first"
@@ -105,8 +106,8 @@ class Normalization(Adaptable):
     def __init__(
         self,
         axis: int | Sequence[int] | None = -1,
-        mean: Any = None,
-        variance: Any = None,
+        mean: npt.ArrayLike | None = None,
+        variance: npt.ArrayLike | None = None,
         invert: bool = False,
         **kwargs: Any,
     ) -> None:

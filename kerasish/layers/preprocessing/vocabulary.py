@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -69,7 +70,7 @@ class Lookup(Adaptable):
         output_mode: str,
         pad_to_max_tokens: bool,
         vocabulary: Any,
-        idf_weights: Any,
+        idf_weights: npt.ArrayLike | None,
     ) -> None:
         """Finish a constructor that has set the special tokens."""
         self.output_mode = arguments.one_of("output_mode", output_mode, ("int", *COUNTING_MODES, "tf_idf"))
@@ -99,7 +100,7 @@ class Lookup(Adaptable):
     def _token_of_key(self, key: Any) -> Any:
         return key
 
-    def _unknown(self, token: Any) -> ValueError:
+    def _unknown(self, token: object) -> ValueError:
         return ValueError(
             f"Layer '{self.name}' does not know the token {token!r}, and has no index for unknown ones. Add "
             "it to the vocabulary, or set `num_oov_indices=1`."
@@ -154,7 +155,7 @@ class Lookup(Adaptable):
         """Return the number of indices, the special ones included: an Embedding's `input_dim`."""
         return len(self._special_tokens()) + len(self._tokens)
 
-    def set_vocabulary(self, vocabulary: Any, idf_weights: Any = None) -> None:
+    def set_vocabulary(self, vocabulary: Any, idf_weights: npt.ArrayLike | None = None) -> None:
         """Use these tokens, or those of a file with one a line. They may start with the special tokens.
 
         "tf_idf" needs a weight for each. The unknown token, if it is left out, gets their mean.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -36,7 +37,7 @@ class Bidirectional(Layer):
         self,
         layer: RNN,
         merge_mode: str | None = "concat",
-        weights: list[Any] | None = None,
+        weights: list[npt.ArrayLike] | None = None,
         backward_layer: RNN | None = None,
         **kwargs: Any,
     ) -> None:
@@ -69,7 +70,7 @@ class Bidirectional(Layer):
         return self.forward_layer
 
     @property
-    def states(self) -> list[Any] | None:
+    def states(self) -> list[Tree] | None:
         """The variables that the two layers carry from batch to batch, if they are stateful."""
         return [*(self.forward_layer.states or ()), *(self.backward_layer.states or ())] or None
 
@@ -85,11 +86,11 @@ class Bidirectional(Layer):
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)  # Builds both layers, and checks that their outputs merge.
 
-    def _halves(self, states: list[Any] | None) -> list[list[Any] | None]:
+    def _halves(self, states: list[Tree] | None) -> list[list[Tree] | None]:
         count = self.forward_layer.state_count
         return [None, None] if states is None else [states[:count], states[count:]]
 
-    def _as_result(self, outputs: list[Any], states: list[Any]) -> Tree:
+    def _as_result(self, outputs: list[Tree], states: list[Tree]) -> Tree:
         return (*outputs, *states) if states or len(outputs) > 1 else outputs[0]
 
     def call(

@@ -14,7 +14,7 @@ from kerasish.tensors import Shape, to_tensor
 from kerasish.tree import Tree
 
 # From one step's input and the states to the output and the new states.
-Step: TypeAlias = Callable[[Tensor, list[Any]], tuple[Tensor, list[Any]]]
+Step: TypeAlias = Callable[[Tensor, list[Tree]], tuple[Tensor, list[Tree]]]
 DropoutMasks: TypeAlias = tuple[Tensor | None, Tensor | None]
 
 # Added to a gate's input, this makes its sigmoid exactly 1 in every float type.

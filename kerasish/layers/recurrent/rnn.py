@@ -65,7 +65,7 @@ class RNN(Layer):
         self.stateful = stateful
         self.unroll = unroll
         self.zero_output_for_mask = zero_output_for_mask
-        self._state_keys: list[Any] | None = None
+        self._state_keys: list[Tree] | None = None
 
     @property
     def rows_are_independent(self) -> bool:  # type: ignore[override]
@@ -95,7 +95,7 @@ class RNN(Layer):
         if self.stateful and batch_size is not None:
             self._add_states(self.get_initial_state(batch_size))
 
-    def _add_states(self, states: list[Any]) -> None:
+    def _add_states(self, states: list[Tree]) -> None:
         """Buffers follow `.to()` and are put back after a trial run. These stay out of the weights."""
         keys = [f"state_{index}" for index in range(len(tree.flatten(states)))]
         for key, state in zip(keys, tree.flatten(states), strict=True):
@@ -103,12 +103,12 @@ class RNN(Layer):
             self.register_buffer(key, variable, persistent=False)
         self._state_keys = tree.pack_as(states, keys)
 
-    def get_initial_state(self, batch_size: int) -> list[Any]:
+    def get_initial_state(self, batch_size: int) -> list[Tree]:
         """Return the states that a sequence starts from."""
         return initial_states(self.cell, batch_size, self)
 
     @property
-    def states(self) -> list[Any] | None:
+    def states(self) -> list[Tree] | None:
         """The variables that a stateful layer carries from batch to batch. Setting this assigns to them."""
         if self._state_keys is None:
             return None
@@ -121,7 +121,7 @@ class RNN(Layer):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
-    def _kept_states(self) -> list[Any]:
+    def _kept_states(self) -> list[Tree]:
         if (states := self.states) is None:
             raise ValueError(f"Layer '{self.name}' keeps no states: it was not built with `stateful=True`.")
         return states
@@ -190,7 +190,7 @@ class RNN(Layer):
                 variable.copy_(state.detach())
         return (output, *states) if self.return_state else output
 
-    def _starting_states(self, given: Tree, batch_size: int) -> list[Any]:
+    def _starting_states(self, given: Tree, batch_size: int) -> list[Tree]:
         if given is not None:
             self._require_state_shapes(calling.shapes_of(given), batch_size, "an `initial_state`")
             remaining = iter(tree.flatten(given))

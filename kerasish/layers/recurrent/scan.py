@@ -15,6 +15,7 @@ from kerasish.layers.recurrent.cells import Cell, Step
 from kerasish.layers.recurrent.stacked import StackedRNNCells, as_list, call_cell
 from kerasish.registry import is_builtin
 from kerasish.tensors import torch_dtype
+from kerasish.tree import Tree
 
 # An exported model has this many steps written out, and a loop for more.
 _FEW_STEPS = 8
@@ -29,8 +30,8 @@ class Request(NamedTuple):
 
 
 def scan(
-    cell: nn.Module, steps: Tensor, states: list[Any], mask: Tensor | None, request: Request
-) -> tuple[Tensor, list[Any]]:
+    cell: nn.Module, steps: Tensor, states: list[Tree], mask: Tensor | None, request: Request
+) -> tuple[Tensor, list[Tree]]:
     """Return all outputs or the last one, and the final states, which hold only if they were requested.
 
     Where `mask` is False, a step keeps the states and repeats the last output, which starts as zeros.
@@ -49,14 +50,14 @@ def scan(
     return _loop(cell.recurrence(state_masks), cell.project(steps, input_masks), states, mask, request)
 
 
-def _needs_no_call(cell: Any) -> bool:
+def _needs_no_call(cell: nn.Module) -> bool:
     """Whether nobody could tell that the cell's parts were used in place of a call at each step."""
     return is_builtin(cell) and cell.activity_regularizer is None and not torch_private.has_call_hooks(cell)
 
 
 def _scan_each(
-    cells: list[Any], steps: Tensor, states: list[Any], mask: Tensor | None, request: Request
-) -> tuple[Tensor, list[Any]]:
+    cells: list[Any], steps: Tensor, states: list[Tree], mask: Tensor | None, request: Request
+) -> tuple[Tensor, list[Tree]]:
     """No cell of a stack depends on those above it, so each can take the whole sequence in its turn."""
     finals = []
     for position, (cell, entry) in enumerate(zip(cells, states, strict=True)):
@@ -95,8 +96,8 @@ def _with_traced_placements(cell: nn.Module) -> Iterator[None]:
 
 
 def _loop(
-    step: Step, steps: Tensor, states: list[Any], mask: Tensor | None, request: Request
-) -> tuple[Tensor, list[Any]]:
+    step: Step, steps: Tensor, states: list[Tree], mask: Tensor | None, request: Request
+) -> tuple[Tensor, list[Tree]]:
     if torch.compiler.is_exporting() and (
         isinstance(steps.shape[0], torch.SymInt) or len(steps) > _FEW_STEPS
     ):
@@ -113,8 +114,8 @@ def _loop(
 
 
 def _loop_of_any_length(
-    step: Step, steps: Tensor, states: list[Any], mask: Tensor | None, request: Request
-) -> tuple[Tensor, list[Any]]:
+    step: Step, steps: Tensor, states: list[Tree], mask: Tensor | None, request: Request
+) -> tuple[Tensor, list[Tree]]:
     """The loop as one operation, for an exported model."""
 
     def advance(carried: list[Tensor], given: list[Tensor]) -> tuple[list[Tensor], Tensor]:

@@ -17,7 +17,7 @@ from kerasish.tensors import Shape, to_tensor
 from kerasish.tree import Tree
 
 
-def require_cell(cell: Any) -> None:
+def require_cell(cell: object) -> None:
     """Refuse anything but a module with a `state_size`."""
     if not isinstance(cell, nn.Module) or getattr(cell, "state_size", None) is None:
         raise TypeError(
@@ -26,31 +26,31 @@ def require_cell(cell: Any) -> None:
         )
 
 
-def as_list(states: Tree) -> list[Any]:
+def as_list(states: Tree) -> list[Tree]:
     """Return one state or several as a list."""
     return list(states) if isinstance(states, (list, tuple)) else [states]
 
 
-def initial_states(cell: Any, batch_size: int, owner: Layer) -> list[Any]:
+def initial_states(cell: Any, batch_size: int, owner: Layer) -> list[Tree]:
     """Return the states that a cell starts from, beside the weights of the layer that holds it."""
     if hasattr(cell, "get_initial_state"):
         states = as_list(cell.get_initial_state(batch_size=batch_size))
         return tree.map_structure(lambda state: to_tensor(state, device=owner.device), states)
 
-    def zeros(size: Any) -> Tensor:
+    def zeros(size: int | Sequence[int]) -> Tensor:
         shape = (batch_size, *map(int, as_list(size)))
         return torch.zeros(shape, dtype=owner.torch_dtype, device=owner.device)
 
     return [zeros(size) for size in as_list(cell.state_size)]
 
 
-def build_cell(cell: Any, input_shape: Shape) -> None:
+def build_cell(cell: nn.Module, input_shape: Shape) -> None:
     """Make a cell's own weights for one step's input. Layers inside it are built by its first call."""
     if isinstance(cell, Layer) and not cell.built and type(cell).build is not Layer.build:
         cell.build(input_shape)
 
 
-def call_cell(cell: Any, inputs: Tensor, states: list[Any]) -> tuple[Tensor, list[Any]]:
+def call_cell(cell: nn.Module, inputs: Tensor, states: list[Tree]) -> tuple[Tensor, list[Tree]]:
     """Make one step, and return the new states arranged like the old ones."""
     result = cell(inputs, list(states))
     is_pair = isinstance(result, (list, tuple)) and len(result) == 2 and isinstance(result[0], Tensor)
@@ -88,7 +88,7 @@ class StackedRNNCells(Layer):
         return [self._modules[str(position)] for position in range(self._length)]
 
     @property
-    def state_size(self) -> list[Any]:
+    def state_size(self) -> list[Tree]:
         return [cell.state_size for cell in self.cells]
 
     @property
@@ -107,7 +107,7 @@ class StackedRNNCells(Layer):
                 groups[path.replace(".", "/")] = list(foreign.own_weights(module))
         return groups
 
-    def get_initial_state(self, batch_size: int) -> list[Any]:
+    def get_initial_state(self, batch_size: int) -> list[Tree]:
         """Return each cell's initial state: a tensor, or a list where its `state_size` is one."""
         entries = [(cell, initial_states(cell, batch_size, self)) for cell in self.cells]
         return [s[0] if isinstance(cell.state_size, numbers.Integral) else s for cell, s in entries]
@@ -118,7 +118,7 @@ class StackedRNNCells(Layer):
             size = getattr(cell, "output_size", None) or as_list(cell.state_size)[0]
             input_shape = (input_shape[0], *as_list(size))
 
-    def call(self, inputs: Tensor, states: Sequence[Tree]) -> tuple[Tensor, list[Any]]:
+    def call(self, inputs: Tensor, states: Sequence[Tree]) -> tuple[Tensor, list[Tree]]:
         if len(states) != self._length:
             raise ValueError(
                 f"Layer '{self.name}' has {self._length} cells, but got states for {len(states)}."
