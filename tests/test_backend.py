@@ -43,6 +43,10 @@ CASES = [
     ("in_top_k", (A[0], [0, 1, 2], 1), A[0].argmax(1) == [0, 1, 2]),
     ("switch", (A[..., 0] > 0, A, B), np.where(A[..., :1] > 0, A, B)),
     ("constant", (2, None, (1, 2)), [[2, 2]]),
+    ("constant", ([1, 2],), [1, 2]),
+    ("zeros", ((2,),), [0, 0]),
+    ("eye", (2,), np.eye(2)),
+    ("cast_to_floatx", (torch.ones(1).long(),), [1]),
     ("dot", (A, B.swapaxes(1, 2)), np.dot(A, B.swapaxes(1, 2))),
     ("batch_dot", (A, B.swapaxes(1, 2)), A @ B.swapaxes(1, 2)),
     ("batch_dot", (A, B, 1), A.swapaxes(1, 2) @ B),
@@ -98,3 +102,33 @@ def test_a_seed_starts_a_sequence():
         kerasish.utils.set_random_seed(0)
         draws.append([backend.random_normal((2,), seed=7).tolist() for _ in range(2)])
     assert draws[0] == draws[1] and draws[0][0] != draws[0][1]
+
+
+def test_several_variables_at_once():
+    weights = [backend.zeros((2,)), backend.zeros((1, 3))]
+    backend.batch_set_value(zip(weights, ([1, 2], [[3, 4, 5]]), strict=True))
+    assert [value.tolist() for value in backend.batch_get_value(weights)] == [[1, 2], [[3, 4, 5]]]
+    assert backend.count_params(A) == 24
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "low", "mean", "high"),
+    [
+        ("truncated_normal", ((4000,), 1, 0.5), 0, 1, 2),
+        ("random_uniform", ((4000,), 2, 3), 2, 2.5, 3),
+        ("random_bernoulli", ((4000,), 0.2), 0, 0.2, 1),
+        ("dropout", (torch.ones(4000), 0.2), 0, 1, 1.25),
+    ],
+)
+def test_draws(name, args, low, mean, high):
+    draws = getattr(backend, name)(*args, seed=1)
+    assert_allclose([draws.min(), draws.mean(), draws.max()], [low, mean, high], atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "message"),
+    [("repeat", (A, 2), "repeat_elements"), ("batch_dot", (A, B, 0), "after the batch's")],
+)
+def test_mistakes(name, args, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(backend, name)(*args)

@@ -199,3 +199,9 @@ def test_a_mixed_policy_generates_what_it_predicts():
     assert model.blocks[0].compute_dtype == "bfloat16"
     logits = model.predict(np.array([[1, 2, 3]]))[0, -1]
     assert logits[model.generate([1, 2, 3], 1, temperature=0)[-1]] == logits.max()
+
+
+@pytest.mark.parametrize("options", [{"use_bias": False}, {"revision": "main"}])
+def test_options_that_do_not_suit_a_folder(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        GPT2.from_pretrained(TINY, **options)

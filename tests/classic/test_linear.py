@@ -205,3 +205,9 @@ def test_decimal_weights_meet_their_threshold(dtype):
 def test_quantities_are_not_taken_for_classes():
     with pytest.raises(ValueError, match="30 different values.*Adaline"):
         Perceptron().fit(np.random.randn(30, 2), np.random.randn(30))
+
+
+def test_labels_in_a_frame_of_one_column():
+    network = Perceptron()
+    network.fit([[-1], [1]], pd.DataFrame({"kind": ["no", "yes"]}), verbose=0)
+    assert network.predict([[2], [-2]], verbose=0).tolist() == ["yes", "no"]

@@ -169,3 +169,10 @@ def test_a_cue_in_another_coding_is_refused(high, cue):
     with pytest.raises(ValueError, match=f"stored as 0 and {high}, but the cue is in {min(cue)} and 1"):
         memory.predict([cue])
     assert memory.predict([[high, high / 2, 0, 0]]).tolist() == [[high, high, 0, 0]]
+
+
+@pytest.mark.parametrize(("value", "flipped"), [(1, -1), (0, 1)])
+def test_a_pattern_of_one_value_is_recalled(value, flipped):
+    network = Hopfield()
+    network.fit([[value] * 4], verbose=0)
+    assert network.predict([[flipped, value, value, value]], verbose=0).tolist() == [[value] * 4]

@@ -114,3 +114,17 @@ def test_the_default_width_still_meets_rough_targets():
     (*sites, heights), network = np.random.default_rng(0).normal(size=(4, 200)), RBFNetwork()
     network.fit(np.transpose(sites), heights, verbose=0)
     assert abs(network.predict(np.transpose(sites)) - heights).max() < 0.05
+
+
+def test_an_echo_state_network_is_judged_after_its_washout():
+    x, y = np.random.randn(2, 30, 1)
+    network = EchoStateNetwork(8, washout=5)
+    network.fit(x, y, verbose=0)
+    errors = network.predict(x, verbose=0) - y
+    assert network.evaluate(x, y)["loss"] == pytest.approx((errors[5:] ** 2).mean(), rel=1e-4)
+
+
+def test_one_center_and_targets_with_two_axes():
+    x, network = np.random.randn(6, 4), RBFNetwork(1)
+    network.fit(x, np.random.randn(6, 2, 3), verbose=0)
+    assert_close(network.to_sequential()(x), network.predict(x, verbose=0), 1e-4)

@@ -120,6 +120,9 @@ def test_dtypes(float_dtype, wrap):
         ((np.array([1e300]),), "too large for float32"),
         ((torch.tensor([1e300, np.inf], dtype=torch.float64),), "too large for float32"),
         ((np.array([2**63], "u8"),), "too large for int64"),
+        ((torch.tensor([2**63], dtype=torch.uint64),), "too large for int64.* as floats"),
+        ((pd.DataFrame({"a": [np.ones(2)], "b": [1]}),), "array in each cell"),
+        ((torch.utils.data.Dataset(),), "must define __len__"),
         ((np.ones(2, complex),), "real numbers"),
         ((torch.ones(2, dtype=torch.complex64),), "real numbers"),
         (([[1, "a"]],), "mixes text"),
@@ -267,3 +270,8 @@ def test_optional_packages_are_not_imported():
         "print({'pandas', 'scipy', 'h5py', 'PIL'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_the_same_index_in_another_dtype_is_the_same_order():
+    x = pd.DataFrame({"a": [1, 2]}, index=pd.Index([0, 1], dtype="Int64"))
+    assert open_source(x, pd.Series([3, 4])).read().y.tolist() == [3, 4]

@@ -81,6 +81,8 @@ def test_a_broken_file_is_named(pets, open_dataset):
         ({"labels": [0, 1]}, "10 files"),
         ({"labels": [1, 2] * 5, "label_mode": "categorical"}, "from 0 to 1"),
         ({"color_mode": "greyscale"}, "grayscale"),
+        ({"labels": None, "class_names": ["cat"]}, "labels='inferred'"),
+        ({"crop_to_aspect_ratio": True, "pad_to_aspect_ratio": True}, "not both"),
     ],
 )
 def test_bad_arguments(pets, options, message):

@@ -97,3 +97,8 @@ def test_impossible_splits():
     for data, fraction in [(np.ones(3), 0.9), (np.ones(3), 1.5), (iter([np.ones(3)]), 0.5)]:
         with pytest.raises(ValueError, match="validation_split"):
             open_source(data).split(fraction)
+
+
+def test_sample_weights_must_fit_the_weighed_labels():
+    with pytest.raises(ValueError, match="do not fit the labels"):
+        weights(np.zeros((2, 3)), {0: 2}, 2, np.ones((2, 2)))

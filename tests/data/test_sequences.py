@@ -80,3 +80,8 @@ def test_only_fit_reshuffles_and_only_if_asked():
 def test_a_series_that_is_too_short():
     with pytest.raises(ValueError, match="spans 5 steps"):
         timeseries_dataset_from_array(range(4), None, 3, sampling_rate=2)
+
+
+def test_the_end_must_lie_in_the_series():
+    with pytest.raises(ValueError, match="only 5 steps"):
+        timeseries_dataset_from_array(np.ones(5), None, 2, end_index=6)

@@ -100,3 +100,14 @@ def test_refuses_the_rest_by_name(make, named):
         backpropagate(make(), normal(3, 4), normal(3, 4))
     report = check(make(), normal(3, 4), normal(3, 4))
     assert report.ok and "By hand" not in str(report)
+
+
+def test_hooks_and_further_outputs_are_refused():
+    inputs = Input((4,))
+    hidden, last = Dense(4)(inputs), Dense(4)
+    output, x = last(hidden), normal(3, 4)
+    with pytest.raises(ValueError, match="several outputs"):
+        backpropagate(Model(inputs, [hidden, output]), x, [x, x])
+    last.register_forward_hook(lambda layer, args, result: 2 * result)
+    with pytest.raises(ValueError, match="hooks"):
+        backpropagate(Model(inputs, output), x, x)

@@ -89,3 +89,23 @@ def test_a_first_layer_that_stops_the_gradient_itself_is_not_healthy(activation)
 
 def test_a_perfect_fit_is_healthy():
     assert gradient_flow(stack(Dense(4), Dense(1)), 0 * X, 0 * X[:, :1]).verdict == "healthy"
+
+
+def test_dead_units_are_counted_by_channel_and_without_padding():
+    first = layers.Conv1D(2, 1, activation="relu", data_format="channels_first")
+    model = stack(first, layers.Flatten(), Dense(1), shape=(1, 3))
+    first.set_weights([[[[1, -1]]], [0, 0]])
+    assert gradient_flow(model, np.ones((4, 1, 3)), np.ones(4)).layers[0].dead == 0.5
+    first = Dense(2, "relu")
+    model = stack(layers.Masking(), first, layers.GlobalAveragePooling1D(), Dense(1), shape=(2, 1))
+    first.set_weights([[[1, -2]], [1, 1]])  # The second unit fires only on padding.
+    assert gradient_flow(model, np.array([[[1], [0]]] * 4), np.ones(4)).layers[0].dead == 0.5
+
+
+def test_nothing_to_measure():
+    x = np.zeros((3, 4))
+    assert "the loss is zero" in str(gradient_flow(stack(Dense(4)), x, x))
+    with pytest.raises(ValueError, match="no layer with trainable weights"):
+        gradient_flow(stack(Dense(4, trainable=False)), x, x)
+    with pytest.raises(ValueError, match="Nothing is recorded"):
+        GradientFlowHistory(x, x).plot()

@@ -178,3 +178,24 @@ def test_a_layer_can_be_given_in_place_of_its_name():
     model = stack(Dense(3), Dense(1))
     found = gradients.saliency(model, normal(1, 4), layer=model.layers[0], signed=True)
     assert_allclose(found, model.layers[1].kernel.numpy().T)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (
+            lambda x: gradients.weight_gradients(stack(Dense(4, trainable=False)), x, x),
+            "no trainable weights",
+        ),
+        (lambda x: gradients.saliency(twice(), x, layer="shared"), "called once"),
+        (lambda x: gradients.check_gradients(torch.sin, x, loss="mse"), "apply to models"),
+    ],
+)
+def test_mistakes(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake(normal(3, 4))
+
+
+def twice():
+    inputs, shared = Input((4,)), Dense(4, name="shared")
+    return Model(inputs, shared(shared(inputs)))

@@ -72,3 +72,10 @@ def test_one_tensor_is_never_read_as_a_list():
     layer([x, x])
     with pytest.raises(ValueError, match=r"layer\(\[a, b\]\)"):
         layer(x)
+
+
+def test_dot_ends_a_mask():
+    x = layers.Masking()(torch.randn(2, 3, 4))
+    product = layers.dot([x, x], 2)
+    assert_close(product, x @ x.mT)
+    assert tags.get_mask(product) is None

@@ -115,3 +115,11 @@ def test_misuse_is_explained(tmp_path, capsys, monkeypatch):
         with pytest.raises(SystemExit, match="2"):
             migrate(path)
         assert message in capsys.readouterr().err
+
+
+def test_a_very_long_sum_does_not_stop_the_other_files(tmp_path, capsys):
+    (tmp_path / "a.py").write_text(long := "import keras\nx = 1" + " + 1" * 1200)
+    (tmp_path / "b.py").write_bytes(OLD.encode())
+    assert migrate(tmp_path) == 1
+    assert "by hand" in capsys.readouterr().out
+    assert [(tmp_path / name).read_bytes().decode() for name in ("a.py", "b.py")] == [long, NEW]

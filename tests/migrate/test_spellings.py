@@ -97,6 +97,29 @@ CALLS = [
     ("m.layers[0].output_shape, m.output_shape", "m.layers[0].output.shape, m.output_shape"),
     ("m.save('a.h5'); copy('a.h5', d)", "m.save('a.keras'); copy('a.keras', d)"),
     ("m.save_weights('gen'); print('gen')", "m.save_weights('gen.weights.h5'); print('gen')"),
+    ("keras.models.save_model(m, 'a.h5')", "keras.models.save_model(m, 'a.keras')"),
+    ("keras.utils.to_categorical(y, dtype='int8')", "keras.utils.to_categorical(y).astype('int8')"),
+    ("keras.initializations.normal(s, scale=0.1)", "keras.initializers.RandomNormal(stddev=0.1)(s)"),
+    (
+        "keras.layers.Dense(1, init=lambda shape, name: 0)",
+        "keras.layers.Dense(1, kernel_initializer=lambda shape, name=None, dtype=None: 0)",
+    ),
+    ("keras.layers.Deconvolution2D(8, 3, 3, shape)", "keras.layers.Conv2DTranspose(8, (3, 3))"),
+    ("keras.layers.merge([a, b], mode='cos')", "keras.layers.dot([a, b], axes=-1, normalize=True)"),
+    ("m.fit(x, validation_split=0.1, validation_data=(a, b))", "m.fit(x, validation_data=(a, b))"),
+    ("self.add_weight('w', (2,))", "self.add_weight(name='w', shape=(2,))"),
+    ("y.numpy(), (x.get_shape()).as_list()", "keras.ops.convert_to_numpy(y), list((x.shape))"),
+    ("g = d.flow(x); g.next(), own.next()", "g = d.flow(x); next(g), own.next()"),
+    ("m.fit(x, epochs=1).history['lr']", "m.fit(x, epochs=1).history['learning_rate']"),
+    ("L = keras.layers; L.Dense(output_dim=3)", "L = keras.layers; L.Dense(units=3)"),
+    (
+        "SVG(keras.utils.model_to_dot(m, True).create(format='svg'))",
+        "keras.utils.plot_model(m, show_shapes=True)",
+    ),
+    (
+        "class A(keras.layers.LeakyReLU):\n def __init__(self): super().__init__(alpha=1)",
+        "class A(keras.layers.LeakyReLU):\n def __init__(self): super().__init__(negative_slope=1)",
+    ),
     (
         "m.compile(metrics=['accuracy']); h.history['val_acc']",
         "m.compile(metrics=['acc']); h.history['val_acc']",
@@ -181,6 +204,11 @@ def test_what_is_left_is_listed_by_line_also_on_a_second_run():
         ("class A(keras.callbacks.Callback):\n def f(self): self.validation_data", "constructor"),
         ("class A(keras.Model):\n def __init__(self): self.add_loss(z)", "add_loss"),
         ("layer = 1\nlayer = keras.layers.LSTM(1, batch_input_shape=s)", "keras.Input(batch_shape=s)"),
+        ("\nkeras.callbacks.ModelCheckpoint('a.h5', save_weights_only=flag)", "must end in"),
+        ("\nkeras.layers.merge([a, b], mode=how)", "Write this merge"),
+        ("\nm.fit(g, epochs=1, nb_val_samples=9)", "counted samples"),
+        ("\nfrom tensorflow.nn import *", "TensorFlow's own"),
+        ("class A(keras.optimizers.Optimizer):\n def get_updates(self): pass", "update_step"),
     ],
 )
 def test_what_cannot_be_translated_says_what_to_do(source, word):
@@ -196,6 +224,13 @@ def test_what_cannot_be_translated_says_what_to_do(source, word):
         ("keras.optimizers.RMSprop(epsilon=0.1)", "under the root"),
         ("keras.layers.RandomFlip()", "training=True"),
         ("m.save_weights('a'); m.save_weights('a.h5')", "overwrite what was saved as 'a'"),
+        ("keras.layers.Conv2D(8, 3, input_shape=(3, 32, 32))", "channels_first"),
+        ("keras.layers.GRU(2); m.load_weights('a.h5')", "reset_after=False"),
+        ("m.save_weights('a.h5'); m.load_weights('a.h5', by_name=True)", "match by position"),
+        ("keras.callbacks.EarlyStopping(monitor='val_acc')", "only if the model is compiled"),
+        ("keras.wrappers.scikit_learn.KerasClassifier(f, nb_epoch=3)", "trained for one epoch"),
+        ("import tensorflow as tf\nwith tf.device('/cpu:0'): pass", "no longer picks the CPU"),
+        ("import tensorflow as tf\nfor i in r: tf.random.set_seed(i)", "each time that it runs"),
     ],
 )
 def test_a_change_of_meaning_is_reported(source, word):
@@ -225,3 +260,8 @@ def test_any_layout_keeps_its_comments_and_other_arguments(arguments, data):
     new, _ = migrate(old)
     assert re.findall(r"# c\d", new) == re.findall(r"# c\d", old)
     assert {keyword.arg for keyword in ast.parse(new).body[1].value.keywords} == {"name", "dropout"}
+
+
+def test_samples_become_steps_by_the_batch_size_of_a_flow():
+    source, _ = migrate("import keras\nm.fit_generator(d.flow(x, y, 8), samples_per_epoch=n + 1)\n")
+    assert source.endswith("m.fit(d.flow(x, y, 8), steps_per_epoch=math.ceil((n + 1) / 8))\n")

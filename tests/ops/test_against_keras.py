@@ -148,6 +148,7 @@ case("while_loop", lambda i, x: i < 3, lambda i, x: (i + 1, x * 2), (0, X))
 case("vectorized_map", lambda row: row @ row.T, X)
 
 
+@pytest.mark.filterwarnings("ignore:Tensor.T is deprecated on 0-D tensors")
 @pytest.mark.filterwarnings("ignore:The use of `x.T` on tensors of dimension other than 2")
 @pytest.mark.parametrize(("name", "args", "kwargs"), CASES, ids=[name for name, _, _ in CASES])
 def test_matches_keras(keras, name, args, kwargs):

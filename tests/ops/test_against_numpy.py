@@ -138,6 +138,16 @@ def test_attention_joins_bias_mask_and_causality():
         (lambda: ops.conv(X, floats(2, 3, 1)), "does not fit"),
         (lambda: ops.image.resize(X[0], (2, 2)), "channel axis"),
         (lambda: ops.image.resize(X, (2, 2), "lanczos3"), "interpolation"),
+        (lambda: ops.image.resize(X, 2), "height, width"),
+        (
+            lambda: ops.image.resize(X, (2, 2), crop_to_aspect_ratio=True, pad_to_aspect_ratio=True),
+            "not both",
+        ),
+        (lambda: ops.take_along_axis(X, [0], 1), "rank of x"),
+        (lambda: ops.fft(X), "pair of tensors"),
+        (lambda: ops.dot_product_attention(X, X, X), "heads, depth"),
+        (lambda: ops.glu(X), "must be even"),
+        (lambda: ops.max_pool(X[0], 2), "spatial axes"),
     ],
 )
 def test_bad_input_is_refused(call, message):
@@ -151,3 +161,8 @@ def test_indices_out_of_range_do_not_wrap(index):
         ops.take(X, [index], axis=2)
     with pytest.raises((IndexError, RuntimeError)):
         ops.take_along_axis(X, [[[index]]], axis=2)
+
+
+def test_flat_indices_and_all_digits_of_a_range():
+    assert ops.take_along_axis(X, [7, -1]).tolist() == np.take_along_axis(X, np.array([7, -1]), None).tolist()
+    assert ops.linspace(0, 0.1, 3, dtype="float64").tolist() == [0, 0.05, 0.1]

@@ -168,6 +168,10 @@ def test_frames(theirs, folder, options):
 
 
 def test_mistakes(folder):
+    def from_frame(labels, **options):
+        frame = pd.DataFrame({"filename": [str(next(folder.glob("a/*")))], "class": labels})
+        return generator.flow_from_dataframe(frame, **options)
+
     generator = ImageDataGenerator()
     for call, message in [
         (lambda: generator.flow(X[..., 0]), "channel axis"),
@@ -176,6 +180,16 @@ def test_mistakes(folder):
         (lambda: generator.flow_from_directory(folder, class_mode="binary"), "two classes"),
         (lambda: generator.flow_from_directory(folder / "a"), "folder for each"),
         (lambda: ImageDataGenerator(interpolation_order=3), "interpolation_order"),
+        (lambda: ImageDataGenerator(brightness_range=(1, 2, 3)), "two numbers"),
+        (lambda: generator.flow(X[:0]), "no images"),
+        (lambda: generator.flow(X, sample_weight=np.ones(len(X))), "needs `y`"),
+        (lambda: generator.flow_from_directory(folder, classes=["a", "a"]), "must be different"),
+        (lambda: from_frame([None]), "missing labels"),
+        (lambda: from_frame([["a", "b"]], class_mode="sparse"), "Several labels"),
+        (lambda: image.apply_affine_transform(X), "three axes"),
+        (lambda: utils.img_to_array(X), "2 or 3 axes"),
+        (lambda: utils.array_to_img(X), "one image"),
+        (lambda: utils.save_img(io.BytesIO(), X[0]), "file_format"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -243,3 +257,26 @@ def test_statistics_of_augmented_images():
 def test_a_shuffled_series_says_that_predictions_will_not_line_up():
     series = [kerasish.preprocessing.sequence.TimeseriesGenerator(Y, Y, 2, shuffle=s) for s in (False, True)]
     assert [each.shuffles_rows for each in series] == [False, True]
+
+
+def test_wide_grey_values_and_a_jpeg_in_memory():
+    assert np.array(utils.array_to_img([[[1000]]], scale=False)).tolist() == [[1000]]
+    with pytest.warns(UserWarning, match="no transparency"):
+        utils.save_img(file := io.BytesIO(), np.full((2, 2, 4), 128), file_format="jpg", scale=False)
+    assert_equal(np.array(Image.open(file)), np.full((2, 2, 3), 128))
+
+
+def test_one_image_of_bytes():
+    one = np.full((2, 2, 3), 101, "uint8")
+    assert_allclose(ImageDataGenerator(rescale=0.5).standardize(one), 50.5)
+    assert_allclose(image.random_brightness(one, (2, 2), scale=False), 202)
+    assert_allclose(ImageDataGenerator(brightness_range=(2, 2)).random_transform(one), 202)
+
+
+def test_a_flow_of_quantities_splits_and_starts_again():
+    flow = ImageDataGenerator(validation_split=0.5).flow(
+        X[:4], [0.1, 0.2, 0.3, 0.4], 1, False, subset="training"
+    )
+    first = next(iter(flow))[1]
+    flow.reset()
+    assert_allclose([first, next(flow)[1], next(flow)[1]], [[0.3], [0.3], [0.4]])

@@ -38,3 +38,8 @@ def test_skipgrams(theirs):
     assert labels.count(0) == 2 * len(true_pairs)
     assert sequence.skipgrams(words, 9, 2, negative_samples=2, seed=1) == (pairs, labels)
     np.testing.assert_allclose(sequence.make_sampling_table(99, 0.01), keras.make_sampling_table(99, 0.01))
+
+
+def test_targets_must_be_as_long_as_the_series():
+    with pytest.raises(ValueError, match="5 steps, but `targets` has 4"):
+        sequence.TimeseriesGenerator(np.ones(5), np.ones(4), 2)

@@ -65,3 +65,17 @@ def test_mistakes():
         tokenizer.fit_on_texts("a b")
     with pytest.raises(ValueError, match="negative"):
         tokenizer.sequences_to_matrix([[-1]])
+
+
+def test_an_analyzer_splits_but_is_not_saved():
+    tokenizer = text.Tokenizer(analyzer=lambda line: line.split("|"))
+    tokenizer.fit_on_texts(["A b|c|c"])
+    assert tokenizer.word_index == {"c": 1, "A b": 2}
+    with pytest.warns(UserWarning, match="not saved"):
+        tokenizer.get_config()
+
+
+@pytest.mark.parametrize(("num_words", "message"), [(None, "number of columns"), (3, "'tfidf' needs")])
+def test_a_matrix_before_fitting(num_words, message):
+    with pytest.raises(ValueError, match=message):
+        text.Tokenizer(num_words).sequences_to_matrix([[1]], "tfidf")

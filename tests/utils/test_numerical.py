@@ -56,3 +56,7 @@ def test_normalize_matches_keras(keras, dtype, axis, order):
 
 def test_normalize_does_not_overflow_in_half_precision():
     np.testing.assert_array_equal(normalize(np.float16([300, 400])), np.float16([0.6, 0.8]), strict=True)
+
+
+def test_a_column_of_labels_loses_its_axis():
+    assert to_categorical([[1], [0]]).tolist() == [[0, 1], [1, 0]]

@@ -107,6 +107,7 @@ def test_unknown_sizes_and_single_images():
         (lambda: layers.RandomZoom((-1, 0)), "height_factor"),
         (lambda: layers.RandomShear((0, 0.1, 0.2)), "two numbers"),
         (lambda: layers.Resizing(2, 2, "cubic"), "interpolation"),
+        (lambda: layers.Resizing(2, 2, crop_to_aspect_ratio=True, pad_to_aspect_ratio=True), "not both"),
     ],
 )
 def test_mistakes(action, message):

@@ -91,6 +91,7 @@ def adapted(data, **options):
         (lambda: layers.Normalization(mean=[0, 1], variance=1), "one shape"),
         (lambda: layers.Normalization(mean=0, variance=-1), "negative"),
         (lambda: layers.Rescaling([1, 2, 3])(X[:, :1]), "do not fit"),
+        (lambda: layers.Rescaling(np.inf), "finite number"),
     ],
 )
 def test_mistakes(action, message):

@@ -120,6 +120,9 @@ def test_shapes_and_functions():
     assert make(output_mode="one_hot")(["b", ""]).tolist() == [[[0, 0, 1]], [[0, 0, 0]]]
     padded = make(output_mode="multi_hot", max_tokens=4, pad_to_max_tokens=True)
     assert padded(["a a"]).tolist() == [[0, 1, 0, 0]]
+    assert make(split=None)(Input((3,), dtype="string")).shape == (None, 3)
+    assert TextVectorization(ngrams=(1, 3), vocabulary=["a", "a b c"])(["a b c"]).tolist() == [[2, 1, 1, 3]]
+    assert IntegerLookup(vocabulary=[3.0], mask_token=np.int64(0)).get_vocabulary() == [0, -1, 3]
     custom = make(standardize=np.char.lower, split=lambda texts: np.char.split(texts, ","))
     assert custom(["B,a", "a b"]).tolist() == [[3, 2], [1, 0]]
 
@@ -178,6 +181,16 @@ def in_a_model(layer):
         (lambda: adapted([1.5], IntegerLookup), "fraction"),
         (lambda: Sequential([Input((1,)), CategoryEncoding(3)]).predict([[3]]), "from 0 to 2, but got 3"),
         (lambda: CategoryEncoding(3)(Input((), dtype="int64")), "batch axis"),
+        (lambda: CategoryEncoding(3)(["a"]), "got text"),
+        (lambda: CategoryEncoding(3)([1], count_weights=[2]), "output_mode='count'"),
+        (lambda: IntegerLookup(vocabulary=[1])(["a"]), "got text"),
+        (lambda: IntegerLookup(vocabulary=[1.5]), "takes integers"),
+        (lambda: StringLookup(pad_to_max_tokens=True), "needs `max_tokens`"),
+        (lambda: StringLookup(invert=True, output_mode="count"), "`invert` needs"),
+        (lambda: StringLookup(idf_weights=[1]), "needs the `vocabulary`"),
+        (lambda: StringLookup(vocabulary=["a"], idf_weights=[1, 2], output_mode="tf_idf"), "each of the 1"),
+        (lambda: TextVectorization(output_mode="count", output_sequence_length=2), "output_mode='int'"),
+        (lambda: adapted(standardize=str.lower), "not one string"),
     ],
 )
 def test_mistakes(action, message):
@@ -188,3 +201,9 @@ def test_mistakes(action, message):
 def test_a_vocabulary_file_as_an_editor_saves_it(tmp_path):
     (path := tmp_path / "words.txt").write_bytes(b"\xef\xbb\xbfthe\r\ncat\r\n\r\n")
     assert layers.StringLookup(vocabulary=path).get_vocabulary() == ["[UNK]", "the", "cat"]
+
+
+def test_a_state_without_tokens_replaces_a_vocabulary():
+    layer = adapted()
+    layer.load_state_dict(TextVectorization().state_dict())
+    assert layer.get_vocabulary() == ["", "[UNK]"]

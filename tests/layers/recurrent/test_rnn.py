@@ -184,6 +184,27 @@ def test_bidirectional_layers_of_two_kinds_share_out_their_states():
 X = torch.ones(STEPS)
 
 
+def test_both_directions_take_the_wrapper_s_dtype_and_are_reset_together():
+    layer = Bidirectional(GRU(2, stateful=True), dtype="float64")
+    first = layer(X)
+    assert first.dtype is torch.float64 and (layer(X) != first).all()
+    layer.reset_states()
+    assert torch.equal(layer(X), first)
+
+
+def test_a_stack_is_a_cell_of_another_stack():
+    cells = [layers.GRUCell(2), layers.LSTMCell(4), layers.GRUCell(3)]
+    nested = RNN([layers.StackedRNNCells(cells[:2]), cells[2]])(X)
+    assert_close(nested, RNN(cells)(X))
+
+
+class Forgetful(layers.Layer):
+    state_size = 2
+
+    def call(self, inputs, states):
+        return inputs
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -204,6 +225,18 @@ X = torch.ones(STEPS)
         (lambda: Bidirectional(layers.Dense(2)), "recurrent layer"),
         (lambda: Bidirectional(GRU(2), backward_layer=GRU(2)), "same way"),
         (lambda: Bidirectional(GRU(2), "sum", backward_layer=GRU(1, go_backwards=True))(X), "cannot merge"),
+        (
+            lambda: Bidirectional(GRU(2), backward_layer=GRU(2, go_backwards=True, stateful=True)),
+            "`stateful`",
+        ),
+        (lambda: GRU(2)(kerasish.Input((5, None))), "known size"),
+        (lambda: setattr(GRU(2), "states", [X]), "keeps no states"),
+        (lambda: RNN([]), "at least one cell"),
+        (
+            lambda: layers.StackedRNNCells([layers.GRUCell(2), layers.GRUCell(2)])(X[:, 0], [X]),
+            "states for 1",
+        ),
+        (lambda: RNN(Forgetful())(X), "must return"),
     ],
 )
 def test_mistakes_are_explained(mistake, message):
