@@ -1,10 +1,11 @@
 """All that the library asks of CUDA itself. Tests without a card stand in for these few functions."""
 
 import collections
+import contextlib
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +53,17 @@ def upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
 def send(values: Tensor, target: Tensor) -> None:
     """Queue the copy of a few numbers from the host, without waiting for the card."""
     target.copy_(_pinned_copy(values), non_blocking=True)
+
+
+@contextlib.contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    """Let cuDNN choose only kernels that give the same bits each time, unless the user has it time them."""
+    cudnn = torch.backends.cudnn
+    before, cudnn.deterministic = cudnn.deterministic, cudnn.deterministic or not cudnn.benchmark
+    try:
+        yield
+    finally:
+        cudnn.deterministic = before
 
 
 def kernel_settings() -> tuple[bool | str, ...]:

@@ -10,9 +10,9 @@ from kerasish.applications.imagenet_utils import CLASSES
 from kerasish.files import PathLike
 from kerasish.layers import allocation
 from kerasish.layers.symbolic import KerasTensor
-from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
 from kerasish.models.graph import is_input
+from kerasish.registry import Identifier
 from kerasish.tensors import Shape
 from kerasish.utils.download import get_file
 

@@ -4,8 +4,8 @@ from kerasish import layers
 from kerasish.applications.assembly import Assembly
 from kerasish.files import PathLike
 from kerasish.layers.symbolic import KerasTensor
-from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
+from kerasish.registry import Identifier
 from kerasish.tensors import Shape
 
 

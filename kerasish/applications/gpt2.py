@@ -12,9 +12,8 @@ from kerasish import activations, arguments, initializers, layers, random, tags
 from kerasish.applications import decoding, gpt2_files
 from kerasish.files import PathLike
 from kerasish.layers import KeyValueCache, allocation
-from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 from kerasish.tree import Tree
 

@@ -8,8 +8,8 @@ from kerasish.applications.assembly import Assembly, Stage, channel_axis
 from kerasish.applications.vgg16 import decode_predictions, preprocess_input
 from kerasish.files import PathLike
 from kerasish.layers.symbolic import KerasTensor
-from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
+from kerasish.registry import Identifier
 from kerasish.tensors import Shape
 
 __all__ = ["ResNet18", "ResNet50", "decode_predictions", "preprocess_input"]

@@ -8,8 +8,8 @@ from kerasish.applications.assembly import Assembly
 from kerasish.applications.imagenet_utils import decode_predictions
 from kerasish.files import PathLike
 from kerasish.layers.symbolic import KerasTensor
-from kerasish.layers.weighted import Identifier
 from kerasish.models import Model
+from kerasish.registry import Identifier
 from kerasish.tensors import Shape
 
 __all__ = ["VGG16", "decode_predictions", "preprocess_input"]

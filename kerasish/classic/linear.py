@@ -13,7 +13,7 @@ from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.network import LearningRate, Network
 from kerasish.classic.row_by_row import correct_errors
-from kerasish.layers.weighted import Identifier
+from kerasish.registry import Identifier
 
 
 @registry.register("classic")

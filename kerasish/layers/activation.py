@@ -10,9 +10,8 @@ from kerasish import activations, arguments, tags
 from kerasish.layers import symbolic
 from kerasish.layers.broadcasting import fitted_mask, padding_mask, stored_axes
 from kerasish.layers.layer import Elementwise, Layer
-from kerasish.layers.weighted import Identifier
 from kerasish.ops.dispatch import Axes, axes_of
-from kerasish.registry import is_builtin, register
+from kerasish.registry import Identifier, is_builtin, register
 from kerasish.tensors import Shape, dtype_name
 
 

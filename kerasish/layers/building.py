@@ -9,7 +9,8 @@ from kerasish import constraints, fusion, initializers, regularizers, tree
 from kerasish.layers import calling, probing, symbolic
 from kerasish.layers.attributes import NoGraphError, replaceable
 from kerasish.layers.calling import Signature, context
-from kerasish.layers.weighted import Identifier, WeightedModule
+from kerasish.layers.weighted import WeightedModule
+from kerasish.registry import Identifier
 from kerasish.tensors import Shape
 from kerasish.tree import Tree
 from kerasish.variable import Variable

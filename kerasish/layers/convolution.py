@@ -7,10 +7,9 @@ from torch import Tensor
 from kerasish import activations, arguments, config
 from kerasish.layers.activation import activated_shape
 from kerasish.layers.spatial import Spatial
-from kerasish.layers.weighted import Identifier
 from kerasish.ops import windows
 from kerasish.ops.windows import Sizes
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 from kerasish.variable import Variable
 

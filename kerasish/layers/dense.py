@@ -8,8 +8,7 @@ from torch import Tensor
 from kerasish import activations, arguments
 from kerasish.layers.activation import activated_shape
 from kerasish.layers.layer import Layer
-from kerasish.layers.weighted import Identifier
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 
 

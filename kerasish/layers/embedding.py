@@ -12,8 +12,7 @@ from torch import Tensor
 from kerasish import arguments
 from kerasish.layers import id_checks
 from kerasish.layers.layer import Elementwise, Layer
-from kerasish.layers.weighted import Identifier
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape, constant, dtype_name, to_tensor
 from kerasish.tree import Tree
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from kerasish import regularizers
 from kerasish.layers import subclassing
 from kerasish.layers.running import Runnable
-from kerasish.layers.weighted import Identifier, all_modules
+from kerasish.layers.weighted import all_modules
 from kerasish.mixed_precision import Policy
 from kerasish.naming import suggestion
-from kerasish.registry import is_builtin
+from kerasish.registry import Identifier, is_builtin
 from kerasish.tensors import DType, Shape
 from kerasish.tree import Tree
 

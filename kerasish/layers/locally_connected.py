@@ -9,10 +9,9 @@ from torch import Tensor
 
 from kerasish import arguments
 from kerasish.layers.convolution import _Convolution
-from kerasish.layers.weighted import Identifier
 from kerasish.ops import image, windows
 from kerasish.ops.windows import Sizes
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape, to_tensor
 
 

@@ -14,9 +14,8 @@ from kerasish.layers.attention import BaseAttention
 from kerasish.layers.broadcasting import common_shape, fitted_mask, padding_mask, stored_axes
 from kerasish.layers.key_value_cache import KeyValueCache
 from kerasish.layers.layer import Layer
-from kerasish.layers.weighted import Identifier
 from kerasish.ops.dispatch import Axes, axes_of
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 
 

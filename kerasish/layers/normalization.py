@@ -10,9 +10,8 @@ from torch import Tensor
 from kerasish import arguments, initializers, ops, processes
 from kerasish.layers.broadcasting import padding_mask, stored_axes
 from kerasish.layers.layer import Elementwise
-from kerasish.layers.weighted import Identifier
 from kerasish.ops.dispatch import Axes, axes_of
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 
 
@@ -161,7 +160,9 @@ class BatchNormalization(_Affine):
         as_rows = inputs.ndim not in (2, 4, 5) and self.axis in (-1, inputs.ndim - 1)
         view = inputs.flatten(0, -2) if as_rows else inputs.movedim(self.axis, 1)
         settings = training, 1 - self.momentum, self.epsilon, torch.backends.cudnn.enabled
-        outputs = torch.batch_norm(view, self.gamma, self.beta, mean, variance, *settings)
+        # Without a gamma, CUDA's kernel loses beta's gradient.
+        gamma = torch.ones_like(mean) if self.gamma is None else self.gamma
+        outputs = torch.batch_norm(view, gamma, self.beta, mean, variance, *settings)
         return outputs.view(inputs.shape) if as_rows else outputs.movedim(1, self.axis)
 
     def _train_without_padding(self, inputs: Tensor, mask: Tensor | None) -> Tensor:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from kerasish import arguments, initializers
 from kerasish.layers.layer import Elementwise
-from kerasish.layers.weighted import Identifier
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 
 

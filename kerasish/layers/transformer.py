@@ -12,8 +12,7 @@ from kerasish.layers.key_value_cache import KeyValueCache
 from kerasish.layers.layer import Layer
 from kerasish.layers.multi_head_attention import MultiHeadAttention
 from kerasish.layers.normalization import LayerNormalization
-from kerasish.layers.weighted import Identifier
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -15,12 +15,11 @@ from kerasish.layers import allocation, attributes, containers, foreign
 from kerasish.layers.calling import context
 from kerasish.mixed_precision import MIXED, Policy, as_policy
 from kerasish.naming import unique_name
-from kerasish.registry import Configurable, is_builtin
+from kerasish.registry import Configurable, Identifier, is_builtin
 from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.variable import Variable
 
 # An activation, initializer, regularizer or constraint: its name, its config, its class or the thing itself.
-Identifier: TypeAlias = str | dict[str, Any] | Callable[..., Any] | None
 
 
 class WeightedModule(Configurable, nn.Module):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments, config
+from kerasish import arguments, config, devices
 from kerasish.ops.dispatch import Floats, operation, promoted
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -125,10 +125,38 @@ def convolve(
         y = convolve(x, kernel[None], bias, (1, *strides), padding, data_format, (1, *dilation), groups)
         return y.squeeze(axis)
     x = channels_to_front(inputs, data_format)
-    x, margins = _padded_unevenly(x, _margins(x, dilated(kernel.shape[:-2], dilation), strides, padding))
+    margins = _margins(x, dilated(kernel.shape[:-2], dilation), strides, padding)
+    if (*strides, *dilation, groups) == (2, 2, 1, 1, 1) and _suits_blocks(x, kernel):
+        return channels_back(_convolve_blocks(x, kernel, bias, margins), data_format)
+    x, even = _padded_unevenly(x, margins)
     function = torch.conv2d if x.ndim == 4 else torch.conv3d
-    y = function(x, kernel.movedim((-1, -2), (0, 1)), bias, strides, margins, dilation, groups)
+    y = function(x, kernel.movedim((-1, -2), (0, 1)), bias, strides, even, dilation, groups)
     return channels_back(y, data_format)
+
+
+def _suits_blocks(x: Tensor, kernel: Tensor) -> bool:
+    """Whether this is a network's stem in 16 bits, for whose few channels cuDNN has only slow kernels."""
+    if torch.compiler.is_compiling() or not (x.dtype.itemsize == 2 and devices.is_card(x.device)):
+        return False
+    *window, channels, _ = kernel.shape
+    fits = all(size >= span for size, span in zip(x.shape[2:], window, strict=True))
+    return fits and x.shape[1] == channels <= 4 and min(window) >= 5
+
+
+def _convolve_blocks(x: Tensor, kernel: Tensor, bias: Tensor | None, margins: Margins) -> Tensor:
+    """Convolve with strides of 2 by making each block of 2 by 2 pixels one pixel of 16 channels."""
+
+    def in_blocks(images: Tensor, around: Margins) -> Tensor:
+        images = with_margins(images, [*around, (0, 4 - images.shape[-1])])
+        return images.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3).movedim(-1, 1)
+
+    spans = kernel.shape[:2]
+    around = [
+        (before, after + span % 2 - (before + size + after - span) % 2)
+        for size, span, (before, after) in zip(x.shape[2:], spans, margins, strict=True)
+    ]
+    blocks = in_blocks(kernel.movedim(-1, 0), [(0, span % 2) for span in spans])
+    return torch.conv2d(in_blocks(x.movedim(1, -1), around), blocks, bias)
 
 
 def convolve_channels(

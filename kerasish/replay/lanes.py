@@ -10,7 +10,7 @@ import torch
 
 from kerasish.replay.recording import Call, Operand
 
-LANES = 6
+LANES = 3
 # A foreach kernel gives up to 65,536 elements of a tensor to one block of threads, and takes 32 or so tensors.
 _MOST_PIECES, _SMALLEST_PIECE = 32, 2048
 _WORTH_CUTTING, _FILLS_THE_CARD = 2**14, 2**22

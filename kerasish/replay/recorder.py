@@ -63,10 +63,10 @@ def record(
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
     recorder = _Recorder(DECOMPOSITIONS if decompose else {}, largest_tensor)
     operands = [recorder.fresh(tensor) for tensor in inputs]
-    devices = {tensor.device.index for tensor in inputs if tensor.is_cuda}
+    cards = {tensor.device.index for tensor in inputs if tensor.is_cuda}
     try:
-        reordering = PoolBeforeRelu() if decompose else nullcontext()
-        with torch.random.fork_rng(list(devices)), fusion.recording(), recorder, reordering, _NoEscape():
+        reordering = PoolBeforeRelu() if decompose or cards else nullcontext()
+        with torch.random.fork_rng(list(cards)), fusion.recording(), recorder, reordering, _NoEscape():
             outputs = function(*inputs)
     finally:
         for undo in reversed(recorder.undo):

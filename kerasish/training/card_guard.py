@@ -30,7 +30,7 @@ class CardGuard(FiniteGuard):
             record.zero_()
 
     def run(self, train: Callable[[Block], Tensor], block: Block) -> Tensor:
-        with id_checks.deferred():
+        with id_checks.deferred(), devices.repeatable_kernels():
             return train(block)
 
     def after(self, losses: Tensor, steps: int, suspect: str | None = None) -> None:

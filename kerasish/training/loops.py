@@ -233,12 +233,12 @@ class Loops(Steps):
         """A callback that evaluates in mid-epoch must not spoil the epoch's running means."""
         metrics = self.metrics if self._run.callbacks is not None else []
         saved = [(variable, variable.detach().clone()) for metric in metrics for variable in metric.variables]
-        compiled = self._required_compiled()
-        reported = compiled.reported
+        compiled = self._compiled
+        reported = None if compiled is None else compiled.reported
         try:
             yield
         finally:
-            if metrics:
+            if metrics and compiled is not None:
                 compiled.reported = reported
             for variable, value in saved:
                 variable.data = value

@@ -88,6 +88,7 @@ class Steps(Recordable):
 
     def _loss_of(self, x: Tree, y: Tree, sample_weight: Tree, y_pred: Tree) -> Measurement:
         if not self.overrides("compute_loss"):
+            self._check_labels_if_own(y, y_pred, "train_step" if self.training else "test_step")
             return self._compiled_loss(y, y_pred, sample_weight)
         takes_mode = "training" in Signature.of(type(self).compute_loss).names
         mode = {"training": self.training} if takes_mode else {}
@@ -118,8 +119,7 @@ class Steps(Recordable):
     ) -> Tensor:
         """Return the loss of a batch: the compiled losses plus `losses`. Override it to train on another."""
         y, y_pred, sample_weight = tree.map_structure(self._as_extra, (y, y_pred, sample_weight))
-        if self.overrides("train_step", "test_step", "compute_loss") and devices.is_card(self.device):
-            self._matched_objective(y_pred).check_labels(y, y_pred)  # No one has, and a card would assert.
+        self._check_labels_if_own(y, y_pred, "train_step", "test_step", "compute_loss")
         measurement = self._compiled_loss(y, y_pred, sample_weight)
         tracker = self._required_compiled().tracker
         if tracker.parts:
@@ -132,6 +132,11 @@ class Steps(Recordable):
         if metrics is not None:
             metrics.update_state(y, y_pred, sample_weight)
         return self._metric_results()
+
+    def _check_labels_if_own(self, y: Tree, y_pred: Tree, *methods: str) -> None:
+        """Data for a user's own step or loss passes the door unchecked, and a card would assert."""
+        if self.overrides(*methods) and devices.is_card(self.device):
+            self._matched_objective(y_pred).check_labels(y, y_pred)
 
     def _matched_objective(self, y_pred: Tree) -> Objective:
         compiled = self._required_compiled()

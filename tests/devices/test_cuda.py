@@ -106,6 +106,39 @@ def test_mixed_precision_learns(policy):
     assert loss[-1] < 0.8 * loss[0]
 
 
+@pytest.mark.parametrize(
+    "kind", [layers.BatchNormalization, layers.LayerNormalization, layers.GroupNormalization]
+)
+@pytest.mark.parametrize("shape", [(6, 32), (2, 3, 3, 32)])
+@pytest.mark.parametrize("left_out", [["scale"], ["center"], ["scale", "center"]])
+def test_normalization_without_a_weight_gives_the_cpu_result(kind, shape, left_out):
+    settings = dict.fromkeys(left_out, False) | ({"groups": 4} if kind is layers.GroupNormalization else {})
+    host, card = on_both(lambda: kerasish.Sequential([kerasish.Input(shape[1:]), kind(**settings)]))
+    x = [np.random.default_rng(0).normal(size=shape).astype("float32")]
+    with default_device("cpu"):
+        expected = outputs_and_gradients(host, x, True)
+    assert_close(outputs_and_gradients(card, x, True), expected, 1e-4)
+
+
+def test_one_seed_gives_one_convolutional_network():
+    def weights(**options):
+        kerasish.utils.set_random_seed(0)
+        stages = [
+            layer
+            for n in (32, 64)
+            for layer in (layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D())
+        ]
+        model = kerasish.Sequential([kerasish.Input((28, 28, 1)), *stages, layers.Flatten(), layers.Dense(1)])
+        model.compile("adam", "mse", **options)
+        model.fit(x, x.mean((1, 2)), 128, verbose=0)
+        return model.get_weights()
+
+    x = np.random.default_rng(0).normal(size=(1024, 28, 28, 1))
+    with torch.backends.cudnn.flags(enabled=True):
+        assert_close(weights(), weights(run_eagerly=True), 0)
+        assert not torch.backends.cudnn.deterministic
+
+
 def test_files_move_between_the_card_and_the_cpu(tmp_path):
     model, path = network(layers.Dropout(0.5, seed=1)), tmp_path / "model.keras"
     for device in ("cpu", CARD):

@@ -20,6 +20,15 @@ from tests.layers.test_contract import trained
 from tests.optimizers.cases import OPTIONS, RULES
 from tests.training.helpers import count_eager_steps
 
+# On a card, torch's backward kernels for these add with atomics, so no two eager runs agree to the bit either.
+ADD_IN_ANY_ORDER = {
+    "RandomRotation",
+    "RandomZoom",
+    "RandomTranslation",
+    "MaxPooling3D",
+    "UpSampling2D-bilinear",
+}
+
 
 def model_with(optimizer, width=130, **options):
     """At this width the middle kernel is updated in pieces."""
@@ -61,11 +70,12 @@ def test_each_optimizer_follows_its_schedule(card, name, settings):
 
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.id)
 def test_each_layer_trains_as_it_does_eagerly(card, case):
-    with card(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+    with card():
         weights, history, eager_steps = trained(case, "adam")
         expected_weights, expected_history, _ = trained(case, "adam", run_eagerly=True)
+        is_repeatable = case.id not in ADD_IN_ANY_ORDER or kerasish.config.default_device().type == "cpu"
     assert eager_steps == 0 or case.runs_eagerly
-    assert_close(weights, expected_weights, 0)
+    assert_close(weights, expected_weights, 0 if is_repeatable else 1e-6)
     assert_close(history, expected_history, 1e-6)
 
 

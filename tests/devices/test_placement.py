@@ -84,7 +84,7 @@ NEEDED = {
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
-@pytest.mark.parametrize("kind", filter(inspect.isclass, registry.members("metrics")))
+@pytest.mark.parametrize("kind", [*filter(inspect.isclass, registry.members("metrics"))])
 def test_metric(kind, is_padded):
     required = [name for name, p in inspect.signature(kind).parameters.items() if p.default is p.empty]
     with default_device("meta"):

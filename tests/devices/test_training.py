@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import callbacks, devices, layers, optimizers
+from kerasish import callbacks, devices, layers, ops, optimizers
 from kerasish.data import open_source, resident
+from kerasish.ops import windows
 from kerasish.training.checks import FiniteGuard
 from tests.devices.helpers import HostReads
 from tests.layers.contract import assert_close
@@ -159,14 +160,36 @@ def test_a_bad_label_gets_our_error_also_in_a_loss_of_the_users(card):
         def compute_loss(self, **batch):
             return 2 * super().compute_loss(**batch)
 
+    class OwnStep(kerasish.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
     x, y = data()
     y[70] = 3
     with card():
-        for kind in (kerasish.Sequential, OwnLoss):
+        for kind in (kerasish.Sequential, OwnLoss, OwnStep):
             model = kind([layers.Dense(3, "softmax")])
             model.compile("sgd", "sparse_categorical_crossentropy")
             with pytest.raises(ValueError, match="from 0 to 2"):
                 model.fit(x, y, verbose=0)
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(
+    ("window", "size", "channels"), [((7, 7), (12, 13), 3), ((5, 6), (9, 8), 1), ((6, 5), (7, 5), 4)]
+)
+def test_a_stem_in_16_bits_gives_the_plain_convolution(card, window, size, channels, padding):
+    def results(dtype):
+        x, kernel = (ops.convert_to_tensor(values, dtype).requires_grad_() for values in arrays)
+        y = ops.conv(x, kernel, 2, padding)
+        return [value.float() for value in (y, *torch.autograd.grad(y.sum(), [x, kernel]))]
+
+    rng = np.random.default_rng(0)  # Small whole numbers, which 16 bits hold exactly.
+    arrays = rng.integers(-1, 2, (2, *size, channels)), rng.integers(-1, 2, (*window, channels, 8))
+    expected = results("float32")
+    with card(), mock.patch.object(windows, "_convolve_blocks", wraps=windows._convolve_blocks) as in_blocks:
+        assert_close(results("bfloat16"), expected, 1e-6)
+    assert in_blocks.called
 
 
 def test_code_that_a_graph_would_freeze_runs_eagerly(card):

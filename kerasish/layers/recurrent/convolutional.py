@@ -8,9 +8,8 @@ from kerasish import arguments, config, ops
 from kerasish.layers.recurrent.cells import LSTMCell
 from kerasish.layers.recurrent.rnn import RNN
 from kerasish.layers.recurrent.standard import around_cell, showing_cell_settings
-from kerasish.layers.weighted import Identifier
 from kerasish.ops.windows import Sizes, dilated, window_count
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
 
 

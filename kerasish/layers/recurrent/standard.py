@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 from kerasish import arguments
 from kerasish.layers.recurrent.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell, passed_on
 from kerasish.layers.recurrent.rnn import RNN
-from kerasish.layers.weighted import Identifier
 from kerasish.naming import snake_case
-from kerasish.registry import register
+from kerasish.registry import Identifier, register
 
 Kind = TypeVar("Kind", bound=type[RNN])
 
