@@ -21,6 +21,7 @@ from kerasish.models.persistence import Persistence
 from kerasish.naming import suggestion
 from kerasish.registry import is_builtin, register
 from kerasish.saving.operations import MaskDropping
+from kerasish.training.columns import inherited_columns
 from kerasish.tree import Tree
 
 
@@ -66,6 +67,7 @@ class Model(Persistence):
             setattr(self, f"constant_{position}", weight)
         self._set_endpoints(graph.inputs, graph.outputs)
         vars(self)["_graph"] = graph
+        self._run.columns = self._run.columns or inherited_columns(self)
         self._node_keys = {node: keys.get(node.operation) for node in graph.nodes}
 
     def _require_unique_names(self, layers: list[nn.Module]) -> None:

@@ -16,6 +16,7 @@ from kerasish.saving import values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
 from kerasish.saving.weights import put_group, stored_groups
+from kerasish.training.columns import note_columns
 from kerasish.training.feed import Position, RunState
 from kerasish.variable import Variable
 
@@ -173,10 +174,10 @@ class SavedRun:
     def __init__(self, layout: Layout, contents: Contents) -> None:
         self.layout, self.modules = layout, layout.modules
         state = values.unpack(contents.extra["run"], contents.arrays) if contents.extra else {}
-        self.runs: list[tuple[RunState, dict[str, Any]]] = [
-            (run, _checked_run(saved))
+        self.runs: list[tuple[Any, dict[str, Any]]] = [
+            (model, _checked_run(saved))
             for path, saved in state.get("runs", {}).items()
-            if (run := getattr(layout.layers.get(path), "_run", None)) is not None
+            if hasattr(model := layout.layers.get(path), "_run")
         ]
         streams = _streams(self.modules)
         self.streams = [
@@ -195,13 +196,14 @@ class SavedRun:
 
     def take_columns(self) -> None:
         """Learn the names of the columns that the weights were trained on."""
-        for run, saved in self.runs:
-            run.columns = saved["columns"] or run.columns
+        for model, saved in self.runs:
+            note_columns(model, saved["columns"])
 
     def take_up(self, resizes: bool) -> None:
         """Go on from where the saved model was. Only with `resizes` may carried state change its shape."""
         self.take_columns()
-        for run, fields in self.runs:
+        for model, fields in self.runs:
+            run: RunState = model._run
             run.position, run.random_state = fields["position"], fields["random_state"]
             run.loaded_at_seeding = random.times_seeded()
         for stream, state in self.streams:

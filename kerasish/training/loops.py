@@ -15,6 +15,7 @@ from kerasish.layers.weighted import all_modules
 from kerasish.training import inference, parallel
 from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, on_device
+from kerasish.training.columns import note_columns
 from kerasish.training.feed import Feed, RunState
 from kerasish.training.fitting import Fitting
 from kerasish.training.inference import Evaluation
@@ -160,7 +161,7 @@ class Loops(Steps):
             feed = parts.feed(source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", start)
             feed.require_epochs(epochs - initial_epoch)
             checks = DataChecks(self, source, "train_step", "training data")
-            self._run.columns = source.columns or self._run.columns
+            note_columns(self, source.columns)
             if validation_data is not None:
                 held_out = self._open(*_validation_parts(validation_data), batch_size=validation_batch_size)
                 stack.callback(held_out.close)
@@ -286,7 +287,7 @@ class Loops(Steps):
         self._required_compiled("train_on_batch")
         source = self._open_batch(x, y, sample_weight, class_weight=class_weight)
         checks = DataChecks(self, source, "train_step", "batch", one_batch=True)
-        self._run.columns = source.columns or self._run.columns
+        note_columns(self, source.columns)
         with self._trainable_as_compiled("train_on_batch"), self._metrics_kept_for_fit():
             self._run.take_up_random_state(self.device)
             if processes.are_in_step():

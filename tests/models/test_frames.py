@@ -44,3 +44,23 @@ def test_loaded_weights_bring_their_own_order(tmp_path):
     saved.save_weights(tmp_path / "model.weights.h5")
     other.load_weights(tmp_path / "model.weights.h5")
     np.testing.assert_array_equal(other.predict(FRAME), saved.predict(FRAME))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda model: kerasish.Model(model.inputs, model.layers[0].output),
+        lambda model: kerasish.Sequential(model.layers[:1]),
+    ],
+)
+def test_a_model_made_from_trained_layers_keeps_their_order(cut, tmp_path):
+    def reloaded(model):
+        model.save(tmp_path / "model.keras")
+        return kerasish.models.load_model(tmp_path / "model.keras")
+
+    model = trained(kerasish.Sequential([kerasish.Input((3,)), layers.Dense(2), layers.Dense(1)]), FRAME)
+    expected = cut(model).predict(FRAME.to_numpy())
+    for part in (cut(model), cut(reloaded(model))):
+        np.testing.assert_array_equal(part.predict(SHUFFLED), expected)
+        np.testing.assert_array_equal(reloaded(part).predict(SHUFFLED), expected)
+        np.testing.assert_array_equal(part.predict(FRAME.set_axis(list("xyz"), axis=1)), expected)
