@@ -95,7 +95,12 @@ def _column_order(names: list[str], name: str, remembered: Columns) -> list[int]
     expected = remembered.get(name)
     if expected is None:  # It may have come under another name, or have been given to a layer's `adapt`.
         others = (known for key, known in remembered.items() if key[0] == name[0])
-        expected = next((known for known in others if sorted(known) == sorted(names)), names)
+        expected, *rivals = [known for known in others if sorted(known) == sorted(names)] or [names]
+        if rival := next((known for known in rivals if known != expected), None):
+            raise ValueError(
+                f"Parts of the model were trained on the columns of {name} in different orders: {expected} and "
+                f"{rival}. Give each part an input of its own, and pass it an array in its order."
+            )
     if names == expected:
         return None
     have, need = collections.Counter(names), collections.Counter(expected)

@@ -17,6 +17,7 @@ from kerasish.tensors import to_numpy
 from kerasish.training.checks import on_device
 from kerasish.training.objective import Objective
 from kerasish.training.snapshot import Snapshot
+from kerasish.training.splitting import cut
 from kerasish.tree import Tree
 
 
@@ -46,7 +47,7 @@ class Batch:
             if source.batch_size is not None:
                 source.batch_size = most_rows or source.batch_size
             block = source.peek()
-            x, y, sample_weight = _rows(block[:3], slice(most_rows))
+            x, y, sample_weight = cut(block[:3], slice(most_rows))
         block = Block(x, y, sample_weight, 1)
         x, y, sample_weight, _ = on_device(model, block)
         if not all(getattr(module, "built", True) for module in model.modules()):
@@ -57,7 +58,7 @@ class Batch:
 
     def data(self, rows: slice | Tensor) -> tuple[Tree, Tree, Tree]:
         """Return these rows of the inputs, the targets and the sample weights."""
-        return _rows((self.x, self.y, self.sample_weight), rows)
+        return cut((self.x, self.y, self.sample_weight), rows)
 
     def parts(self, size: int) -> Iterator[Self]:
         """Yield so many rows at a time, with the same loss."""
@@ -170,10 +171,6 @@ def layer_names(model: nn.Module) -> dict[nn.Module, str]:
                 names[child] = f"{name} ({key})" if name in names.values() else name
     del names[model]
     return names
-
-
-def _rows(data: Tree, rows: slice | Tensor) -> Tree:
-    return tree.map_structure(lambda leaf: None if leaf is None else leaf[rows], data)
 
 
 def _with_floats(model: Model, x: Tree) -> Tree:

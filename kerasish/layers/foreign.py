@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kerasish.naming import unique_name
@@ -24,6 +25,8 @@ class _Flag:
     """
 
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        if module is not None and torch.compiler.is_compiling() and "_is_watched" in vars(module):
+            return "_thaws" not in vars(module)  # torch 2.11 answers a look into `vars` by coming here again.
         if module is None or "trainable" not in vars(module):
             raise AttributeError("trainable")
         return vars(module)["trainable"]

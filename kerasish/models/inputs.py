@@ -47,11 +47,17 @@ def _along(inputs: Tree, data: Tree, what: str) -> list[Any]:
     return [leaf for pair in zip(branches.values(), members, strict=True) for leaf in _along(*pair, what)]
 
 
+def has_frames(data: Tree) -> bool:
+    """Whether any leaf is a DataFrame."""
+    leaves = (leaf for leaf in tree.flatten(data) if not isinstance(leaf, Tensor))
+    return any(is_instance_of(leaf, "pandas", "DataFrame") for leaf in leaves)
+
+
 def in_column_order(data: Tree, columns: Columns, name: str = "x") -> Tree:
     """Replace each DataFrame by an array whose columns are in the order of training, as `predict` does."""
     if is_instance_of(data, "pandas", "DataFrame"):
         return FrameTable(data, name, columns).select(slice(None))
-    if not any(is_instance_of(leaf, "pandas", "DataFrame") for leaf in tree.flatten(data)):
+    if not has_frames(data):
         return data
     if isinstance(data, dict):
         return {key: in_column_order(item, columns, f"{name}[{key!r}]") for key, item in data.items()}

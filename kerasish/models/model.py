@@ -21,7 +21,7 @@ from kerasish.models.persistence import Persistence
 from kerasish.naming import suggestion
 from kerasish.registry import is_builtin, register
 from kerasish.saving.operations import MaskDropping
-from kerasish.training.columns import inherited_columns
+from kerasish.training.columns import known_columns
 from kerasish.tree import Tree
 
 
@@ -67,7 +67,6 @@ class Model(Persistence):
             setattr(self, f"constant_{position}", weight)
         self._set_endpoints(graph.inputs, graph.outputs)
         vars(self)["_graph"] = graph
-        self._run.columns = self._run.columns or inherited_columns(self)
         self._node_keys = {node: keys.get(node.operation) for node in graph.nodes}
 
     def _require_unique_names(self, layers: list[nn.Module]) -> None:
@@ -100,7 +99,8 @@ class Model(Persistence):
         return None if self._endpoints is None else Graph(*self._endpoints)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if columns := self._run.columns:
+        is_one_tensor = args and isinstance(args[0], Tensor)
+        if not is_one_tensor and declared.has_frames((args, kwargs)) and (columns := known_columns(self)):
             if args:
                 args = declared.in_column_order(args[0], columns), *args[1:]
             elif (first := next(iter(self._call_signature.names), None)) in kwargs:

@@ -15,7 +15,6 @@ from kerasish.models import graph_config
 from kerasish.models.graph import Graph, is_input
 from kerasish.models.model import Model
 from kerasish.registry import register
-from kerasish.training.columns import inherited_columns
 from kerasish.tree import Tree
 
 _MAY_TAKE_SEVERAL = (BaseAttention, Identity, Lambda, Merge, Model)
@@ -80,7 +79,6 @@ class Sequential(Model):
             self._connect([*stages, symbolic.trace(layer, (stages[-1],), {})])
         self._modules[str(self._length)] = layer
         self._length += 1
-        self._run.columns = self._run.columns or inherited_columns(self)
         return None
 
     def pop(self) -> nn.Module:

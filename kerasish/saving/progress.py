@@ -16,7 +16,7 @@ from kerasish.saving import values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
 from kerasish.saving.weights import put_group, stored_groups
-from kerasish.training.columns import note_columns
+from kerasish.training.columns import note_columns, remembered_by
 from kerasish.training.feed import Position, RunState
 from kerasish.variable import Variable
 
@@ -157,6 +157,7 @@ def capture_run(layout: Layout, contents: Contents) -> None:
             }
     state = {
         "runs": runs,
+        "columns": {path: known for path, module in modules.items() if (known := remembered_by(module))},
         "trains_as_compiled": compiled,
         "streams": {path: stream.get_state() for path, stream in _streams(modules).items()},
         "buffers": {path: carried for path, module in modules.items() if (carried := _carried(module))},
@@ -179,6 +180,11 @@ class SavedRun:
             for path, saved in state.get("runs", {}).items()
             if hasattr(model := layout.layers.get(path), "_run")
         ]
+        self.columns = [
+            (module, _checked_columns(known))
+            for path, known in state.get("columns", {}).items()
+            if (module := self.modules.get(path)) is not None
+        ]
         streams = _streams(self.modules)
         self.streams = [
             (streams[path], _checked_random(saved))
@@ -198,6 +204,8 @@ class SavedRun:
         """Learn the names of the columns that the weights were trained on."""
         for model, saved in self.runs:
             note_columns(model, saved["columns"])
+        for module, known in self.columns:
+            vars(module).update(known)
 
     def take_up(self, resizes: bool) -> None:
         """Go on from where the saved model was. Only with `resizes` may carried state change its shape."""
@@ -234,6 +242,14 @@ def _checked_random(state: dict[str, Tensor]) -> dict[str, Tensor]:
     if "cpu" in state:
         torch.Generator().set_state(state["cpu"])
     return {kind: data.to(torch.uint8) for kind, data in state.items()}
+
+
+def _checked_columns(known: dict[str, Any]) -> dict[str, Any]:
+    checked = {
+        "adapted_columns": list(map(str, known.get("adapted_columns", ()))),
+        "trained_columns": [list(map(str, names)) for names in known.get("trained_columns", ())],
+    }
+    return {name: value for name, value in checked.items() if value}
 
 
 def _checked_run(saved: dict[str, Any]) -> dict[str, Any]:

@@ -1,30 +1,33 @@
-"""The names of the columns that a model was trained on, which also hold for models made from its layers."""
+"""The order of a frame's columns. Layers remember it too, so that it holds for every model made from them."""
 
-import weakref
 from typing import Any
 
 from torch import nn
 
 from kerasish.data.frames import Columns
-
-_read_by: weakref.WeakKeyDictionary[nn.Module, Columns] = weakref.WeakKeyDictionary()
+from kerasish.layers.weighted import all_modules
 
 
 def note_columns(model: Any, columns: Columns | None) -> None:
-    """Remember the columns of a model or a classic network, if its data had any."""
+    """Remember the columns that a model or a classic network is trained on, if its data has any."""
     if columns:
         model._run.columns = columns
-        if (first := _first_with_weights(model)) is not None:
-            _read_by[first] = columns
+        first = next((part for part in all_modules(model) if any(part._parameters)), None)
+        orders = [names for name, names in columns.items() if name[0] == "x"]
+        if first is not None and orders and vars(first).get("trained_columns") != orders:
+            vars(first)["trained_columns"] = orders
 
 
-def inherited_columns(model: nn.Module) -> Columns | None:
-    """Return the order that a new model's first weights were trained in. It binds only a frame of those names."""
-    first = _first_with_weights(model)
-    if first is None or first not in _read_by:
-        return None
-    return {f"{name} of its layers": names for name, names in _read_by[first].items() if name[0] == "x"}
+def remembered_by(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes in which one module keeps column names."""
+    state = vars(module)
+    return {name: state[name] for name in ("adapted_columns", "trained_columns") if state.get(name)}
 
 
-def _first_with_weights(model: nn.Module) -> nn.Module | None:
-    return next((layer for layer in model.children() if next(layer.parameters(), None) is not None), None)
+def known_columns(model: Any) -> Columns:
+    """Return the model's own columns, and its layers' orders, which bind only a frame of just those names."""
+    orders: list[list[str]] = []
+    for state in map(vars, all_modules(model)):
+        if "adapted_columns" in state or "trained_columns" in state:
+            orders += filter(None, [state.get("adapted_columns"), *state.get("trained_columns", ())])
+    return (model._run.columns or {}) | {f"x of a layer {n}": names for n, names in enumerate(orders)}

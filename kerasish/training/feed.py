@@ -50,7 +50,9 @@ class RunState:
         rows = source.rows if source.at_hand else None
         is_same_data = (setup.get("rows"), setup.get("batch_size")) == (rows, source.batch_size)
         is_inside = source.restartable and 0 < last.pass_step < (source.steps or 0)
-        goes_on = (last.epoch, last.step) == (epoch, 0) and is_same_data and is_inside
+        is_loaded = self.loaded_at_seeding is not None  # A file does not say how its data was cut.
+        fits = (is_inside and (is_same_data or is_loaded)) or (is_loaded and source.steps is None)
+        goes_on = (last.epoch, last.step) == (epoch, 0) and fits
         return dataclasses.replace(last) if goes_on else Position(epoch)
 
     def current_random_state(self, device: torch.device) -> dict[str, Tensor] | None:

@@ -33,9 +33,7 @@ class Fitting:
 
     def all_epochs(self, epochs: int, validation: Evaluation | None, validated: Container[int]) -> None:
         model, run = self.model, self.run
-        loaded, run.position = run.position, self.feed.position
-        if run.loaded_at_seeding is not None and (loaded.epoch, loaded.step) == (run.position.epoch, 0):
-            run.position = self.feed.position = loaded
+        run.position = self.feed.position
         logs: Logs = {}
         run.callbacks = self.callbacks
         source = self.feed.source

@@ -15,8 +15,8 @@ from kerasish.layers.weighted import all_modules
 from kerasish.training import inference, parallel
 from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, on_device
-from kerasish.training.columns import note_columns
-from kerasish.training.feed import Feed, RunState
+from kerasish.training.columns import known_columns, note_columns
+from kerasish.training.feed import Feed, Position, RunState
 from kerasish.training.fitting import Fitting
 from kerasish.training.inference import Evaluation
 from kerasish.training.steps import Steps
@@ -67,12 +67,7 @@ class Loops(Steps):
         return None, None
 
     def _open(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
-        # A frame is also put in the order that a layer was adapted in, or a model inside was trained in.
-        columns = dict(self._run.columns or {})
-        for place, module in enumerate(all_modules(self)):
-            trained = module._run.columns if isinstance(module, Loops) else None
-            if names := vars(module).get("adapted_columns") or (trained or {}).get("x"):
-                columns[f"x of module {place}"] = names
+        for module in all_modules(self):
             if isinstance(module, Layer):
                 module.check_ready()
         input_count, output_count = self._counts()
@@ -83,7 +78,7 @@ class Loops(Steps):
             float_dtype=self.torch_dtype,
             input_count=input_count,
             output_count=output_count,
-            columns=columns,
+            columns=known_columns(self),
             **options,
         )
 
@@ -157,7 +152,7 @@ class Loops(Steps):
                 source, held_out = source.split(validation_split, has_classes)
             if batch_size is None and source.at_hand and getattr(self.optimizer, "takes_all_rows", False):
                 source.batch_size = source.rows
-            start = self._run.start_at(initial_epoch, source)
+            start = self._run.start_at(initial_epoch, source) if steps_per_epoch else Position(initial_epoch)
             feed = parts.feed(source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", start)
             feed.require_epochs(epochs - initial_epoch)
             checks = DataChecks(self, source, "train_step", "training data")

@@ -28,7 +28,7 @@ def row_count(data: Tree) -> int:
     return len(tree.flatten(data)[0])
 
 
-def cut(data: Tree, rows: slice | list[int]) -> Tree:
+def cut(data: Tree, rows: slice | list[int] | Tensor) -> Tree:
     """Return some rows of a batch."""
     return tree.map_structure(lambda leaf: None if leaf is None else leaf[rows], data)
 

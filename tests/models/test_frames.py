@@ -1,5 +1,7 @@
 """A direct call matches a DataFrame's columns by name, as `predict` does."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,3 +66,33 @@ def test_a_model_made_from_trained_layers_keeps_their_order(cut, tmp_path):
         np.testing.assert_array_equal(part.predict(SHUFFLED), expected)
         np.testing.assert_array_equal(reloaded(part).predict(SHUFFLED), expected)
         np.testing.assert_array_equal(part.predict(FRAME.set_axis(list("xyz"), axis=1)), expected)
+
+
+def test_an_encoder_that_was_made_before_training_follows_the_order():
+    inputs = kerasish.Input((3,))
+    code = layers.Dense(2)(inputs)
+    encoder = kerasish.Model(inputs, code)
+    trained(kerasish.Model(inputs, layers.Dense(1)(code)), FRAME)
+    for model in (encoder, copy.deepcopy(encoder)):
+        np.testing.assert_array_equal(model.predict(SHUFFLED), encoder.predict(FRAME.to_numpy()))
+        torch.testing.assert_close(model(SHUFFLED), encoder(FRAME.to_numpy()))
+
+
+def test_the_order_of_adapt_is_saved(tmp_path):
+    def make():
+        return kerasish.Sequential([kerasish.Input((3,)), layers.Normalization(), layers.Dense(1)])
+
+    model, twin = make(), make()
+    model.layers[0].adapt(FRAME)
+    model.save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    twin.load_weights(tmp_path / "model.weights.h5")
+    for loaded in (twin, kerasish.models.load_model(tmp_path / "model.keras")):
+        np.testing.assert_array_equal(loaded.predict(SHUFFLED), model.predict(FRAME.to_numpy()))
+
+
+def test_parts_that_were_trained_in_different_orders_refuse_a_frame():
+    parts = [trained(kerasish.Sequential([layers.Dense(1)]), frame) for frame in (FRAME, SHUFFLED)]
+    inputs = kerasish.Input((3,))
+    with pytest.raises(ValueError, match="different orders"):
+        kerasish.Model(inputs, layers.average([part(inputs) for part in parts])).predict(FRAME)

@@ -322,3 +322,15 @@ def test_a_backup_keeps_the_second_of_pythons_pair_of_normal_draws():
 
     in_child(lambda: run(0, BackupAndRestore("backup"), Kill(7)), killed_by=signal.SIGKILL)
     assert run(1, BackupAndRestore("backup")) == run(0)
+
+
+@pytest.mark.parametrize(("is_loaded", "rows"), [(False, 40), (True, 40), (True, 8)])
+def test_an_epoch_without_steps_per_epoch_is_a_whole_pass(is_loaded, rows, tmp_path):
+    model, x = kerasish.Sequential([kerasish.layers.Dense(1)]), np.ones((40, 2))
+    model.compile("sgd", "mse")
+    model.fit(x, x[:, 0], 4, steps_per_epoch=9, verbose=0)
+    if is_loaded:
+        model.save(tmp_path / "model.keras")
+        model = kerasish.models.load_model(tmp_path / "model.keras")
+    model.fit(x[:rows], x[:rows, 0], 4, 2, initial_epoch=1, verbose=0)
+    assert model.optimizer.iterations == 9 + rows // 4
