@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import fusion, torch_private, tree
+from kerasish import devices, fusion, torch_private, tree
 from kerasish.fusion import Unrecordable
 from kerasish.replay.decompositions import DECOMPOSITIONS
 from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
@@ -65,7 +65,8 @@ def record(
     operands = [recorder.fresh(tensor) for tensor in inputs]
     cards = {tensor.device.index for tensor in inputs if tensor.is_cuda}
     try:
-        reordering = PoolBeforeRelu() if decompose or cards else nullcontext()
+        on_card = any(devices.is_card(tensor.device) for tensor in inputs)
+        reordering = PoolBeforeRelu() if decompose or on_card else nullcontext()
         with torch.random.fork_rng(list(cards)), fusion.recording(), recorder, reordering, _NoEscape():
             outputs = function(*inputs)
     finally:

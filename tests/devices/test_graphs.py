@@ -92,6 +92,22 @@ def test_a_torch_optimizer_steps_between_launches(card, bytes_in_lanes, monkeypa
         assert_like_eager(make)
 
 
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_the_stem_of_a_resnet(card, policy):
+    def make(**options):
+        kerasish.utils.set_random_seed(0)
+        mixed_precision.set_global_policy(policy)
+        stem = [layers.Conv2D(8, 7, 2, "same"), layers.BatchNormalization(), layers.ReLU()]
+        head = [layers.MaxPooling2D(3, 2, "same"), layers.Flatten(), layers.Dense(1)]
+        model = kerasish.Sequential([kerasish.Input((16, 16, 3)), *stem, *head])
+        model.compile("adam", "mse", **options)
+        return model
+
+    x = np.random.default_rng(0).normal(size=(20, 16, 16, 3))
+    with card():
+        assert_like_eager(make, lambda model: model.fit(x, x.mean((1, 2, 3)), 4, 2, verbose=0))
+
+
 def test_one_launch_makes_many_steps_with_the_optimizer_inside(card):
     def counted(program, steps):
         launches.append(chosen := choose(program, steps))
