@@ -23,7 +23,7 @@ from kerasish.saving import hdf5, limits
 from kerasish.saving.checksums import crc32
 from kerasish.saving.limits import DamagedFileError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KERAS_VERSION = "3.16.0"
 _CONFIG, _METADATA, _WEIGHTS, _ASSETS = "config.json", "metadata.json", "model.weights.h5", "assets/"
 # What only we store: a member of an archive, and an array of bytes in a file of weights.

@@ -279,8 +279,8 @@ def test_configs_have_limits(archive, monkeypatch):
 
 
 def test_a_newer_format_is_refused(archive):
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
-        load_model(with_json_edited(archive, lambda extra: extra.update(format_version=2), "kerasish.json"))
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+        load_model(with_json_edited(archive, lambda extra: extra.update(format_version=3), "kerasish.json"))
 
 
 def varied_model():
