@@ -72,6 +72,7 @@ def _require_classes(y_pred: Tensor, axis: int, owner: str) -> None:
 class Accuracy(_Matches):
     """How often y_pred equals y_true. Given to `compile`, it reads scores and labels as the loss does."""
 
+    has_threshold = True
     _form = "equal"
 
     def __init__(self, name: str | None = "accuracy", dtype: DType | None = None):
@@ -87,7 +88,7 @@ class Accuracy(_Matches):
             self._form = "equal"
         elif single or task.kind == "binary" or (task.kind != "categorical" and _is_multi_hot(y_true)):
             self._form = "binary"
-            task.warn_of_raw_scores(y_pred, [0.5], self.name)
+            task.refuse_raw_scores(y_pred, [0.5], self.name)
         else:
             self._form = "categorical"
         if task.kind in ("quantity", None) and self._form != "equal":
@@ -126,6 +127,8 @@ def _is_multi_hot(y_true: Tensor) -> bool:
 class BinaryAccuracy(_Matches):
     """How often y_pred > `threshold` agrees with a label 0 or 1."""
 
+    has_threshold = True
+
     def __init__(
         self, name: str | None = "binary_accuracy", dtype: DType | None = None, threshold: float = 0.5
     ):
@@ -134,7 +137,7 @@ class BinaryAccuracy(_Matches):
 
     def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
         super().follow(task, y_true, y_pred)
-        task.warn_of_raw_scores(y_pred, [self.threshold], self.name)
+        task.refuse_raw_scores(y_pred, [self.threshold], self.name)
 
     def _matches(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         return _same_side(y_true, y_pred, self.threshold, self._task, self.name)

@@ -1,5 +1,6 @@
 """Metrics on the counts of true and false positives and negatives at given thresholds."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -16,6 +17,27 @@ from kerasish.tensors import DType, to_numpy
 
 Thresholds: TypeAlias = float | Sequence[float] | None
 
+# The buckets of all columns together: 32 MB for each label.
+_MOST_BUCKETS = 2**22
+
+
+@functools.lru_cache(maxsize=4)
+def fine_thresholds(columns: int = 1) -> Tensor:
+    """Return rising thresholds that are evenly spaced in the logit, and go on beyond 0 and 1 for raw scores.
+
+    A rare class's scores crowd towards 0, and an untrained model's around ½, where they are closer still.
+    """
+
+    def steps(start: float, stop: float, step: float) -> Tensor:
+        return torch.arange(start, stop, step, dtype=torch.float64, device="cpu")
+
+    positive = torch.cat([steps(-16, -2, 1 / 64).exp(), steps(0.14, 12, 1 / 512), steps(12, 36, 1 / 128)])
+    logits = torch.cat([steps(-104, -36, 1 / 8), -positive.flip(0), positive])
+    beyond = steps(-6, 14, 1 / 64).exp()
+    inner = torch.cat([-beyond.flip(0), beyond.new_zeros(1), logits.sigmoid(), 1 + beyond])
+    inner = inner[:: min(1 + len(inner) * columns // _MOST_BUCKETS, 32)]
+    return torch.cat([inner.new_tensor([-math.inf]), inner, inner.new_tensor([math.inf])])
+
 
 class Confusion(Metric):
     """Counts at many thresholds for the price of one.
@@ -25,26 +47,37 @@ class Confusion(Metric):
     """
 
     higher_is_better: bool | None = True
+    has_threshold = True
     top_k: int | None = None
     class_id: int | None = None
+    _ranks: list[int] | slice
 
-    def __init__(self, cuts: Sequence[float], name: str | None, dtype: DType | None, columns: int | None = 1):
+    def __init__(
+        self, cuts: Sequence[float] | None, name: str | None, dtype: DType | None, columns: int | None = 1
+    ):
+        """`cuts` are the thresholds. None stands for so many that they tell nearly all scores apart."""
         super().__init__(dtype, name)
-        self._cuts = tuple(cuts)
-        self._sorted_cuts, order = torch.tensor(self._cuts, dtype=torch.float64).sort()
-        self._ranks = order.argsort().tolist()
+        self._cuts = None if cuts is None else tuple(cuts)
+        self._sorted_cuts, self._ranks = fine_thresholds(), slice(None)
+        if cuts is not None:
+            self._sorted_cuts, order = torch.tensor(cuts, dtype=torch.float64).sort()
+            self._ranks = order.argsort().tolist()
         if columns is not None:
             self._histogram(columns)
 
     def _histogram(self, columns: int) -> Tensor:
-        return self._for_units("histogram", 2, len(self._cuts) + 1, columns)
+        if self._cuts is None and not self._variables:
+            self._sorted_cuts = fine_thresholds(columns)
+        return self._for_units("histogram", 2, len(self._sorted_cuts) + 1, columns)
 
     def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
         super().follow(task, y_true, y_pred)
-        self._task.warn_of_raw_scores(y_pred, self._cuts, self.name)
+        self._task.refuse_raw_scores(y_pred, self._cuts or (), self.name)
 
     def _scores(self, y_pred: Tensor) -> Tensor:
-        return self._task.probabilities(y_pred, self._cuts)
+        return (
+            self._task.ranks(y_pred) if self._cuts is None else self._task.probabilities(y_pred, self._cuts)
+        )
 
     def _columns(self, actual: Tensor, scores: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Arrange the three as matrices, with a column for each thing that is counted separately."""
@@ -67,16 +100,17 @@ class Confusion(Metric):
         actual, scores = self._task.positives(y_true, self._scores(y_pred), self.name)
         weights = weights_for(scores, weight, self._task.mask(y_true, y_pred))
         actual, scores, weights = self._columns(actual, scores, weights)
+        histogram = self._histogram(scores.shape[1])
         self._sorted_cuts = self._sorted_cuts.to(scores.device)
         buckets = torch.bucketize(
             scores.nan_to_num(-math.inf).contiguous(), self._sorted_cuts.to(scores.dtype)
         )
-        cells = buckets.add_(actual, alpha=len(self._cuts) + 1)
-        self._histogram(scores.shape[1]).flatten(0, 1).scatter_add_(0, cells, weights)
+        cells = buckets.add_(actual, alpha=histogram.shape[1])
+        histogram.flatten(0, 1).scatter_add_(0, cells, weights)
 
     def _count(self, label: int, above: bool) -> Tensor:
         if not self._variables:
-            return torch.zeros(len(self._cuts), dtype=torch.float64, device=self._device)
+            return torch.zeros(len(self._sorted_cuts), dtype=torch.float64, device=self._device)
         buckets = self._variables[0][label].squeeze(-1)
         sums = buckets.flip(0).cumsum(0).flip(0)[1:] if above else buckets.cumsum(0)[:-1]
         return sums[self._ranks]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +19,19 @@ def _evenly_spaced(count: int) -> list[float]:
     return [0.5] if count == 1 else [index / (count - 1) for index in range(count)]
 
 
+class _Curve(Confusion):
+    def get_config(self) -> dict[str, Any]:
+        """Keras takes only a number for `num_thresholds`."""
+        config = super().get_config()
+        return {key: value for key, value in config.items() if key != "num_thresholds" or value is not None}
+
+
 @registry.register("metrics")
-class AUC(Confusion):
-    """The area under the "ROC" or "PR" curve, from `num_thresholds` even thresholds or the given ones.
+class AUC(_Curve):
+    """The area under the "ROC" or "PR" curve.
+
+    By default it is the exact area to about three digits, however rare a class is. `num_thresholds` even
+    thresholds, or the given `thresholds`, give Keras's approximation.
 
     `summation_method` is "interpolation", or "minoring" and "majoring" for a lower and an upper bound. With
     `multi_label` the result is the mean of the columns' areas; without, all outputs are pooled.
@@ -29,7 +40,7 @@ class AUC(Confusion):
 
     def __init__(
         self,
-        num_thresholds: int = 200,
+        num_thresholds: int | None = None,
         curve: str = "ROC",
         summation_method: str = "interpolation",
         name: str | None = None,
@@ -43,11 +54,12 @@ class AUC(Confusion):
         if num_labels and not multi_label:
             raise ValueError("`num_labels` has an effect only with `multi_label=True`.")
         self.thresholds = None if thresholds is None else sorted(checked_thresholds(thresholds))
-        inner = (
-            self.thresholds or _evenly_spaced(arguments.integer("num_thresholds", num_thresholds, 2))[1:-1]
-        )
-        super().__init__([-math.inf, *inner, math.inf], name, dtype, num_labels if multi_label else 1)
-        self.num_thresholds = len(inner) + 2
+        inner = self.thresholds
+        if inner is None and num_thresholds is not None:
+            inner = _evenly_spaced(arguments.integer("num_thresholds", num_thresholds, 2))[1:-1]
+        cuts = None if inner is None else [-math.inf, *inner, math.inf]
+        super().__init__(cuts, name, dtype, num_labels if multi_label else 1)
+        self.num_thresholds = None if cuts is None else len(cuts)
         self.curve = arguments.one_of("curve", curve.upper(), ("ROC", "PR"))
         methods = ("interpolation", "minoring", "majoring")
         self.summation_method = arguments.one_of("summation_method", summation_method.lower(), methods)
@@ -63,7 +75,8 @@ class AUC(Confusion):
         super().follow(task._replace(logits=task.logits or self.from_logits), y_true, y_pred)
 
     def _scores(self, y_pred: Tensor) -> Tensor:
-        return (Task(logits=True) if self.from_logits else self._task).probabilities(y_pred)
+        task = Task(logits=True) if self.from_logits else self._task
+        return task.ranks(y_pred) if self._cuts is None else task.probabilities(y_pred)
 
     def _columns(self, actual: Tensor, scores: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         labels = scores.shape[-1] if scores.ndim > 1 else 1
@@ -113,10 +126,10 @@ class AUC(Confusion):
         return divide_or_zero(slope * (gain + intercept * log_ratio), hits[0])
 
 
-class _BestUnderConstraint(Confusion):
-    def __init__(self, num_thresholds: int, class_id: int | None, name: str | None, dtype: DType | None):
-        self.num_thresholds = arguments.integer("num_thresholds", num_thresholds)
-        super().__init__(_evenly_spaced(num_thresholds), name, dtype)
+class _BestUnderConstraint(_Curve):
+    def __init__(self, count: int | None, class_id: int | None, name: str | None, dtype: DType | None):
+        self.num_thresholds = None if count is None else arguments.integer("num_thresholds", count)
+        super().__init__(None if count is None else _evenly_spaced(count), name, dtype)
         self.class_id = None if class_id is None else arguments.integer("class_id", class_id, 0)
 
     def _best(self, rate: Tensor, allowed: Tensor) -> Tensor:
@@ -130,7 +143,7 @@ class SensitivityAtSpecificity(_BestUnderConstraint):
     def __init__(
         self,
         specificity: float,
-        num_thresholds: int = 200,
+        num_thresholds: int | None = None,
         class_id: int | None = None,
         name: str | None = None,
         dtype: DType | None = None,
@@ -149,7 +162,7 @@ class SpecificityAtSensitivity(_BestUnderConstraint):
     def __init__(
         self,
         sensitivity: float,
-        num_thresholds: int = 200,
+        num_thresholds: int | None = None,
         class_id: int | None = None,
         name: str | None = None,
         dtype: DType | None = None,
@@ -168,7 +181,7 @@ class PrecisionAtRecall(_BestUnderConstraint):
     def __init__(
         self,
         recall: float,
-        num_thresholds: int = 200,
+        num_thresholds: int | None = None,
         class_id: int | None = None,
         name: str | None = None,
         dtype: DType | None = None,
@@ -187,7 +200,7 @@ class RecallAtPrecision(_BestUnderConstraint):
     def __init__(
         self,
         precision: float,
-        num_thresholds: int = 200,
+        num_thresholds: int | None = None,
         class_id: int | None = None,
         name: str | None = None,
         dtype: DType | None = None,

@@ -19,7 +19,7 @@ class FBetaScore(Metric):
     Without a `threshold` the highest score wins; a single unit, or a binary loss, means a threshold of ½.
     """
 
-    higher_is_better = True
+    higher_is_better = has_threshold = True
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ class IoU(Metric):
     `axis`. Given to `compile`, it tells scores from class numbers by itself.
     """
 
-    higher_is_better = True
+    higher_is_better = has_threshold = True
     _scored = False
 
     def __init__(

@@ -32,19 +32,25 @@ def for_output(
 
     A `Metric` object is returned itself. A string stays the metric's name, as it was typed.
     """
-    plain = isinstance(y_true, Tensor) and isinstance(y_pred, Tensor)
-    task = Task.of(loss, y_true, y_pred) if plain else Task()
     if isinstance(identifier, str) and identifier.lower() in ("crossentropy", "ce"):
-        metric = _crossentropy(task, y_pred)
+        metric = _crossentropy(Task.of(loss, y_true, y_pred), y_pred)
     else:
         metric = _as_metric(get(identifier))
     if isinstance(identifier, str):
         metric.name = identifier
-    # A user's subclass may prepare the outputs itself before it passes them on.
-    if plain and registry.is_builtin(metric):
-        with torch.no_grad():
-            metric.follow(task, y_true, y_pred)
+    follow(metric, loss, y_true, y_pred)
     return metric
+
+
+def follow(metric: Metric, loss: losses.Loss | None, y_true: Tensor, y_pred: Tensor) -> None:
+    """Let a built-in metric read batches like this one as `loss` does."""
+    # A user's subclass may prepare the outputs itself before it passes them on.
+    if isinstance(y_true, Tensor) and isinstance(y_pred, Tensor) and registry.is_builtin(metric):
+        with torch.no_grad():
+            task = Task.of(loss, y_true, y_pred)
+            if loss is not None and metric.has_threshold:
+                task = task.probing(loss, y_true, y_pred)
+            metric.follow(task, y_true, y_pred)
 
 
 def _crossentropy(task: Task, y_pred: Tensor) -> Metric:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kerasish import config, fusion, initializers, registry, tree
+from kerasish.losses.weighting import copied
 from kerasish.metrics.task import Task
 from kerasish.naming import unique_name
 from kerasish.tensors import DType, dtype_name, to_tensor, torch_dtype
@@ -16,6 +17,8 @@ from kerasish.variable import Variable
 
 
 def _updating(update_state: Callable[..., Any]) -> Callable[..., Any]:
+    is_ours = registry.is_builtin(update_state)
+
     @functools.wraps(update_state)
     def update(self: "Metric", *args: Any, **kwargs: Any) -> Any:
         fusion.refuse_recording("a metric keeps its own count")
@@ -23,6 +26,8 @@ def _updating(update_state: Callable[..., Any]) -> Callable[..., Any]:
         if tensors:
             # The second argument is y_pred, unless it is a weight.
             self._move_to(max(tensors[:2], key=lambda tensor: not tensor.is_cpu).device)
+        if not is_ours:  # A user's code may change its arguments in place, or keep them.
+            args, kwargs = tree.map_structure(copied, (args, kwargs))
         with torch.no_grad():
             return update_state(self, *args, **kwargs)
 
@@ -36,6 +41,8 @@ class Metric(registry.Configurable):
     """
 
     higher_is_better: bool | None = None
+    # Whether it matters to the metric that outputs are logits, and not just how they are ordered in a row.
+    has_threshold = False
     _task = Task()
 
     def __init__(self, dtype: DType | None = None, name: str | None = None):

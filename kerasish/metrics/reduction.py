@@ -12,7 +12,15 @@ from torch import Tensor
 from kerasish import losses, registry, tags
 from kerasish.losses.builtin import CLASS_OF_FUNCTION, BuiltinLoss
 from kerasish.losses.crossentropy import Crossentropy
-from kerasish.losses.weighting import blanked, both, divide_or_zero, mask_for, paired, without_trailing_ones
+from kerasish.losses.weighting import (
+    blanked,
+    both,
+    copied,
+    divide_or_zero,
+    mask_for,
+    paired,
+    without_trailing_ones,
+)
 from kerasish.losses.wrappers import name_of, takes_outputs_first
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import Task, weights_for
@@ -134,7 +142,8 @@ class MeanMetricWrapper(SampleMean):
         if self._loss is None:
             if y_pred.ndim == 1 and y_true.ndim == 2:
                 y_pred = tags.with_mask(y_pred.unsqueeze(-1), tags.get_mask(y_pred))
-            values = to_tensor(self.fn(*paired(y_true, y_pred), **self._keywords), device=self._device)
+            given = map(copied, paired(y_true, y_pred))
+            values = to_tensor(self.fn(*given, **self._keywords), device=self._device)
             return values, both(mask_for(values, tags.get_mask(y_pred)), tags.get_mask(values))
         if self._loss.reduction == "sum" or type(self._loss).__call__ is not losses.Loss.__call__:
             return self._loss.measure(y_true, y_pred)[0], None

@@ -1,6 +1,5 @@
 """What a loss and a first batch say about how a model's targets and outputs are to be read."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -20,6 +19,8 @@ class Task(NamedTuple):
     logits: bool = False
     axis: int = -1
     ignore_class: int | None = None
+    # Whether a loss has shown how its outputs are meant, so that scores outside [0, 1] are no riddle.
+    is_explained: bool = False
 
     @classmethod
     def of(cls, loss: Loss | None, y_true: Tensor, y_pred: Tensor) -> Self:
@@ -34,8 +35,39 @@ class Task(NamedTuple):
             kind = "sparse"
         elif kind == "sparse" or (kind in ("binary", None) and softmax):
             kind = "categorical"
-        logits = loss is not None and bool(loss.from_logits) and checks.final_activation(y_pred) is None
-        return cls(kind, logits, axis, loss.ignore_class if loss and labelled else None)
+        is_raw = checks.final_activation(y_pred) is None
+        logits = loss is not None and bool(loss.from_logits) and is_raw
+        return cls(kind, logits, axis, loss.ignore_class if loss and labelled else None, loss is not None)
+
+    def probing(self, loss: Loss, y_true: Tensor, y_pred: Tensor) -> Self:
+        """Find out whether a loss that does not say so takes logits, or scores that are positive above 0.
+
+        It does if it prefers 2 and -2 to outputs that are exactly the labels, or if the labels are 1 and -1.
+        """
+        if self.logits or checks.final_activation(y_pred) or not y_pred.is_floating_point():
+            return self
+        is_single = y_pred.ndim == 1 or y_pred.shape[-1] == 1
+        if (
+            is_single
+            and self.kind in (None, "quantity")
+            and (y_true == -1).any()
+            and (y_true.abs() == 1).all()
+        ):
+            return self._replace(kind="binary", logits=True)
+        if loss.target_kind is not None:
+            return self
+        try:
+            labels = self.positives(y_true, y_pred, loss.name)[0].movedim(-1, self.axis).reshape(y_pred.shape)
+            exact, sure = (
+                float(loss.measure(y_true, tags.with_mask(scores, tags.get_mask(y_pred)))[0])
+                for scores in (labels.to(y_pred.dtype), 4 * labels.to(y_pred.dtype) - 2)
+            )
+        except Exception:  # It may need gradients, or probabilities. The step itself reports any real fault.
+            return self
+        if not (exact > 1e-3 and 0 <= sure < exact):
+            return self
+        is_one_hot = self.kind is None and not is_single and _ignores_shift(loss, y_true, y_pred)
+        return self._replace(kind="categorical" if is_one_hot else self.kind, logits=True)
 
     def mask(self, y_true: Tensor, y_pred: Tensor) -> Tensor | None:
         """Return the mask of the samples that are neither padding nor of the ignored class."""
@@ -52,6 +84,14 @@ class Task(NamedTuple):
         exclusive = self.kind in ("sparse", "categorical")
         return y_pred.softmax(self.axis) if exclusive else y_pred.sigmoid()
 
+    def ranks(self, y_pred: Tensor) -> Tensor:
+        """Return probabilities in float64, which keep the order even of logits that a sigmoid would saturate."""
+        scores = y_pred.double()
+        if self.logits and self.kind not in ("sparse", "categorical"):
+            central = scores.clamp(-20, 20)
+            scores = central + (scores - central).asinh()
+        return self.probabilities(scores)
+
     def positives(self, y_true: Tensor, y_pred: Tensor, owner: str) -> tuple[Tensor, Tensor]:
         """Return whether each output's target is "yes", and the outputs, both with the classes last."""
         if self.kind == "sparse":
@@ -64,15 +104,21 @@ class Task(NamedTuple):
             return actual.reshape(-1), y_pred.reshape(-1)
         return actual.movedim(self.axis, -1), y_pred.movedim(self.axis, -1)
 
-    def warn_of_raw_scores(self, y_pred: Tensor, thresholds: Sequence[float], owner: str) -> None:
-        """Say so if thresholds for probabilities are about to meet scores that no loss has explained."""
-        unexplained = self.kind != "quantity" and not self.logits and y_pred.is_floating_point()
+    def refuse_raw_scores(self, y_pred: Tensor, thresholds: Sequence[float], owner: str) -> None:
+        """Refuse to apply thresholds for probabilities to scores that no loss has explained."""
+        unexplained = not (self.is_explained or self.logits) and y_pred.is_floating_point()
         if unexplained and any(0 < t < 1 for t in thresholds) and (found := checks.first_improbable(y_pred)):
-            warnings.warn(
-                f"'{owner}' expects probabilities, but in the outputs {found}. If those are logits, end the "
-                "model with a sigmoid, or give the metric `from_logits=True` or a threshold of 0.",
-                stacklevel=2,
+            raise ValueError(
+                f"'{owner}' expects probabilities, but in the outputs {found}. Give `compile` the loss, "
+                "which says whether those are logits, or give the metric `from_logits=True` or a threshold of 0."
             )
+
+
+def _ignores_shift(loss: Loss, y_true: Tensor, y_pred: Tensor) -> bool:
+    """Whether a loss sees only the differences within a row, as one that takes a softmax does."""
+    return bool(
+        torch.isclose(loss.measure(y_true, y_pred)[0], loss.measure(y_true, y_pred + 1)[0], rtol=1e-4)
+    )
 
 
 def has_class_axis(y_true: Tensor, y_pred: Tensor, axis: int) -> bool:

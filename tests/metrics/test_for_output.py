@@ -80,9 +80,36 @@ def test_settings_made_for_logits_are_not_applied_twice():
         assert score(metric, LOGITS, y_true, scores) == float(plain(y_true, scores.sigmoid()))
 
 
-def test_unexplained_scores_get_a_warning():
-    with pytest.warns(UserWarning, match="expects probabilities"):
-        score("auc", lambda a, b: b, [0, 1], [[-2.0], [3.0]])
+def test_scores_that_no_loss_explains_are_refused_where_a_threshold_meets_them():
+    with pytest.raises(ValueError, match="expects probabilities"):
+        score("precision", None, [0, 1], [[-2.0], [3.0]])
+    assert score("auc", None, [0, 1, 0, 1], [[-2.0], [3.0], [-5.0], [-1.0]]) == 1
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (lambda y, z: torch.nn.functional.binary_cross_entropy_with_logits(z, y, reduction="none"), 1),
+        (lambda y, z: losses.binary_focal_crossentropy(y, z, from_logits=True, label_smoothing=0.1), 1),
+        (lambda y, z: (1 - (2 * y - 1) * z).relu(), 1),
+        (lambda y, p: (y - p) ** 2, 0.75),
+        (lambda y, p: 1 - 2 * (y * p).sum() / (y.sum() + p.sum()), 0.75),
+        (lambda y, p: -(y * p.log() + (1 - y) * (1 - p).log()), 0.75),
+    ],
+)
+def test_your_own_loss_shows_whether_it_takes_logits(loss, expected):
+    assert score("accuracy", loss, [1.0, 0, 1, 0], [[0.2], [-0.2], [3.0], [-1.0]]) == expected
+
+
+def test_your_own_loss_on_class_logits():
+    labels, scores = draw("one-hot", (60, 4), from_logits=True)
+    expected = sk.precision_score(labels.flatten(), scores.softmax(-1).flatten() > 0.5)
+    found = score("precision", lambda y, z: -(y * z.log_softmax(-1)).sum(-1), labels, scores)
+    assert found == pytest.approx(expected)
+
+
+def test_labels_of_one_and_minus_one_are_split_at_zero():
+    assert score("accuracy", "mse", [1.0, -1, -1, 1], [[0.2], [-0.2], [0.3], [0.9]]) == 0.75
 
 
 def test_labels_and_scores_for_metrics_that_take_neither():
