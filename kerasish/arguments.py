@@ -7,7 +7,10 @@ from collections.abc import Collection, Iterable
 from types import ModuleType
 from typing import TypeVar
 
+from torch.nn import Parameter
+
 from kerasish.naming import suggestion
+from kerasish.settings import Reading
 
 Choice = TypeVar("Choice")
 
@@ -30,14 +33,20 @@ def integers(name: str, value: object, length: int, minimum: int = 1) -> tuple[i
 def number(
     name: str, value: object, low: float = -math.inf, high: float = math.inf, bounds: str = "[]"
 ) -> float:
-    """Require a finite number in an interval. A round bracket in `bounds` leaves that end out."""
+    """Require a finite number in an interval. A round bracket in `bounds` leaves that end out.
+
+    A Variable gives a `Reading`, so that a setting which is assigned the result follows it.
+    """
     result = math.nan if isinstance(value, bool) or not hasattr(value, "__float__") else float(value)
     above = result >= low if bounds[0] == "[" else result > low
     below = result <= high if bounds[1] == "]" else result < high
     if not (above and below and math.isfinite(result)):
         interval = f"{bounds[0]}{low:g}, {high:g}{bounds[1]}"
         raise ValueError(f"`{name}` must be a finite number in {interval}, but got {value!r}.")
-    return result
+    # An optimizer's rate or step count, which has `write`, is passed around as a number.
+    if isinstance(value, Parameter) and not hasattr(value, "write"):
+        return Reading.of(value)
+    return value if isinstance(value, Reading) else result
 
 
 def one_of(name: str, value: Choice, choices: Collection[object]) -> Choice:

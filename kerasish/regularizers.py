@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kerasish import arguments, registry
+from kerasish import arguments, registry, settings
 from kerasish.ops.dispatch import as_floats
 from kerasish.ops.nn import normalize
 
@@ -30,6 +30,9 @@ class L1L2(Regularizer):
 
     def __call__(self, x: Tensor) -> Tensor:
         x = as_floats(x)
+        if variables := settings.followed(self):
+            l1, l2 = (variables[name] if name in variables else getattr(self, name) for name in ("l1", "l2"))
+            return settings.times(x.abs().sum(), l1) + settings.times(x.square().sum(), l2)
         if not self.l2:
             return x.abs().sum() * self.l1
         squares = x.square().sum() * self.l2

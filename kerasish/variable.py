@@ -1,6 +1,7 @@
 """A torch parameter that also answers to the methods of a Keras variable."""
 
 import copy
+import operator
 from collections.abc import Callable
 from typing import Any, Self, SupportsIndex
 
@@ -9,11 +10,55 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import registry
+from kerasish import registry, tree
 from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor
 
+_OPERATORS = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.power: operator.pow,
+    np.matmul: operator.matmul,
+}
 
-class Variable(torch.nn.Parameter):
+
+class NumPyOperand(Tensor):
+    """A tensor that NumPy's functions read as an array. Arithmetic with an array stays in torch, for autograd."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # What is computed from it is a plain tensor.
+
+    def numpy(self, *, force: bool = True) -> np.ndarray:
+        """Return a copy, which later training leaves alone."""
+        return to_numpy(self).copy()
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __array_function__(self, function: Callable[..., Any], types: object, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree.map_structure(_as_array, (args, kwargs))
+        # Not `function(...)`, which a weight in a container of another kind would bring back here.
+        return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if ufunc not in _OPERATORS or method != "__call__" or kwargs:
+            if any(isinstance(out, Tensor) for out in kwargs.get("out", ())):
+                raise TypeError("NumPy cannot write into a weight. Use its `assign`.")
+            return getattr(ufunc, method)(*map(_as_array, inputs), **kwargs)
+        if not any(isinstance(value, np.ndarray) and value.ndim for value in inputs):
+            return _OPERATORS[ufunc](
+                *(v.item() if isinstance(v, (np.ndarray, np.generic)) else v for v in inputs)
+            )
+        dtype = self.dtype if self.is_floating_point() else None
+        result = _OPERATORS[ufunc](*(to_tensor(value, dtype, self.device) for value in inputs))
+        return result.as_subclass(NumPyOperand)
+
+
+def _as_array(value: Any) -> Any:
+    return to_numpy(value).copy() if isinstance(value, Tensor) else value
+
+
+class Variable(NumPyOperand, torch.nn.Parameter):
     """A weight or a piece of state. `trainable` is another name for `requires_grad`.
 
     >>> rate = Variable(0.5, trainable=False, name="rate")
@@ -66,10 +111,6 @@ class Variable(torch.nn.Parameter):
     def trainable(self, trainable: bool) -> None:
         self.requires_grad_(trainable)
 
-    def numpy(self, *, force: bool = True) -> np.ndarray:
-        """Return a copy, which later training leaves alone."""
-        return to_numpy(self).copy()
-
     def assign(self, value: npt.ArrayLike) -> Self:
         """Overwrite the contents with a value of the same shape."""
         tensor = to_tensor(value, self.dtype, self.device)
@@ -98,9 +139,6 @@ class Variable(torch.nn.Parameter):
             return twin
         self.data = tensor
         return self
-
-    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.numpy(), dtype)
 
     def __float__(self) -> float:
         return float(self.detach())

@@ -104,17 +104,17 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
         return array
     missing = {type(None), type(getattr(sys.modules.get("pandas"), "NA", None))}
     if text_types:
-        text = next(cell for cell in cells if isinstance(cell, text_types))
-        place, other = next(item for item in enumerate(cells) if not isinstance(item[1], text_types))
-        row = place * len(array) // len(cells)
-        if type(other) in missing or (isinstance(other, (float, np.floating)) and np.isnan(other)):
+        others = [place for place, cell in enumerate(cells) if not isinstance(cell, text_types)]
+        present = [p for p in others if not (type(cells[p]) in missing or np.any(cells[p] != cells[p]))]
+        if not present:
             raise ValueError(
-                f"{name} holds text, such as {text!r:.40}, and a missing value at row {row}. Drop those rows, "
-                f"or fill them in, as .fillna('') does."
+                f"{name} holds text, such as {text_at_fault(array)}, and a missing value at "
+                f"{_cell(array, others[0])}. Drop those rows, or fill them in, as .fillna('') does."
             )
         raise TypeError(
-            f"{name} mixes text, such as {text!r:.40}, with other values, such as {other!r:.40} at row {row}. "
-            f"Make every cell a number, or every cell a string."
+            f"{name} mixes text, such as {text_at_fault(array)}, with other values, such as "
+            f"{cells[present[0]]!r:.40} at {_cell(array, present[0])}. Make every cell a number, or every cell "
+            "a string."
         )
     if any(issubclass(kind, (*ROW_LISTS, np.ndarray, Tensor)) for kind in types):
         stacked = _from_list(cells, name)
@@ -125,6 +125,22 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
             _refuse_type(name, kind.__name__)
     result = np.array([np.nan if type(cell) in missing else cell for cell in cells])
     return (result.astype(np.float64) if result.dtype.kind == "O" else result).reshape(array.shape)
+
+
+def text_at_fault(array: np.ndarray) -> str:
+    """Name the first text that spells no number, which is what made a column of numbers text, and its place."""
+    texts = [item for item in enumerate(array.ravel().tolist()) if isinstance(item[1], (str, bytes))]
+    for place, text in texts:
+        try:
+            float(text)
+        except ValueError:
+            return f"{text!r:.40} at {_cell(array, place)}"
+    return f"{texts[0][1]!r:.40} at {_cell(array, texts[0][0])}"
+
+
+def _cell(array: np.ndarray, place: int) -> str:
+    row, *rest = np.unravel_index(place, array.shape or (1,))
+    return f"row {row}, column {rest[0]}" if len(rest) == 1 and array.shape[1] > 1 else f"row {row}"
 
 
 def _require_one_shape(shapes: list[tuple[int, ...]], name: str) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from kerasish.data.convert import TEXT_KINDS, is_instance_of, plain_array
+from kerasish.data.convert import TEXT_KINDS, is_instance_of, plain_array, text_at_fault
 from kerasish.data.table import Rows, Table, lies_by_columns
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def _numeric_column(column: "Series", name: str) -> np.ndarray:
     values = _series_values(column, name)
     if values.dtype.kind in TEXT_KINDS and len(values):
         raise TypeError(
-            f"{name} holds text, such as {values[0]!r:.40}, where numbers are needed. Convert it "
+            f"{name} holds text, such as {text_at_fault(values)}, where numbers are needed. Convert it "
             f"(pd.to_numeric), encode it (pd.get_dummies) or drop it. A model that reads text takes the column "
             f"on its own, or dict(frame) if it has an Input for each column."
         )

@@ -1,7 +1,6 @@
 """Targets as class labels: class weights, and the check that a split trains every class."""
 
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from kerasish import arguments
 from kerasish.data.block import Block, named_leaves
+from kerasish.settings import FollowsVariables
 from kerasish.tree import map_structure
 
 
@@ -29,7 +29,7 @@ def class_labels(y: Tensor, one_hot: bool) -> Tensor:
     return (y.squeeze(-1) if y.ndim > 1 else y).float()
 
 
-class ClassWeights:
+class ClassWeights(FollowsVariables):
     """Turns the targets of each block into sample weights."""
 
     def __init__(self, class_weight: Mapping[Any, float], float_dtype: torch.dtype) -> None:
@@ -38,19 +38,21 @@ class ClassWeights:
                 f"`class_weight` must be a dict from class number to weight, but got "
                 f"{type(class_weight).__name__}. For weights in class order, pass dict(enumerate(weights))."
             )
-        weights = {}
+        weights: dict[float, float] = {}
         for key, weight in class_weight.items():
             value = key.item() if hasattr(key, "item") else key
-            if not (isinstance(value, numbers.Real) and float(value).is_integer()):
+            if not isinstance(value, numbers.Real):
                 raise ValueError(
                     f"The keys of `class_weight` must be class numbers such as 0 and 1, but {key!r} is a "
                     f"{type(key).__name__}, which matches no label. Use integer keys."
                 )
-            weights[int(float(value))] = arguments.number(f"class_weight[{key!r}]", weight, low=0)
+            weights[int(float(value)) if float(value).is_integer() else float(value)] = arguments.number(
+                f"class_weight[{key!r}]", weight, low=0
+            )
         self.keys = sorted(weights)
         # The last entry is where the search for a label above every key ends.
         self._keys = torch.tensor([*self.keys, torch.inf], dtype=torch.float32)
-        self._weights = torch.tensor([*(weights[key] for key in self.keys), 1], dtype=float_dtype)
+        self._given, self._float_dtype = [weights[key] for key in self.keys], float_dtype
         self.one_hot: bool | None = None
 
     @staticmethod
@@ -68,18 +70,22 @@ class ClassWeights:
         if self.one_hot is None:
             self.one_hot = looks_one_hot(y)
         labels = class_labels(y, self.one_hot)
-        rounded = labels.round()  # A soft binary label counts as the nearer class.
-        if y.is_floating_point() and (faulty := ((labels - rounded).abs() > 0) & (labels.abs() > 1)).any():
+        if not y.is_floating_point():
+            return labels
+        # A soft binary label counts as the nearer class, unless it is a key itself, as half a star may be.
+        rounded = labels.where(torch.isin(labels, self._keys.to(labels.device)), labels.round())
+        if (faulty := ((labels - rounded).abs() > 0) & (labels.abs() > 1)).any():
             raise ValueError(
-                f"`class_weight` needs class labels, but y holds {labels[faulty][0].item():g}. "
-                f"To weigh the rows of a regression, pass `sample_weight`."
+                f"`class_weight` needs class labels, but y holds {labels[faulty][0].item():g}. Give that value a "
+                f"key too or, to weigh the rows of a regression, pass `sample_weight`."
             )
         return rounded
 
     def apply(self, block: Block) -> Block:
         """Return the block with its sample weights multiplied by the weights of its classes."""
         labels = self._labels(self.targets(block)).contiguous()
-        keys, weights = self._keys.to(labels.device), self._weights.to(labels.device)
+        keys = self._keys.to(labels.device)
+        weights = torch.tensor([*self._given, 1], dtype=self._float_dtype, device=labels.device)
         places = torch.searchsorted(keys, labels).clamp_(max=len(self.keys))
         weights = weights[places].where(keys[places] == labels, 1)
         if block.sample_weight is None:
@@ -88,10 +94,13 @@ class ClassWeights:
             sample_weight=map_structure(lambda given: _product(given, weights), block.sample_weight)
         )
 
-    def check(self, class_count: int, blocks: Callable[[], Iterable[Block]], complete: bool) -> None:
+    def check(
+        self, class_count: int, blocks: Callable[[], Iterable[Block]], complete: bool, classifies: bool
+    ) -> None:
         """Settle how the targets are read, and refuse keys that cannot be meant.
 
         `blocks` gives the targets that can be seen, and `complete` says whether those are all there are.
+        Unless the loss `classifies`, a single output's labels may be any numbers, such as ratings.
         """
         self.one_hot, zero_to_one = True, True
         for y in map(self.targets, blocks()):
@@ -111,7 +120,7 @@ class ClassWeights:
         # Hinge losses call the negative class -1.
         negative = -1 in present or (class_count == 1 and not complete)
         strays = [key for key in self.keys if key not in known and not (key == -1 and negative)]
-        if strays:
+        if strays and (classifies or class_count > 1):
             raise ValueError(
                 f"`class_weight` has the keys {strays}, but the model's classes are 0 to {known[-1]}. "
                 f"Number the keys like the labels, from 0."
@@ -119,7 +128,7 @@ class ClassWeights:
         if complete and self.keys and present.isdisjoint(self.keys):
             raise ValueError(
                 f"No key of `class_weight`, {self.keys}, matches a label in y, which holds "
-                f"{[int(label) for label in sorted(present)[:20]]}. Use the labels as keys."
+                f"[{', '.join(f'{label:g}' for label in sorted(present)[:20])}]. Use the labels as keys."
             )
 
 
@@ -136,7 +145,7 @@ def _product(given: Tensor, weights: Tensor) -> Tensor:
 
 
 def require_every_class_trained(pieces: Iterable[Tensor], name: str, training_rows: int) -> None:
-    """Refuse targets that are sorted by class, so that some class lies wholly beyond `training_rows`."""
+    """Refuse targets that are so ordered that a common class lies wholly beyond `training_rows`."""
     found = []
     for y in pieces:
         labels = class_labels(y, looks_one_hot(y))
@@ -154,9 +163,12 @@ def require_every_class_trained(pieces: Iterable[Tensor], name: str, training_ro
         f"Shuffle x and y together before `fit` (its `shuffle` comes after the split), or pass "
         f"`validation_data`."
     )
-    runs = len(labels.unique_consecutive())
+    runs, classes = len(labels.unique_consecutive()), len(labels.unique())
     # Labels that hardly ever repeat, such as the words of a short text, form runs without being sorted.
-    if runs == len(labels.unique()) and 2 * runs <= len(labels):
+    if runs == classes and 2 * runs <= len(labels):
         raise ValueError(f"The rows are sorted by class. {message}")
-    if len(untrained) >= max(10, len(validation) / 2):
-        warnings.warn(message, stacklevel=4)
+    largest = int(untrained.unique(return_counts=True)[1].max())
+    is_no_chance = classes * (len(validation) / len(labels)) ** largest < 1e-4
+    is_common = is_no_chance and largest >= len(validation) / 100
+    if is_common or (len(untrained) >= len(validation) / 2 and 2 * runs <= len(labels)):
+        raise ValueError(message)

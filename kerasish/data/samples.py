@@ -17,6 +17,7 @@ from kerasish.data.convert import (
     is_sparse,
     plain_array,
     stack_rows,
+    text_at_fault,
 )
 from kerasish.data.frames import Columns, FrameTable, require_same_row_order, series_table
 from kerasish.data.table import Hdf5Table, Rows, SparseTable, Table, TensorTable
@@ -74,7 +75,10 @@ def _open_tree(data: Any, name: str, count: int | None, columns: Columns | None)
         return open_table(data, name)
     each = 1 if len(data) == count else None
     tables = [_open_tree(item, f"{name}[{place}]", each, columns) for place, item in enumerate(data)]
-    if count is not None and len(flatten(tables)) != count:
+    # Outputs without a loss need no targets.
+    if count is not None and (
+        len(flatten(tables)) > count or (name[0] == "x" and len(flatten(tables)) < count)
+    ):
         raise ValueError(
             f"{name} must hold {count} arrays, one for each {'input' if name[0] == 'x' else 'output'} of "
             f"the model, but holds {len(flatten(tables))}."
@@ -145,7 +149,8 @@ class Samples:
             )
         if table.name[0] != "x" and self.rows and table.is_text:
             raise TypeError(
-                f"{table.name} must hold numbers, but holds text. Number the classes first: "
+                f"{table.name} must hold numbers, but holds text, such as {text_at_fault(table.data)}. Correct "
+                "that cell or, for classes, number them first: "
                 f"names, labels = np.unique({table.name}, return_inverse=True)."
             )
         if table.columns is not None:
@@ -155,10 +160,10 @@ class Samples:
         for name, table in named_leaves(self.sample_weight, "sample_weight"):
             for rows in self.pieces(0, self.rows, [table]):
                 weights = table.take(rows, self.float_dtype)
-                faulty = ~weights.isfinite() | (weights < 0)
+                faulty = ~weights.isfinite()
                 if faulty.any():
                     raise ValueError(
-                        f"{name} must be finite and not negative, but holds {weights[faulty][0].item():g} "
+                        f"{name} must be finite, but holds {weights[faulty][0].item():g} "
                         f"at row {rows.start + int(faulty.nonzero()[0, 0])}."
                     )
 

@@ -93,13 +93,14 @@ class BatchSource(abc.ABC):
             "Pass `validation_data` instead."
         )
 
-    def check_class_weight(self, class_count: int, one_batch: bool = False) -> None:
+    def check_class_weight(self, class_count: int, one_batch: bool = False, classifies: bool = True) -> None:
         """Refuse class weights that do not fit the labels, or a model with `class_count` outputs.
 
         `one_batch` says that this data is a small part of the whole, and may well lack a class.
         """
         if self._class_weights is not None:
-            self._class_weights.check(class_count, self._visible_targets, self.at_hand and not one_batch)
+            is_complete = self.at_hand and not one_batch
+            self._class_weights.check(class_count, self._visible_targets, is_complete, classifies)
 
     def _weighted(self, block: Block) -> Block:
         return block if self._class_weights is None else self._class_weights.apply(block)

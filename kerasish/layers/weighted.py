@@ -374,9 +374,9 @@ def with_flags(flags: dict[nn.Module, bool], frozen: Container[Tensor]) -> Itera
             state.update({key: flag for key in ("_trainable", "trainable") if key in state})
             if flag:
                 state.pop("_thaws", None)
-                for weight in module._parameters.values():
-                    if weight is not None and weight not in frozen:
-                        weight.requires_grad = weight.is_floating_point()
+            for weight in module._parameters.values():
+                if weight is not None and (not flag or weight not in frozen):
+                    weight.requires_grad = flag and weight.is_floating_point()
         yield
     finally:
         for state, key, value in states:
@@ -392,3 +392,8 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
         if module._modules:
             found += [child for child in module._modules.values() if child is not None]
     return found
+
+
+def is_stateful(root: nn.Module) -> bool:
+    """Whether a layer carries its state from one batch to the next, so that the order of the rows matters."""
+    return any(getattr(module, "stateful", False) for module in all_modules(root))

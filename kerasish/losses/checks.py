@@ -90,7 +90,7 @@ class RefusingBroadcast(TorchFunctionMode):
 
     def __init__(self, targets: list[Any], outputs: list[Any]) -> None:
         super().__init__()
-        self.targets, self.outputs = set(map(id, targets)), set(map(id, outputs))
+        self.targets, self.outputs = ({id(tensor): tensor for tensor in part} for part in (targets, outputs))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__ in ("sub", "subtract", "mul", "multiply", "mse_loss", "l1_loss"):
@@ -101,7 +101,11 @@ class RefusingBroadcast(TorchFunctionMode):
                         f"{tuple(output.shape)}, which broadcasts each target against other rows' outputs. "
                         "Give both the same number of axes, in the data, the model or the loss."
                     )
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        for whole in (self.targets, self.outputs) if function.__name__ in ("clone", "view_as") else ():
+            if id(args[0]) in whole:
+                whole[id(result)] = result
+        return result
 
 
 def are_distributions(y_pred: Tensor, axis: int) -> bool:

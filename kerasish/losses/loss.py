@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kerasish import arguments, registry, tags, tree
 from kerasish.losses import checks
-from kerasish.losses.weighting import blanked, both, divide_or_zero, leading, mask_for, paired
+from kerasish.losses.weighting import blanked, both, copied, divide_or_zero, leading, mask_for, paired
 from kerasish.naming import unique_name
 from kerasish.tensors import DType, Shape, dtype_name, to_tensor, torch_dtype
 
@@ -67,7 +67,7 @@ class Loss(registry.Configurable):
         No value is read, so the call can be recorded. A loss without a reduction gives its mean.
         """
         if type(self).__call__ is not Loss.__call__:
-            return self(*self._arguments(y_true, y_pred), sample_weight).mean(), None
+            return self(*self._arguments(y_true, y_pred), copied(sample_weight)).mean(), None
         reduction = MEAN if self.reduction is None or self.reduction == "none" else self.reduction
         return self._reduced(y_true, y_pred, sample_weight, reduction)
 
@@ -106,7 +106,8 @@ class Loss(registry.Configurable):
         return tensor if tensor.dtype == wanted else tensor.to(wanted)
 
     def _arguments(self, y_true: tree.Tree, y_pred: tree.Tree) -> tuple[Any, Any]:
-        """Return what a user's `call` is given."""
+        """Return what a user's `call` is given: copies, since `y_true *= 0.9` changes a tensor in place."""
+        y_true, y_pred = tree.map_structure(copied, (y_true, y_pred))
         if not isinstance(y_true, Tensor) or not isinstance(y_pred, Tensor):
             return tree.map_structure(lambda x: x if x is None else self._as_float(x), (y_true, y_pred))
         mask = tags.get_mask(y_pred)

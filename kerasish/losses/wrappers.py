@@ -18,6 +18,7 @@ from kerasish.losses.weighting import (
     as_labels,
     blanked,
     both,
+    copied,
     divide_or_zero,
     mask_for,
     shaped_like,
@@ -118,6 +119,8 @@ class TorchLoss(LossFunctionWrapper):
     ) -> tuple[Tensor, Tensor | None]:
         outputs, targets, mask = self._operands(y_true, y_pred)
         module = self._module
+        if self._twin is None:  # It may be a user's, and change its arguments.
+            outputs, targets = copied(outputs), copied(targets)
         if isinstance(module, nn.Module):
             module.to(outputs.device)
         reduction = getattr(module, "reduction", None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from kerasish import devices, registry, torch_private
+from kerasish import devices, registry, settings, torch_private
 from kerasish.optimizers.adam import Adam
 from kerasish.optimizers.group import Group, Tensors
 from kerasish.optimizers.loss_scale import LossScaleOptimizer
@@ -31,6 +31,8 @@ def settings_of(optimizer: Optimizer, weights: list[Tensor]) -> Hashable | None:
         inner = settings_of(optimizer.inner_optimizer, weights)
         return inner and (optimizer, optimizer.dynamic_growth_steps, inner)
     if isinstance(optimizer, TorchOptimizer) or optimizer.use_ema or optimizer.gradient_accumulation_steps:
+        return None
+    if settings.followed(optimizer):
         return None
     kind = torch.float32, weights[0].device, None
     if any((weight.dtype, weight.device, getattr(weight, "constraint", None)) != kind for weight in weights):

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import config, torch_private, tree
+from kerasish import config, settings, torch_private, tree
 from kerasish.layers.layer import Layer
 from kerasish.layers.symbolic import is_symbolic
 from kerasish.layers.weighted import WeightedModule, all_modules
@@ -150,6 +150,8 @@ class _Survey:
         is_ours = _is_library(type(owner))
         if not is_ours:
             self._names |= _overrides_in(owner.__class__)
+        for value in tree.flatten(settings.followed(owner)):
+            self.add_setting(value)
         for name, value in vars(owner).items():
             if not _matters(name):
                 continue
@@ -168,6 +170,8 @@ class _Survey:
                 self.add_setting(item)
         elif isinstance(value, Tensor):
             self._add_tensor(value)
+        elif isinstance(value, settings.Reading):
+            self._add_tensor(value.variable)
         elif _holds_numbers(value):
             self.arrays.append(value)
             self.facts += _contents(value)
@@ -309,6 +313,12 @@ def _settings_of(kind: type) -> frozenset[str]:
 @functools.cache
 def _matters(attribute: str) -> bool:
     """Whether a forward pass could read an attribute. The loop sets the mode, and the rest serve the loop."""
-    loop_state = ("training", "optimizer", "loss", "history", "stop_training", "_compiled", "_run", "_given")
+    loop_state = ("training", "optimizer", "loss", "history", "_compiled", "_run", "_given")
+    is_flag = attribute in ("stop_training", "stop_evaluating", "stop_predicting")
     is_derived = attribute in ("_graph", "_endpoints")
-    return not (attribute in loop_state or is_derived or attribute.endswith(("_initializer", "_constraint")))
+    return not (
+        attribute in loop_state
+        or is_flag
+        or is_derived
+        or attribute.endswith(("_initializer", "_constraint"))
+    )

@@ -73,7 +73,9 @@ class DataChecks:
             return
         self._sample = self._try(first)
         if self._sample.shapes and self._sample.shapes[0]:
-            source.check_class_weight(self._sample.shapes[0][-1], one_batch)
+            objective = self._compiled.objective
+            width = self._sample.shapes[objective.terms[0].position if objective.terms else 0][1:][-1:]
+            source.check_class_weight(math.prod(width), one_batch, objective.classifies)
         for first_row, piece in source.scan() if source.at_hand else ():
             self._check(piece, first_row)
 

@@ -19,9 +19,13 @@ def note_columns(model: Any, columns: Columns | None) -> None:
 
 
 def remembered_by(module: nn.Module) -> dict[str, Any]:
-    """Return the attributes in which one module keeps column names."""
+    """Return the attributes in which one module keeps the names of columns and classes."""
     state = vars(module)
-    return {name: state[name] for name in ("adapted_columns", "trained_columns") if state.get(name)}
+    return {
+        name: state[name]
+        for name in ("adapted_columns", "trained_columns", "trained_classes")
+        if state.get(name)
+    }
 
 
 def known_columns(model: Any) -> Columns:

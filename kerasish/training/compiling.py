@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import warnings
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -18,7 +18,7 @@ from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
 from kerasish.registry import is_builtin
 from kerasish.tensors import to_numpy
-from kerasish.training.objective import CompiledMetrics, LossTracker, Objective
+from kerasish.training.objective import CompiledMetrics, LossTracker, Objective, unused
 from kerasish.training.replayed import ReplayedStep, StepCache
 from kerasish.tree import Tree
 
@@ -36,8 +36,8 @@ class Compiled:
     # The weights, and the whole models inside this one, that were frozen at the time.
     frozen: set[Tensor] = dataclasses.field(default_factory=set)
     frozen_models: list["Compilable"] = dataclasses.field(default_factory=list)
-    # Whether the model has trained in a call of its own since it was last compiled into another.
-    has_trained: bool = False
+    # Whether the model has been compiled, or trained while thawed, since it was frozen for another's `compile`.
+    is_thawed_for_itself: bool = True
     tracker: LossTracker = dataclasses.field(default_factory=LossTracker)
     steps: StepCache[ReplayedStep] = dataclasses.field(default_factory=StepCache)
     # The outputs' shapes for each kind of batch that has passed the checks.
@@ -46,6 +46,10 @@ class Compiled:
     reported: dict[str, Any] | None = None
     # A `sharing.Share`, while several processes are splitting a batch.
     share: Any = None
+
+
+# Models may share layers without holding each other, as the two stacks of a GAN do.
+_compiled_models: "weakref.WeakSet[Compilable]" = weakref.WeakSet()
 
 
 def _checked_option(name: str, value: object) -> Any:
@@ -73,7 +77,7 @@ class Compilable(Layer):
         super().__init__(**kwargs)
         self.optimizer: Optimizer | None = None
         self.loss: Tree = None
-        self.stop_training = False
+        self.stop_training = self.stop_evaluating = self.stop_predicting = False
         self._compiled: Compiled | None = None
 
     def compile(
@@ -130,11 +134,23 @@ class Compilable(Layer):
         flags = {module: bool(getattr(module, "trainable", True)) for module in modules}
         self._compiled = Compiled(given, objective, compiled_metrics, flags)
         self._compiled.frozen = {weight for weight in self.parameters() if not weight.requires_grad}
-        for inner in modules[1:]:
-            if isinstance(inner, Compilable) and _is_frozen(inner) and (inner.built or not inner.trainable):
-                self._compiled.frozen_models.append(inner)
-                if inner._compiled is not None:
-                    inner._compiled.trains_as_compiled, inner._compiled.has_trained = True, False
+        self._compiled.frozen_models = [
+            inner
+            for inner in modules[1:]
+            if isinstance(inner, Compilable) and _is_frozen(inner) and (inner.built or not inner.trainable)
+        ]
+        self._tell_sharing_models(self._compiled)
+        _compiled_models.add(self)
+
+    def _tell_sharing_models(self, compiled: Compiled) -> None:
+        """Weights that were frozen for this `compile` still train in the models that were compiled to train them."""
+        for inner in compiled.frozen_models:
+            if inner._compiled is not None:
+                inner._compiled.trains_as_compiled, inner._compiled.is_thawed_for_itself = True, False
+        for other in list(_compiled_models) if compiled.frozen else ():
+            if other is not self and (theirs := other._compiled) is not None:
+                weights = _trained_by(theirs)
+                theirs.trains_as_compiled |= bool(weights) and compiled.frozen.issuperset(weights)
 
     run_eagerly = _compile_option("run_eagerly", False)
     jit_compile = _compile_option("jit_compile", "auto")
@@ -211,7 +227,9 @@ class Compilable(Layer):
         results: dict[str, Any] = {}
         for metric in metrics:
             result = metric.result()
-            results |= result if isinstance(result, dict) else {metric.name: result}
+            # A tracker of the user's own that is called "loss" takes the place of ours.
+            name = metric.name if metric.name == "loss" else unused(metric.name, results)
+            results |= result if isinstance(result, dict) else {name: result}
         return results
 
     def _or_reported(self, results: Logs) -> Logs:
@@ -225,28 +243,41 @@ class Compilable(Layer):
 
     @contextlib.contextmanager
     def _trainable_as_compiled(self, method: str) -> Iterator[None]:
-        """Refuse to train nothing, except that a GAN's frozen discriminator trains in its own calls."""
+        """Refuse to train nothing, and let each model of a GAN train what it was compiled to train."""
         compiled = self._required_compiled(method)
-        thaws = compiled.trains_as_compiled and _is_frozen(self)
-        with with_flags(compiled.trainable, compiled.frozen) if thaws else contextlib.nullcontext():
+        flags = {module: False for rival in self._rivals(compiled) for module in all_modules(rival)}
+        if compiled.trains_as_compiled:
+            if any(weight.requires_grad for weight in _trained_by(compiled)):
+                compiled.is_thawed_for_itself = True
+            else:
+                flags = compiled.trainable
+        with with_flags(flags, compiled.frozen) if flags else contextlib.nullcontext():
             if not self.weights_to_train() and not self.overrides("train_step"):
                 raise ValueError(
                     f"Model '{self.name}' has no trainable weights. Set `trainable = True` on a layer that has weights."
                 )
-            self._warn_of_thawed_rivals(compiled)
-            compiled.has_trained = True
             yield
 
-    def _warn_of_thawed_rivals(self, compiled: Compiled) -> None:
+    def _rivals(self, compiled: Compiled) -> Iterator["Compilable"]:
+        """The models that were frozen for this one's `compile`, and thawed only to train in their own calls."""
         for inner in compiled.frozen_models:
-            if inner._compiled and inner._compiled.has_trained and not _is_frozen(inner):
-                compiled.frozen_models = [other for other in compiled.frozen_models if other is not inner]
-                warnings.warn(
-                    f"Model '{inner.name}' was frozen when '{self.name}' was compiled, but is trainable now, so "
-                    "this call trains it too. If it is a GAN's discriminator, leave its `trainable` False: it "
-                    "still trains in its own calls.",
-                    stacklevel=5,
+            if inner._compiled is None or inner.optimizer is None or _is_frozen(inner):
+                continue
+            if inner._compiled.is_thawed_for_itself:
+                yield inner
+            elif not (self.overrides("train_step") or int(self._required_optimizer().iterations)):
+                raise ValueError(
+                    f"Model '{inner.name}' has its own optimizer, was frozen when '{self.name}' was compiled, and "
+                    f"has been thawed since. To train it as a part of '{self.name}', compile that again. If it is a "
+                    "GAN's discriminator, leave its `trainable` False: it still trains in its own calls."
                 )
+
+
+def _trained_by(compiled: Compiled) -> list[Tensor]:
+    """The weights that were trainable when a model was compiled."""
+    modules = (module for module, flag in compiled.trainable.items() if flag)
+    weights = (weight for module in modules for weight in module._parameters.values())
+    return [weight for weight in weights if weight is not None and weight not in compiled.frozen]
 
 
 def _with_loss_scale(optimizer: Optimizer | None) -> Optimizer | None:

@@ -23,6 +23,8 @@ from kerasish.training.recordable import packed
 from kerasish.training.steps import Steps
 from kerasish.tree import Tree
 
+_STOP_FLAGS = {"test": "stop_evaluating", "predict": "stop_predicting"}
+
 
 def epoch_logs(model: Steps, step_logs: dict[str, Any] | None) -> Logs:
     """The metrics' values. A user's step decides what is logged, and gives its last values."""
@@ -30,14 +32,17 @@ def epoch_logs(model: Steps, step_logs: dict[str, Any] | None) -> Logs:
 
 
 def _blocks(
-    feed: Feed, forward: Forward, callbacks: CallbackList, phase: str
+    model: Steps, feed: Feed, forward: Forward, callbacks: CallbackList, phase: str
 ) -> Iterator[tuple[int, Block, bool]]:
-    is_watched = callbacks.watches_batches(phase)
+    """Yield a pass's blocks until they end or a callback sets the model's flag to stop."""
+    is_watched, flag = callbacks.watches_batches(phase), _STOP_FLAGS[phase]
     while (block := feed.read(1 if is_watched else forward.group_size)) is not None:
         step = feed.position.step - 1
         if is_watched:
             getattr(callbacks, f"on_{phase}_batch_begin")(step)
         yield step, block, is_watched
+        if getattr(model, flag):
+            break
     feed.end_epoch()
 
 
@@ -59,10 +64,11 @@ class Evaluation:
 
     def run(self, callbacks: CallbackList, verbose: int | str) -> Logs:
         model, step_logs = self.model, None
+        model.stop_evaluating = False
         callbacks.on_test_begin()
         model.reset_metrics()
         with ProgressBar(verbose, self.feed.steps) as bar:
-            for step, block, is_watched in _blocks(self.feed, self._forward, callbacks, "test"):
+            for step, block, is_watched in _blocks(model, self.feed, self._forward, callbacks, "test"):
                 self.checks.check_streamed(block, step)
                 with torch.no_grad(), model.in_mode(False):
                     step_logs = self._test(on_device(model, block))
@@ -150,9 +156,10 @@ def predict_all(
     """Return the predictions for every batch, joined."""
     forward = Forward(model, None if model.overrides("predict_step") else feed.source, may_widen)
     pieces, rows = [], 0
+    model.stop_predicting = False
     callbacks.on_predict_begin()
     with ProgressBar(verbose, feed.steps) as bar:
-        for step, block, is_watched in _blocks(feed, forward, callbacks, "predict"):
+        for step, block, is_watched in _blocks(model, feed, forward, callbacks, "predict"):
             pieces.append(_predict(model, feed.source, block, rows, forward.replay))
             rows += block.rows
             if is_watched:

@@ -1,7 +1,6 @@
 """`fit`, `evaluate`, `predict` and their forms for one batch: where arguments become batch sources."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,10 +8,11 @@ from kerasish import arguments, devices, processes
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
+from kerasish.data.loaders import in_own_order
 from kerasish.data.resident import kept_on
 from kerasish.layers.layer import Layer
-from kerasish.layers.weighted import all_modules
-from kerasish.training import inference, parallel
+from kerasish.layers.weighted import all_modules, is_stateful
+from kerasish.training import inference, matching, parallel
 from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, on_device
 from kerasish.training.columns import known_columns, note_columns
@@ -70,6 +70,8 @@ class Loops(Steps):
         for module in all_modules(self):
             if isinstance(module, Layer):
                 module.check_ready()
+        if isinstance(x, PyDataset) and not options.get("shuffle") and is_stateful(self):
+            x = x.in_order()
         input_count, output_count = self._counts()
         return open_source(
             x,
@@ -99,7 +101,7 @@ class Loops(Steps):
         callbacks: Callbacks = None,
         validation_split: float = 0.0,
         validation_data: Any = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         class_weight: Mapping[int, float] | None = None,
         sample_weight: Tree = None,
         initial_epoch: int = 0,
@@ -119,7 +121,8 @@ class Loops(Steps):
             callbacks: A list of `Callback`s.
             validation_split: Validate on this share of the rows, taken from the end before any shuffling.
             validation_data: `(x, y)`, `(x, y, sample_weight)` or a source of batches.
-            shuffle: Whether each epoch takes the rows in a new order. A generator or a loader keeps its own.
+            shuffle: Whether each epoch takes the rows in a new order: by default yes, unless a layer is stateful.
+                A generator or a loader keeps its own order.
             class_weight: What each class's loss is multiplied by.
             sample_weight: What each row's, or each time step's, loss is multiplied by.
             initial_epoch: How many epochs an earlier call has done.
@@ -135,12 +138,14 @@ class Loops(Steps):
         epochs = arguments.integer("epochs", epochs, 0)
         initial_epoch = arguments.integer("initial_epoch", initial_epoch, 0)
         validated = _validated_epochs(validation_freq, epochs)
+        shuffle = not is_stateful(self) if shuffle is None else bool(shuffle)
         with contextlib.ExitStack() as stack:
             parts = _PARTS[processes.are_in_step()]
             stack.enter_context(devices.AdviceOnMemory("fit"))
             stack.enter_context(parts.training())
+            x = matching.training_data(self, x)
             source = self._open(
-                x, y, sample_weight, batch_size=batch_size, shuffle=bool(shuffle), class_weight=class_weight
+                x, y, sample_weight, batch_size=batch_size, shuffle=shuffle, class_weight=class_weight
             )
             stack.callback(source.close)
             held_out = None
@@ -157,7 +162,9 @@ class Loops(Steps):
             feed.require_epochs(epochs - initial_epoch)
             checks = DataChecks(self, source, "train_step", "training data")
             note_columns(self, source.columns)
+            matching.note_training_data(self, x)
             if validation_data is not None:
+                validation_data = matching.test_data(self, validation_data, validates=True)
                 held_out = self._open(*_validation_parts(validation_data), batch_size=validation_batch_size)
                 stack.callback(held_out.close)
             history = History()
@@ -215,7 +222,7 @@ class Loops(Steps):
         """
         self._required_compiled("evaluate")
         parts = _PARTS[processes.are_in_step()]
-        source = self._open(x, y, sample_weight, batch_size=batch_size)
+        source = self._open(matching.test_data(self, x), y, sample_weight, batch_size=batch_size)
         with contextlib.closing(source), parts.inferring(), devices.AdviceOnMemory("evaluate"):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
@@ -249,17 +256,12 @@ class Loops(Steps):
     ) -> Tree:
         """Return the model's outputs as NumPy arrays. `batch_size` and `steps` work as in `evaluate`.
 
+        A DataLoader or a flow that shuffles is read in the order of its data set.
         There are no metrics to print, so `verbose` decides only whether a long run draws a bar.
         """
         if callbacks is None and (outputs := inference.predict_like_last_row(self, x)) is not None:
             return outputs
-        if isinstance(x, PyDataset) and x.shuffles_rows:
-            warnings.warn(
-                f"The {type(x).__name__} shuffles its rows, so predictions will not line up with its files "
-                "or labels. Make it with shuffle=False.",
-                stacklevel=2,
-            )
-        source = self._open(x, batch_size=batch_size)
+        source = self._open(in_own_order(x), batch_size=batch_size)
         if source.at_hand and source.steps == 1 and callbacks is None:
             with devices.AdviceOnMemory("predict"):
                 return inference.predict_one(self, source)

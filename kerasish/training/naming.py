@@ -57,6 +57,20 @@ class Outputs:
             return in_order_of(self.layer_names, given, what, self.is_keyed, optional)
         return in_order_of(self.names, given, what, self.is_keyed, optional)
 
+    def branch_around(self, position: int, given: Tree) -> tuple[str | None, Tree]:
+        """If a single member of `given` stands for an inner branch with this output, return its key and places."""
+        places, key = self._places, None
+        while not isinstance(places, int) and isinstance(given, (dict, list, tuple)):
+            branches: dict[Any, Tree] = places if isinstance(places, dict) else dict(enumerate(places))
+            key = next(key for key, branch in branches.items() if position in tree.flatten(branch))
+            members = given if isinstance(given, dict) else dict(zip(branches, given, strict=False))
+            if key not in members or len(members) > len(branches):
+                return None, None
+            places, given = branches[key], members[key]
+        if isinstance(places, int) or key is None:
+            return None, None
+        return key if isinstance(key, str) else self.names[tree.flatten(places)[0]], places
+
     def flatten(self, y_pred: Tree) -> list[Any]:
         """Return the predictions in the order of `names`, whatever order a dict has this time."""
         leaves = tree.flatten(y_pred)

@@ -2,16 +2,19 @@
 
 import copy
 import functools
+import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kerasish import arguments, losses, metrics, tags, tree
+from kerasish import arguments, losses, metrics, settings, tags, tree
 from kerasish.data import Block
 from kerasish.layers.precision import widened
 from kerasish.losses import Loss
 from kerasish.metrics import Mean, Metric
+from kerasish.metrics.lookup import follow
 from kerasish.training.naming import Outputs
 from kerasish.tree import Tree
 from kerasish.variable import Variable
@@ -26,12 +29,17 @@ class Measurement(NamedTuple):
 
 
 class Term(NamedTuple):
-    """One output's share of the loss."""
+    """One share of the loss: that of an output, or of a `branch` of nested outputs that starts with it."""
 
     position: int
     name: str
     loss: Loss
     weight: float
+    branch: Tree = None
+
+    def among(self, each: list[Tree]) -> Tree:
+        """Return what this term reads, given a member for each output."""
+        return tree.map_structure(each.__getitem__, self.position if self.branch is None else self.branch)
 
 
 class Objective:
@@ -62,28 +70,48 @@ class Objective:
         self.outputs = outputs = Outputs(y_pred, layer_names)
         each_loss = outputs.each_or_shared(self.losses, "losses")
         each_weight = outputs.each_or_shared(self.weights, "loss weights")
-        self.terms = [
-            Term(position, name, loss, 1.0 if weight is None else weight)
-            for position, (name, loss, weight) in enumerate(
-                zip(outputs.names, each_loss, each_weight, strict=True)
-            )
-            if loss is not None
-        ]
+        terms = []
+        for position, (name, given, weight) in enumerate(
+            zip(outputs.names, each_loss, each_weight, strict=True)
+        ):
+            own = _weighted_losses(name, given, weight)
+            for loss, factor in own:
+                key, branch = _branch_read_by(loss, self.losses, outputs, position)
+                label = key or (f"{name}_{loss.name}" if len(own) > 1 else name)
+                if branch is None or position == tree.flatten(branch)[0]:
+                    terms.append(Term(position, label, loss, 1.0 if factor is None else factor, branch))
+        self.terms = terms
 
     def targets(self, y: Tree) -> list[Tree]:
         """Return each output's target. One that has a loss must have a target."""
         assert self.outputs is not None
         if len(self.outputs.names) == 1 and (isinstance(y, Tensor) or self._is_custom_structure(y)):
             return [y]
-        found = (
-            [None] * len(self.outputs.names) if y is None else self.outputs.each(y, "targets", optional=True)
-        )
+        found = [None] * len(self.outputs.names) if y is None else self.each(y, "targets")
         for term in self.terms:
             if found[term.position] is None:
                 raise ValueError(
                     f"Output '{term.name}' has the loss '{term.loss.name}', but got no targets. Pass `y`."
                 )
         return found
+
+    def sample_weights(self, given: Tree) -> list[Tree]:
+        """Return each output's sample weights. A single array serves them all."""
+        assert self.outputs is not None
+        is_shared = not isinstance(given, (dict, list, tuple))
+        return [given] * len(self.outputs.names) if is_shared else self.each(given, "sample weights")
+
+    def each(self, given: Tree, what: str) -> list[Tree]:
+        """Return a member of `given` for each output. A list may leave out the outputs without a loss."""
+        assert self.outputs is not None
+        count, members = len(self.outputs.names), given if isinstance(given, (list, tuple)) else [given]
+        judged = sorted({term.position for term in self.terms})
+        is_flat = not any(isinstance(member, (dict, list, tuple)) for member in members)
+        is_ordered = len(judged) == 1 or not self.outputs.is_keyed
+        if is_flat and is_ordered and len(members) == len(judged) < count:
+            found = dict(zip(judged, members, strict=True))
+            return [found.get(position) for position in range(count)]
+        return self.outputs.each(given, what, optional=True)
 
     def _is_custom_structure(self, y: Tree) -> bool:
         return self.is_custom and len(tree.flatten(y)) > 1
@@ -100,19 +128,34 @@ class Objective:
         """Return the loss of a batch. This looks at no values, so it can be recorded."""
         assert self.outputs is not None
         targets, predictions = self.targets(y), self.outputs.flatten(y_pred)
-        weights = self.outputs.each_or_shared(sample_weight, "sample weights")
+        weights = self.sample_weights(sample_weight)
         values, counts, addends = [], [], []
         for term in self.terms:
             value, count = term.loss.measure(
-                targets[term.position], predictions[term.position], weights[term.position]
+                term.among(targets), term.among(predictions), weights[term.position]
             )
             values.append(value)
             counts.append(count)
-            addends.append(value if term.weight == 1 else value * term.weight)
+            addends.append(settings.times(value, term.weight))
         addends += [penalty.sum() if penalty.ndim else penalty for penalty in penalties]
         if not addends:
             raise ValueError("There is no loss. Pass `loss` to `compile`, or call `add_loss` in a layer.")
         return Measurement(functools.reduce(torch.add, addends), values, counts)
+
+
+def _weighted_losses(name: str, given: Tree, weight: Tree) -> list[tuple[Loss, float | None]]:
+    """Pair the losses of one output, of which a list may hold several, with their weights."""
+    own, weights = tree.flatten(given), tree.flatten(weight)
+    if len(weights) not in (1, len(own)):
+        raise ValueError(f"Output '{name}' has {len(own)} losses, but {len(weights)} `loss_weights`.")
+    pairs = zip(own, weights * len(own), strict=False)
+    return [(loss, factor) for loss, factor in pairs if loss is not None]
+
+
+def _branch_read_by(loss: Loss, given: Tree, outputs: Outputs, position: int) -> tuple[str | None, Tree]:
+    """A user's loss that stands where the outputs branch gets them together, as in Keras."""
+    takes_branches = loss.is_custom and not isinstance(loss, losses.TorchLoss)
+    return outputs.branch_around(position, given) if takes_branches else (None, None)
 
 
 class LossTracker(Mean):
@@ -128,7 +171,15 @@ class LossTracker(Mean):
 
     def track(self, terms: list[Term]) -> None:
         """Keep a mean for each output's loss as well, if there are several."""
-        self.parts = [(term.weight, Mean(name=f"{term.name}_loss")) for term in terms if len(terms) > 1]
+        # A weight that may change from step to step leaves its term in the total, with the penalties.
+        self.parts = [
+            (
+                0.0 if isinstance(term.weight, settings.Reading) else term.weight,
+                Mean(name=f"{term.name}_loss"),
+            )
+            for term in terms
+            if len(terms) > 1
+        ]
 
     def add(self, measurement: Measurement, rows: int) -> None:
         """Count one batch of `rows` rows, or as many as the measurement's tensors are long."""
@@ -177,6 +228,7 @@ class CompiledMetrics(Metric):
         self._specs, self._objective, self._layer_names = (plain, weighted), objective, layer_names
         self._entries: dict[str, tuple[int, Metric, bool]] = {}
         self.is_matched = False
+        self._forms: dict[Metric, tuple[int, bool] | None] = {}
 
     @property
     def metrics(self) -> list[Metric]:
@@ -203,10 +255,9 @@ class CompiledMetrics(Metric):
         assert objective.outputs is not None
         outputs = objective.outputs
         targets, predictions = objective.targets(y), outputs.flatten(y_pred)
-        loss_of = {term.position: term.loss for term in objective.terms}
         entries: dict[str, tuple[int, Metric, bool]] = {}
         for spec, is_weighted in zip(self._specs, (False, True), strict=True):
-            for position, identifiers in enumerate(_for_each_output(spec, outputs)):
+            for position, identifiers in enumerate(_for_each_output(spec, outputs, targets)):
                 for identifier in (one for one in tree.flatten(identifiers) if one is not None):
                     if targets[position] is None:
                         raise ValueError(
@@ -215,13 +266,18 @@ class CompiledMetrics(Metric):
                     if any(identifier is metric for _, metric, _ in entries.values()):
                         identifier = copy.deepcopy(identifier)
                     metric = metrics.for_output(
-                        identifier, loss_of.get(position), targets[position], predictions[position]
+                        identifier, self._loss_of(position), targets[position], predictions[position]
                     )
-                    name = (
-                        f"{outputs.names[position]}_{metric.name}" if len(outputs.names) > 1 else metric.name
-                    )
-                    entries[_unused(name, entries, is_weighted)] = position, metric, is_weighted
+                    prefix = f"{outputs.names[position]}_" if len(outputs.names) > 1 else ""
+                    if is_weighted and prefix + metric.name in entries:
+                        prefix += "weighted_"
+                    entries[unused(prefix + metric.name, {"loss", *entries})] = position, metric, is_weighted
         self._entries, self.is_matched = entries, True
+        self._forms = {metric: _form(targets[position]) for position, metric, _ in entries.values()}
+
+    def _loss_of(self, position: int) -> Loss | None:
+        terms = self._objective.terms
+        return next((term.loss for term in terms if term.position == position and term.branch is None), None)
 
     def check_shapes(self, y: Tree, y_pred: Tree) -> None:
         """Let built-in metrics refuse a batch now, and not after the first step."""
@@ -247,8 +303,11 @@ class CompiledMetrics(Metric):
         assert self._objective.outputs is not None
         targets = self._objective.targets(y_true)
         predictions = list(map(widened, self._objective.outputs.flatten(y_pred)))
-        weights = self._objective.outputs.each_or_shared(sample_weight, "sample weights")
+        weights = self._objective.sample_weights(sample_weight)
         for position, metric, is_weighted in self._entries.values():
+            if (form := _form(targets[position])) != self._forms[metric]:
+                follow(metric, self._loss_of(position), targets[position], predictions[position])
+                self._forms[metric] = form
             whole = targets[position], predictions[position], weights[position] if is_weighted else None
             for step in range(1 if metric.additive else steps):
                 target, prediction, weight = whole if metric.additive else batch_of(whole, step, steps)
@@ -294,17 +353,28 @@ def batch_of(data: Tree, step: int, steps: int) -> Tree:
     return data if steps == 1 else tree.map_structure(cut, data)
 
 
-def _for_each_output(spec: Tree, outputs: Outputs) -> list[Tree]:
-    """A dict names outputs, and a list as long as the outputs has a member for each. Anything else is for all."""
+def _form(target: Tree) -> tuple[int, bool] | None:
+    """What tells labels from rows of scores. Some losses take either, as mixup's training and validation do."""
+    return (target.ndim, target.shape[-1:] == (1,)) if isinstance(target, Tensor) else None
+
+
+def _for_each_output(spec: Tree, outputs: Outputs, targets: list[Tree]) -> list[Tree]:
+    """A dict names outputs, and a list as long as the outputs has a member for each.
+
+    Anything else is for all that have targets.
+    """
     count = len(outputs.names)
     is_list = isinstance(spec, (list, tuple))
     has_groups = is_list and count > 1 and any(isinstance(member, (list, tuple)) for member in spec)
     if isinstance(spec, dict) or has_groups or (is_list and len(spec) == count > 1):
         return outputs.each(spec, "metrics", optional=True)
-    return [spec] * count
+    has_targets = any(target is not None for target in targets)
+    return [None if target is None and has_targets else spec for target in targets]
 
 
-def _unused(name: str, taken: dict[str, Any], is_weighted: bool) -> str:
-    stem = f"weighted_{name}" if is_weighted and name in taken else name
-    candidates = (stem if number == 0 else f"{stem}_{number}" for number in range(len(taken) + 2))
-    return next(candidate for candidate in candidates if candidate not in taken and candidate != "loss")
+def unused(name: str, taken: Collection[str]) -> str:
+    """Return a name for the logs, with a number if it is taken."""
+    if name not in taken:
+        return name
+    candidates = (f"{name}_{number}" for number in itertools.count(1))
+    return next(candidate for candidate in candidates if candidate not in taken)

@@ -16,7 +16,7 @@ from kerasish import processes, tree
 from kerasish.callbacks import Callback, CallbackList, ProgressBar
 from kerasish.callbacks.base import BATCH_HOOKS, Callbacks, Logs
 from kerasish.data import BatchSource, Block
-from kerasish.layers.weighted import all_modules
+from kerasish.layers.weighted import is_stateful
 from kerasish.tensors import to_numpy
 from kerasish.training import inference, sharing, splitting
 from kerasish.training.feed import Feed, Position
@@ -151,6 +151,16 @@ class _Agreement(Callback):
         take_weights_of_first(self.model)
         self._agree()
 
+    def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self.model.stop_evaluating = any(
+            stop for (stop,) in processes.from_each(bool(self.model.stop_evaluating))
+        )
+
+    def on_predict_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        self.model.stop_predicting = any(
+            stop for (stop,) in processes.from_each(bool(self.model.stop_predicting))
+        )
+
     def on_train_end(self, logs: Logs | None = None) -> None:
         take_weights_of_first(self.model)  # No process goes on before the first has finished its files.
 
@@ -252,8 +262,7 @@ def predict_all(
     """Return all predictions in every process. The processes take turns at the batches."""
     build_on(model, feed.source)
     take_weights_of_first(model)
-    is_stateful = any(getattr(module, "stateful", False) for module in all_modules(model))
-    if is_stateful or callbacks.watches_batches("predict"):
+    if is_stateful(model) or callbacks.watches_batches("predict"):
         return inference.predict_all(model, feed, callbacks, verbose, may_widen)
     forward = Forward(model, None if model.overrides("predict_step") else feed.source, may_widen)
     pieces: dict[int, Tree] = {}

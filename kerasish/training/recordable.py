@@ -10,6 +10,7 @@ from torch import Tensor
 from kerasish import devices, processes, replay, tree
 from kerasish.data import pack_x_y_sample_weight
 from kerasish.layers.weighted import all_modules
+from kerasish.losses.weighting import copied
 from kerasish.registry import is_builtin
 from kerasish.training.assumptions import Assumptions
 from kerasish.training.compiling import Compilable
@@ -43,8 +44,9 @@ class Recordable(Compilable):
         """Return what a recording of the model and its losses would take for granted."""
         known = self.recordings.assumptions
         if known is None or not known.still_hold():
-            losses = [] if self._compiled is None else tree.flatten(self._compiled.objective.losses)
-            known = self.recordings.assumptions = Assumptions(self, losses)
+            objective = self._compiled and self._compiled.objective
+            parts = tree.flatten((objective.losses, objective.weights)) if objective else []
+            known = self.recordings.assumptions = Assumptions(self, parts)
         return known
 
     @contextlib.contextmanager
@@ -88,13 +90,9 @@ class Recordable(Compilable):
         """Copy a batch if any code could change it in place, since it may be a view of the user's array."""
         if all(getattr(module, "leaves_inputs_alone", False) for module in all_modules(self)):
             return data
-        return tree.map_structure(_cloned, data)
+        return tree.map_structure(copied, data)
 
 
 def packed(batch: Tree) -> Tree:
     """Return a batch as a user's step expects it. Each gets its own tensors, which it may keep or change."""
-    return pack_x_y_sample_weight(*tree.map_structure(_cloned, batch))
-
-
-def _cloned(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+    return pack_x_y_sample_weight(*tree.map_structure(copied, batch))

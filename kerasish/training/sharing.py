@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import activations, processes, tags, tree
+from kerasish import activations, processes, settings, tags, tree
 from kerasish.data import Block
 from kerasish.layers.weighted import all_modules
 from kerasish.losses.weighting import divide_or_zero
@@ -69,7 +69,7 @@ class Share:
             if divisor is not None:
                 divisors[place] = everyones = processes.summed(divisor)
                 share = divide_or_zero(divisor * count, everyones)
-            total = total + values[place] * ((share - 1) * term.weight)
+            total = total + settings.times(values[place] * (share - 1), term.weight)
             values[place] = values[place] * share
         return Measurement(total, values, divisors), y_pred
 

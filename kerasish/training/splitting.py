@@ -8,7 +8,7 @@ from torch import Tensor
 from kerasish import tree
 from kerasish.data import Block
 from kerasish.layers.probing import leaving_no_trace
-from kerasish.layers.weighted import all_modules
+from kerasish.layers.weighted import all_modules, is_stateful
 from kerasish.metrics import Mean
 from kerasish.registry import is_builtin
 from kerasish.training.checks import on_device
@@ -46,7 +46,7 @@ def obstacle(model: Steps, first: Block, step: str) -> str | None:
         return f"has its own `{step}`"
     if step == "train_step" and model._required_optimizer().needs_closure:
         return "has an optimizer that evaluates the loss several times a step"
-    if any(getattr(module, "stateful", False) for module in all_modules(model)):
+    if is_stateful(model):
         return "has a stateful layer"
     if not all(isinstance(metric, Mean) and is_builtin(metric) for metric in held):
         return "holds a metric that is not a mean"

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from kerasish import devices, tags, tree
 from kerasish.data import unpack_x_y_sample_weight
+from kerasish.layers import direct_calls
 from kerasish.layers.calling import Signature
+from kerasish.losses.weighting import copied
 from kerasish.optimizers.group import in_layout_of
 from kerasish.training.objective import Measurement, Objective
 from kerasish.training.recordable import Recordable
@@ -40,7 +42,11 @@ class Steps(Recordable):
 
     def _switched_to(self, training: bool) -> contextlib.AbstractContextManager[None]:
         """If the model has this mode already, its layers keep the modes that a user's step gave them."""
-        return contextlib.nullcontext() if self.training == training else self.in_mode(training)
+        return (
+            direct_calls.scope.having("mode", training)
+            if self.training == training
+            else self.in_mode(training)
+        )
 
     def _batch_in(self, data: Tree) -> Tree:
         x, y, sample_weight = unpack_x_y_sample_weight(data)
@@ -92,6 +98,7 @@ class Steps(Recordable):
             return self._compiled_loss(y, y_pred, sample_weight)
         takes_mode = "training" in Signature.of(type(self).compute_loss).names
         mode = {"training": self.training} if takes_mode else {}
+        x, y, sample_weight = tree.map_structure(copied, (x, y, sample_weight))
         total = self.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **mode)
         return Measurement(total.sum() if total.ndim else total, [], [])
 
@@ -103,6 +110,7 @@ class Steps(Recordable):
             if compiled.share is not None:
                 y, sample_weight = compiled.share.targets((y, sample_weight), rows, steps)
             if self.overrides("compute_metrics"):
+                x, y, sample_weight = tree.map_structure(copied, (x, y, sample_weight))
                 compiled.reported = self.compute_metrics(x, y, y_pred, sample_weight)
             elif compiled.metrics is not None:
                 compiled.metrics.update_state(

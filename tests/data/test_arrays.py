@@ -128,7 +128,7 @@ def test_dtypes(float_dtype, wrap):
         (([[1, "a"]],), "mixes text"),
         ((np.ones(2), ["cat", "dog"]), "y must hold numbers"),
         ((np.ones(2), iter([1, 2])), "y must be an array"),
-        ((np.ones(2), np.ones(2), [1, -2]), "-2 at row 1"),
+        ((np.ones(2), np.ones(2), [1, np.inf]), "inf at row 1"),
         ((np.ones(2), np.ones(2), [np.nan, 1]), "nan at row 0"),
         ((pd.DataFrame({"age": [1], "town": ["Ulm"]}),), "Column 'town' of x holds text"),
         ((pd.DataFrame({"town": pd.Categorical(["Ulm"])}),), "Column 'town'"),

@@ -88,9 +88,17 @@ def test_other_targets_are_split(y):
     assert open_source(np.zeros(30), y).split(0.2, classification=True)[1].rows == 6
 
 
-def test_a_class_appended_to_shuffled_rows_draws_a_warning():
-    with pytest.warns(UserWarning, match=r"classes \[2\]"):
-        open_source(np.zeros(50), [0, 1] * 20 + [2] * 10).split(0.2, classification=True)
+@pytest.mark.parametrize("y", [[0, 1] * 20 + [2] * 10, [0, 1] * 450 + [0, 2] * 20 + [1] * 60])
+def test_a_common_class_that_comes_only_late_is_refused(y):
+    with pytest.raises(ValueError, match=r"classes \[2\].*Shuffle"):
+        open_source(np.zeros(len(y)), y).split(0.2, classification=True)
+
+
+@given(st.integers(0, 10**6), st.integers(10, 3000), st.floats(1.1, 3), st.floats(0.1, 0.5))
+def test_shuffled_rows_are_split_however_rare_some_classes_are(seed, rows, exponent, fraction):
+    y = np.random.default_rng(seed).zipf(exponent, rows) % 5000
+    training, _ = open_source(np.zeros(rows), y).split(fraction, classification=True)
+    assert training.rows == math.floor(rows * (1 - fraction))
 
 
 def test_impossible_splits():

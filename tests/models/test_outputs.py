@@ -84,3 +84,52 @@ def test_options_of_compile_can_be_changed():
     model.compile("sgd", "mse", steps_per_execution=2)
     model.run_eagerly = True
     assert (model.steps_per_execution, model.recordable_assumptions()) == (2, None)
+
+
+def scaled(*factors):
+    inputs = Input((1,))
+    return inputs, [layers.Rescaling(factor, name=f"times_{factor}")(inputs) for factor in factors]
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "expected"),
+    [
+        (["mse", None, None], ZEROS, SQUARED),
+        ([None, "mse", None], [ZEROS], 4 * SQUARED),
+        ({"times_3": "mse"}, ZEROS, 9 * SQUARED),
+        (["mse", None, "mae"], [ZEROS, X], SQUARED + 2 * ABSOLUTE),
+    ],
+)
+def test_outputs_without_a_loss_need_no_targets(loss, y, expected):
+    model = Model(*scaled(1, 2, 3))
+    model.compile("sgd", loss, metrics=["mae"])
+    logs = model.evaluate(X, y, verbose=0, return_dict=True)
+    assert logs["loss"] == pytest.approx(expected)
+    assert sum(name.endswith("_mae") for name in logs) == len(kerasish.tree.flatten(y))
+
+
+def test_an_output_may_have_several_losses():
+    model = Model(*scaled(1, 2))
+    model.compile("sgd", [["mse", "mae"], ["mse"]], loss_weights=[[2, 3], 5])
+    logs = model.test_on_batch(X, [ZEROS, ZEROS], return_dict=True)
+    assert list(logs.values()) == pytest.approx([22 * SQUARED + 3 * ABSOLUTE, SQUARED, ABSOLUTE, 4 * SQUARED])
+
+
+def test_your_own_loss_gets_a_branch_of_the_outputs_whole():
+    def gap(y_true, y_pred):
+        return abs(y_pred["high"] - y_pred["low"] - y_true["high"])
+
+    inputs, (one, two, five) = scaled(1, 2, 5)
+    model = Model(inputs, {"a": one, "b": {"low": two, "high": five}})
+    model.compile("sgd", {"a": "mse", "b": gap})
+    logs = model.test_on_batch(X, {"a": ZEROS, "b": {"low": ZEROS, "high": X}}, return_dict=True)
+    assert (logs["loss"], logs["b_loss"]) == pytest.approx((SQUARED + 2 * ABSOLUTE, 2 * ABSOLUTE))
+
+
+def test_a_weighted_metric_is_named_after_its_output_first():
+    model = Model(*scaled(1, 2))
+    model.compile("sgd", "mse", metrics={"times_2": "mae"}, weighted_metrics={"times_2": "mae"})
+    logs = model.test_on_batch(X, [ZEROS, ZEROS], np.eye(6)[0], return_dict=True)
+    assert (logs["times_2_mae"], logs["times_2_weighted_mae"]) == pytest.approx(
+        (2 * ABSOLUTE, 2 * abs(X[0, 0]))
+    )

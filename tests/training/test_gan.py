@@ -47,9 +47,43 @@ def test_alternating_calls_survey_each_model_once():
     assert surveys[2:4] == surveys[4:]
 
 
-def test_a_discriminator_left_trainable_is_reported():
+@pytest.mark.parametrize("compiles_last", [False, True])
+def test_a_discriminator_left_trainable_trains_only_in_its_own_calls(compiles_last):
+    discriminator, stacked = gan(layers.BatchNormalization())
+    discriminator.trainable = True
+    if compiles_last:
+        discriminator.compile("adam", "binary_crossentropy")
+        assert moved_by(stacked, stacked) == [True, True] + [False] * 6
+    for _ in range(2):
+        assert moved_by(discriminator, stacked) == [False, False] + [True] * 6
+        assert moved_by(stacked, stacked) == [True, True] + [False] * 6
+    assert discriminator.trainable and len(discriminator.trainable_weights) == 4
+
+
+def test_a_thaw_that_could_be_meant_for_either_model_is_refused():
     discriminator, stacked = gan()
     discriminator.trainable = True
-    discriminator.train_on_batch(X, LABELS)
-    with pytest.warns(UserWarning, match="trains it too"):
-        assert moved_by(stacked, discriminator) == [True, True]
+    with pytest.raises(ValueError, match="compile that again.*discriminator"):
+        stacked.train_on_batch(X, LABELS)
+    stacked.compile("adam", "binary_crossentropy")
+    assert all(moved_by(stacked, stacked))
+
+
+def test_a_compiled_base_that_is_thawed_for_fine_tuning_trains():
+    base, stacked = gan()
+    for model in (base, stacked):
+        model.train_on_batch(X, LABELS)
+    base.trainable = True
+    assert all(moved_by(stacked, stacked))
+
+
+def test_two_stacks_of_the_same_parts_each_train_their_own():
+    generator, critic = (Sequential([Input((4,)), layers.Dense(units)]) for units in (4, 1))
+    stacks = []
+    for trained, frozen in [(critic, generator), (generator, critic)]:
+        trained.trainable, frozen.trainable = True, False
+        stacks.append(Sequential([Input((4,)), generator, critic]))
+        stacks[-1].compile("sgd", "mse")
+    for _ in range(2):
+        assert moved_by(stacks[0], stacks[0]) == [False, False, True, True]
+        assert moved_by(stacks[1], stacks[0]) == [True, True, False, False]
