@@ -27,6 +27,8 @@ def _json(contents: Contents, key: str) -> Any:
 
 def model_record(contents: Contents, compile: bool) -> dict[str, Any]:
     """Return the model's description as a `.keras` file would have it."""
+    if contents.config is not None:
+        return limits.parse_json(contents.config)
     record = legacy_config.model_record(_json(contents, "model_config"), contents.keras_version)
     if compile and "training_config" in contents.legacy[""]:
         training = _json(contents, "training_config")

@@ -68,12 +68,13 @@ def build(members: registry.Members) -> None:
             member.build_from_config(registry.deserialize(record["build_config"]))
 
 
-def compile_all(members: registry.Members, overrides: Mapping[str, Any] | None = None) -> None:
+def compile_all(members: registry.Members, from_keras: bool = False) -> None:
     """Compile the models that were, the innermost first."""
     for member, record in members:
         if arguments := record.get("compile_config"):
-            known = {key: value for key, value in (overrides or {}).items() if key in arguments}
-            member.compile_from_config(arguments | known)
+            # Keras writes what "auto" meant on its machine, for a compiler that is not ours.
+            is_replaced = from_keras and "jit_compile" in arguments
+            member.compile_from_config(arguments | ({"jit_compile": "auto"} if is_replaced else {}))
 
 
 def to_json(description: Any, **options: Any) -> str:
