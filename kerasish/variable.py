@@ -1,6 +1,7 @@
 """A torch parameter that also answers to the methods of a Keras variable."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, Self, SupportsIndex
@@ -80,6 +81,7 @@ class Variable(NumPyOperand, torch.nn.Parameter):
         dtype: DType | None = None,
         *,
         shape: tuple[int, ...] | None = None,
+        copy: bool = False,
     ) -> Self:
         if isinstance(initializer, str) or callable(initializer):
             if shape is None:
@@ -90,7 +92,7 @@ class Variable(NumPyOperand, torch.nn.Parameter):
                 f"A Variable of shape {shape} got a value of shape {tuple(to_tensor(initializer).shape)}."
             )
         value = to_tensor(initializer, dtype).detach()
-        if not isinstance(initializer, Tensor):
+        if copy or not isinstance(initializer, Tensor):
             value = value.clone()
         variable = super().__new__(cls, value, trainable and value.is_floating_point())
         variable.is_state = not variable.requires_grad
@@ -134,7 +136,7 @@ class Variable(NumPyOperand, torch.nn.Parameter):
     def holding(self, tensor: Tensor) -> Self:
         """Return this variable with other contents, such as its own on another device."""
         if tensor.is_meta or self.is_meta:  # torch cannot swap these in place.
-            twin = type(self)(tensor, self.requires_grad)
+            twin = type(self)(tensor, self.requires_grad, copy=False)
             vars(twin).update(vars(self))
             return twin
         self.data = tensor
@@ -150,12 +152,12 @@ class Variable(NumPyOperand, torch.nn.Parameter):
         return f"<Variable path={self.path}, shape={tuple(self.shape)}, value={self.detach()}>"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return type(self), (self.detach(), self.requires_grad), vars(self)
+        return functools.partial(type(self), copy=False), (self.detach(), self.requires_grad), vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self)(self.detach().clone(), self.requires_grad)
+        twin = memo[id(self)] = type(self)(self.detach(), self.requires_grad, copy=True)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin

@@ -9,11 +9,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry
+from kerasish import arguments, registry, tree
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import Task, weights_for
 from kerasish.tensors import DType, to_numpy
+from kerasish.variable import Variable
 
 Thresholds: TypeAlias = float | Sequence[float] | None
 
@@ -66,8 +67,11 @@ class Confusion(Metric):
             self._histogram(columns)
 
     def _histogram(self, columns: int) -> Tensor:
-        if self._cuts is None and not self._variables:
-            self._sorted_cuts = fine_thresholds(columns)
+        if self._cuts is None:
+            if len(self._sorted_cuts) != len(thresholds := fine_thresholds(columns)):
+                self._sorted_cuts = thresholds
+            # A backup of format version 1 counted at 200 thresholds. Its epoch's value covers the remaining steps.
+            self._variables = [v for v in self._variables if v.name != "histogram" or v.shape[1] != 201]
         return self._for_units("histogram", 2, len(self._sorted_cuts) + 1, columns)
 
     def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
@@ -147,6 +151,10 @@ def _share(part: Tensor, rest: Tensor) -> Tensor:
 
 def checked_thresholds(thresholds: Thresholds) -> list[float]:
     """Return one or several thresholds as a list."""
+    if any(isinstance(value, Variable) for value in tree.flatten(thresholds)):
+        raise TypeError(
+            "`thresholds` cannot follow a Variable, since counts are kept for each. Pass numbers."
+        )
     values = to_numpy(thresholds).reshape(-1).tolist()
     if not values:
         raise ValueError("`thresholds` must hold at least one number.")

@@ -139,8 +139,8 @@ class BinaryCrossentropy(LossMean):
     ):
         super().__init__(name, dtype)
         self.from_logits = from_logits
-        self.label_smoothing = label_smoothing
         self._loss = losses.BinaryCrossentropy(from_logits, label_smoothing, name=self.name)
+        self.label_smoothing = self._loss.label_smoothing
 
 
 @registry.register("metrics")
@@ -157,9 +157,9 @@ class CategoricalCrossentropy(LossMean):
     ):
         super().__init__(name, dtype)
         self.from_logits = from_logits
-        self.label_smoothing = label_smoothing
         self.axis = axis
         self._loss = losses.CategoricalCrossentropy(from_logits, label_smoothing, axis=axis, name=self.name)
+        self.label_smoothing = self._loss.label_smoothing
 
 
 @registry.register("metrics")

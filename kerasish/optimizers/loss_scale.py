@@ -104,8 +104,8 @@ class LossScaleOptimizer(Optimizer):
 
         return self._step_if_finite(update, [torch.as_tensor(g).detach().to_dense() for g in present])
 
-    def prepare(self, weights: Iterable[Tensor]) -> Callable[[Tensors], object]:
-        return functools.partial(self._step_if_finite, self.inner_optimizer.prepare(weights))
+    def _prepared(self, weights: list[Tensor]) -> Callable[[Tensors], object]:
+        return functools.partial(self._step_if_finite, self.inner_optimizer._prepared(weights))
 
     def _step_if_finite(self, update: Callable[[Tensors], object], gradients: Tensors) -> None:
         unscaled, is_good = self._unscale(gradients, self.dynamic_scale, self.step_counter)

@@ -170,12 +170,15 @@ class Optimizer(OptimizerState):
             self._step(self._plan([weight for _, weight in pairs]), [gradient for gradient, _ in pairs])
 
     def prepare(self, weights: Iterable[Tensor]) -> Callable[[Tensors], object]:
-        """Return `update(gradients)`, an `apply` without checks, good until a weight is moved or replaced.
+        """Return `update(gradients)`, a quicker `apply` that is good until a weight is moved or replaced.
 
-        Call it with gradient mode off and with gradients that have their weights' strides, types and devices.
-        It leaves them unchanged, and reads every setting anew at each step.
+        Call it with gradient mode off. It leaves the gradients unchanged, and reads every setting anew at each step.
         """
-        weights = list(weights)
+        update = self._prepared(weights := list(weights))
+        return lambda gradients: update([conform(g, w) for g, w in zip(gradients, weights, strict=True)])
+
+    def _prepared(self, weights: list[Tensor]) -> Callable[[Tensors], object]:
+        """The same, for gradients that are known to have their weights' strides, types and devices."""
         self._ensure_built(weights)
         kind = type(self)
         if kind.apply is not Optimizer.apply or kind.apply_gradients is not Optimizer.apply_gradients:

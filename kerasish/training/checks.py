@@ -68,7 +68,7 @@ class DataChecks:
         # Autograd's record shows whether a classifier ends in probabilities or in raw scores.
         self._records = self._trains and self._compiled.objective.classifies
         self.suspect: str | None = None
-        first = source.peek()
+        self.first = first = source.peek()
         if not self._is_standard:
             return
         self._sample = self._try(first)

@@ -125,7 +125,7 @@ class Loops(Steps):
                 A generator or a loader keeps its own order.
             class_weight: What each class's loss is multiplied by.
             sample_weight: What each row's, or each time step's, loss is multiplied by.
-            initial_epoch: How many epochs an earlier call has done.
+            initial_epoch: How many epochs an earlier call has done. Above 0, a run that was loaded goes on.
             steps_per_epoch: End each epoch after so many steps. The next goes on from there.
             validation_steps: Validate on at most so many batches.
             validation_batch_size: Rows a validation step.
@@ -285,8 +285,11 @@ class Loops(Steps):
         source = self._open_batch(x, y, sample_weight, class_weight=class_weight)
         checks = DataChecks(self, source, "train_step", "batch", one_batch=True)
         note_columns(self, source.columns)
-        with self._trainable_as_compiled("train_on_batch"), self._metrics_kept_for_fit():
-            self._run.take_up_random_state(self.device)
+        with (
+            self._trainable_as_compiled("train_on_batch"),
+            self._metrics_kept_for_fit(),
+            self._run.without_epochs(self),
+        ):
             if processes.are_in_step():
                 trainer, block = parallel.for_one_batch(self, source)
             else:
@@ -296,7 +299,6 @@ class Loops(Steps):
             with devices.AdviceOnMemory("train_on_batch"):
                 trainer.train_guarded(on_device(self, block), guard, checks.suspect)
             guard.check(checks.suspect)
-            self._run.keep_random_state(self.device)
             return _as_result(inference.epoch_logs(self, trainer.step_logs), return_dict)
 
     def test_on_batch(

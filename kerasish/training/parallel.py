@@ -71,6 +71,8 @@ def training_together() -> Iterator[None]:
 class SharedFeed(Feed):
     """Gives every process the same blocks: where they read different ones, the first process's."""
 
+    is_shared = True
+
     def __init__(
         self, source: BatchSource, steps: int | None, argument: str, position: Position | None = None
     ) -> None:

@@ -98,7 +98,10 @@ class Trainer:
                 self._likely.add(kind)
             if (step := self._recording(block, weights, assumptions)) is None:
                 return None, None
-            steps[kind] = step, self._model._required_optimizer().prepare(compress(weights, step.reached))
+            steps[kind] = (
+                step,
+                self._model._required_optimizer()._prepared([*compress(weights, step.reached)]),
+            )
         return steps[kind]
 
     def _recording(

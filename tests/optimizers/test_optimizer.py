@@ -298,3 +298,10 @@ def test_overrides_of_a_built_in_are_used():
 def test_mistakes_are_named(act, message):
     with pytest.raises((ValueError, TypeError), match=message):
         act(make_weights()[1])
+
+
+def test_a_prepared_update_takes_gradients_of_any_layout():
+    weight, gradient = torch.nn.Parameter(torch.zeros(2, 3)), torch.tensor([[1.0, -1], [-1, -1], [1, 1]]).T
+    with torch.no_grad():
+        optimizers.Adam(0.5).prepare([weight])([gradient])
+    torch.testing.assert_close(weight.detach(), -0.5 * gradient)
