@@ -1,9 +1,13 @@
+import errno
 import os
+import signal
 import stat
+from unittest import mock
 
 import pytest
 
 from kerasish.files import atomic_write
+from tests.saving.helpers import in_child
 
 
 def test_the_old_file_stands_until_the_block_ends(tmp_path):
@@ -62,3 +66,35 @@ def test_impossible_paths_are_named(tmp_path):
         atomic_write(tmp_path / "absent/x"),
     ):
         pass
+
+
+def test_the_next_write_removes_what_a_kill_left(tmp_path):
+    def killed():
+        with atomic_write(tmp_path / "epoch_1") as temporary:
+            temporary.write_text("half")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    (tmp_path / ".notes.0123456789ab.tmp").touch()
+    for _ in range(2):
+        in_child(killed, killed_by=signal.SIGKILL)
+        assert any(path.read_text() == "half" for path in tmp_path.iterdir())
+        with atomic_write(tmp_path / "epoch_2"):
+            pass
+        assert sorted(os.listdir(tmp_path)) == [".notes.0123456789ab.tmp", "epoch_2"]
+
+
+def test_a_write_that_is_alive_is_left_alone(tmp_path):
+    def write():
+        with atomic_write(tmp_path / "model") as temporary:
+            temporary.write_text("other")
+
+    with atomic_write(tmp_path / "model") as temporary:
+        temporary.write_text("slow")
+        write()
+        in_child(write)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["slow"]
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
+    test_a_write_that_is_alive_is_left_alone(tmp_path)

@@ -1,10 +1,13 @@
+import csv
 import json
+import os
 
 import numpy as np
 import pytest
 
-from kerasish.callbacks import CSVLogger, History
+from kerasish.callbacks import BackupAndRestore, CSVLogger, History, LambdaCallback
 from tests.callbacks.fakes import FakeModel
+from tests.saving.helpers import start_child
 
 
 def test_csv_matches_that_of_keras(keras, tmp_path):
@@ -34,6 +37,46 @@ def test_csv_in_a_second_fit(tmp_path, append, expected):
     FakeModel().fit(logger, [{"b": 1}])
     FakeModel().fit(logger, [{"a": 3, "b": 2}])
     assert (tmp_path / "log").read_text() == expected
+
+
+def test_csv_takes_the_rows_of_several_processes(tmp_path):
+    def run(name):
+        logs = [{"run": name, f"{name}{epoch // 10}": epoch} for epoch in range(40)]
+        FakeModel().fit(CSVLogger(tmp_path / "log", append=True), logs)
+
+    for child, pipe in [start_child(lambda name=name: run(name)) for name in "abc"]:
+        with pipe:
+            pipe.read()
+        os.waitpid(child, 0)
+    rows = list(csv.DictReader((tmp_path / "log").read_text().splitlines()))
+    found = [{key: cell for key, cell in row.items() if cell != "NA"} for row in rows]
+    assert sorted(found, key=lambda row: row["run"]) == [
+        {"epoch": str(epoch), "run": name, f"{name}{epoch // 10}": str(epoch)}
+        for name in "abc"
+        for epoch in range(40)
+    ]
+    assert os.listdir(tmp_path) == ["log"]
+
+
+@pytest.mark.parametrize("others", [0, 1, 4])
+def test_csv_of_a_resumed_run_repeats_no_row_and_keeps_those_of_others(tmp_path, others):
+    def run(*more):
+        logs = [{"loss": epoch} for epoch in range(3)]
+        FakeModel().fit([CSVLogger(path, append=True), BackupAndRestore(tmp_path), *more], logs)
+
+    path = tmp_path / "log"
+    with pytest.raises(ZeroDivisionError):  # After the second row, and before its backup.
+        run(LambdaCallback(on_epoch_end=lambda epoch, logs: 1 / (1 - epoch)))
+    FakeModel().fit(CSVLogger(path, append=True), [{"loss": 9}] * others)
+    run()
+    theirs = [f"{epoch},9" for epoch in range(others)]
+    assert path.read_text().split() == ["epoch,loss", "0,0", "1,1", *theirs, "2,2"]
+
+
+def test_csv_ends_a_last_line_that_was_left_open(tmp_path):
+    (tmp_path / "log").write_text("epoch,loss\n0,1")
+    FakeModel().fit(CSVLogger(tmp_path / "log", append=True), [{"loss": 2}])
+    assert (tmp_path / "log").read_text() == "epoch,loss\n0,1\n0,2\n"
 
 
 def test_csv_text_is_never_a_formula(tmp_path):
