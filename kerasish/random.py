@@ -40,6 +40,16 @@ def times_seeded() -> int:
     return _times_seeded
 
 
+def seeding() -> tuple[int, int]:
+    """Return a value that changes when the program sets a seed, here or with `torch.manual_seed`."""
+    return _times_seeded, torch.initial_seed()
+
+
+def seed_of(state: Tensor) -> int:
+    """Return the seed from which a generator came to this state. On a CPU and on CUDA it is stored first."""
+    return int(state[:8].numpy().view(np.uint64)[0])
+
+
 @registry.register("random")
 class SeedGenerator(registry.Configurable):
     """A stream of random numbers that advances with each draw. Without a seed it is torch's global stream.

@@ -20,7 +20,8 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
     `filepath` ends in ".keras", or in ".weights.h5" with `save_weights_only`. It may hold format fields, as
     in "run/{epoch:02d}-{val_loss:.2f}.keras": any logged quantity, `epoch`, and `batch` when saving by
     batches, both counted from 1. With `save_best_only`, a model is saved only if `monitor` beats
-    `initial_value_threshold` and every model that this callback has saved, in an earlier `fit` too.
+    `initial_value_threshold` and every model that this callback has saved, in an earlier `fit` too. A run that
+    is continued from a file must also beat the model that it left at `filepath`.
     """
 
     state_attributes = (*PeriodicCallback.state_attributes, "best", "_epoch", "_identity")
@@ -42,8 +43,10 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         self.save_best_only = save_best_only
         self.save_weights_only = save_weights_only
         self.save_freq = frequency("save_freq", save_freq)
-        self.best = None if initial_value_threshold is None else float(initial_value_threshold)
-        self._epoch, self._has_saved = 0, False
+        self.best = self._threshold = (
+            None if initial_value_threshold is None else float(initial_value_threshold)
+        )
+        self._epoch, self._has_saved, self._saved_for = 0, False, (self.filepath, monitor)
         # Files note the best value under this name, which a backup hands on to the callback that resumes.
         self._identity = os.urandom(8).hex()
         self.file_notes: dict[str, float | None] = {}
@@ -83,15 +86,26 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         # The file on disk may be younger, and better, than the backup.
         own = self.best if self._has_saved else None
         super().set_state(state)
-        if own is None and self.save_best_only and os.path.isfile(self.filepath):
+        self._raise_bar(self._noted(self._identity) if own is None else own)
+
+    def _noted(self, key: str) -> float | None:
+        if self.save_best_only and os.path.isfile(self.filepath):
             with contextlib.suppress(ValueError):  # A damaged file is not worth keeping.
-                own = self.model.notes_in(self.filepath).get(self._identity)
-        if own is not None and self.save_best_only and self._improves(own, self.best):
-            self.best = own
+                return self.model.notes_in(self.filepath).get(key)
+        return None
+
+    def _raise_bar(self, value: float | None) -> None:
+        if value is not None and self.save_best_only and self._improves(value, self.best):
+            self.best = value
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin(logs)
         self._restart_count()
+        if self._has_saved and self._saved_for != (self.filepath, self.monitor):
+            self.best, self._has_saved = self._threshold, False
+        run = getattr(self.model, "_run", None)
+        if run is not None and run.is_resumed and not run.by_batches:
+            self._raise_bar(self._noted(self.monitor))
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
@@ -121,12 +135,12 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
                 raise missing_log(self, name, logs)
         path = self.filepath.format_map({**logs, "epoch": epoch + 1})
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        self.file_notes = {self._identity: best}
+        self.file_notes = {self._identity: best, self.monitor: best} if self.save_best_only else {}
         try:
             (self.model.save_weights if self.save_weights_only else self.model.save)(path)
         finally:
             self.file_notes = {}
-        self.best, self._has_saved = best, True
+        self.best, self._has_saved, self._saved_for = best, True, (self.filepath, self.monitor)
         self._say(epoch, f"{reason}saved {path}.")
 
     def _say(self, epoch: int, message: str) -> None:
@@ -139,7 +153,7 @@ class BackupAndRestore(PeriodicCallback):
 
     After each epoch, or every `save_freq` batches, one file in `backup_dir` takes the weights, the optimizer,
     the position in the data and every callback's state. With `delete_checkpoint` that file is removed when
-    `fit` ends normally. Give each run a folder of its own.
+    `fit` ends normally. A backup of other data or other settings is refused, so give each run its own folder.
     """
 
     # Last, so that a backup holds what the others made of this epoch, and their resets do not undo a restore.

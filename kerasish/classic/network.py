@@ -14,7 +14,9 @@ from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.inputs import Pair
 from kerasish.classic.state import NetworkState
+from kerasish.data import Block
 from kerasish.data.convert import is_instance_of
+from kerasish.saving.fingerprint import Fingerprint
 from kerasish.tensors import Shape, to_numpy, to_tensor
 from kerasish.training.checks import Divergence
 
@@ -151,7 +153,6 @@ class Network(NetworkState):
         x, y = self._admitted(x.to(self.device), None if y is None else y.to(self.device))
         if trains:
             self._run.columns = columns or self._run.columns
-            self._run.take_up_random_state(self.device)
             self.build_for(*shapes)
         return x, y
 
@@ -235,16 +236,37 @@ class Network(NetworkState):
         epochs, history = arguments.integer("epochs", epochs, 0), History()
         hooks = CallbackList([callbacks, history, _Standing()], self, verbose=verbose, epochs=epochs)
         self._require_trainable(hooks)
-        with self.undone_on_error(), torch.no_grad():
-            (x, y), held_out = self._begin(x, y, epochs, validation_data, validation_split)
-            self.history = history
-        size, shuffle = self.step_rows or len(x), self.shuffles if shuffle is None else shuffle
+        with self._run.without_epochs(self):
+            with self.undone_on_error(), torch.no_grad():
+                (x, y), held_out = self._begin(x, y, epochs, validation_data, validation_split)
+                self.history = history
+            logs = self._all_epochs(
+                x, y, held_out, self.shuffles if shuffle is None else shuffle, hooks, history
+            )
+        hooks.on_train_end(logs)
+        return history
+
+    def _all_epochs(
+        self,
+        x: Tensor,
+        y: Targets,
+        held_out: Pair | None,
+        shuffle: bool,
+        hooks: CallbackList,
+        history: History,
+    ) -> Logs:
+        run, size = self._run, self.step_rows or len(x)
+        epochs, verbose = hooks.params["epochs"], hooks.params["verbose"]
         hooks.params["steps"] = steps = -(-len(x) // size)
         logs: Logs = {}
-        self._run.callbacks, self._run.data_setup = hooks, {"rows": len(x), "shuffle": bool(shuffle)}
+        run.data_setup = {"rows": len(x), "shuffle": bool(shuffle)}
+        has_backup = any(isinstance(callback, BackupAndRestore) for callback in hooks)
+        run.fingerprint = (
+            Fingerprint(self, None, Block(x, y, None, 1), run.fingerprint) if has_backup else None
+        )
+        run.callbacks = hooks
         try:
             hooks.on_train_begin()  # A backup may bring back a history and a random state.
-            self._run.take_up_random_state(self.device)
             for epoch in range(len(history.epoch), epochs):
                 if self.stop_training or self.converged:
                     break
@@ -265,10 +287,10 @@ class Network(NetworkState):
             for callback in handlers:
                 callback.on_non_finite_loss(str(error))
         finally:
-            self._run.keep_random_state(self.device)
-            self._run.callbacks = None
-        hooks.on_train_end(logs)
-        return history
+            run.callbacks = None
+            if run.fingerprint is not None:
+                run.fingerprint.close(self)
+        return logs
 
     def partial_fit(self, x: Any, y: Any = None) -> Logs:
         """Add these rows to what was learnt, in one silent pass in their order, and return its logs."""
@@ -281,11 +303,9 @@ class Network(NetworkState):
             raise TypeError(f"{type(self).__name__} learns from all its data at once. Pass it all to `fit`.")
         hooks = CallbackList(after_step and LambdaCallback(on_train_batch_end=lambda *_: after_step()))
         self._require_trainable(hooks)
-        with self.undone_on_error(), torch.no_grad():
+        with self._run.without_epochs(self), self.undone_on_error(), torch.no_grad():
             (x, y), _ = self._begin(x, y, None)
-            logs = self._epoch(x, y, step_rows or len(x), False, hooks, ProgressBar(0, None))
-        self._run.keep_random_state(self.device)
-        return logs
+            return self._epoch(x, y, step_rows or len(x), False, hooks, ProgressBar(0, None))
 
     def _require_trainable(self, hooks: CallbackList) -> None:
         kind = type(self).__name__

@@ -14,6 +14,7 @@ from kerasish import initializers, registry
 from kerasish.arguments import integer, number
 from kerasish.optimizers.group import describe, in_layout_of
 from kerasish.optimizers.schedules import LearningRateSchedule
+from kerasish.settings import Reading
 from kerasish.tensors import DType, dtype_name, to_tensor
 from kerasish.variable import Variable
 
@@ -36,7 +37,7 @@ class Setting(Variable):
 
 def _setting(name: str, cell: array.array, write: Callable[[Any], None]) -> Setting:
     dtype = torch.float64 if cell.typecode == "d" else torch.int64
-    setting = Setting(torch.frombuffer(cell, dtype=dtype).view(()), trainable=False, name=name)
+    setting = Setting(torch.frombuffer(cell, dtype=dtype).view(()), trainable=False, name=name, copy=False)
     setting.write = write
     return setting
 
@@ -54,6 +55,11 @@ class OptimizerState(registry.Configurable):
 
     use_ema: bool
     gradient_accumulation_steps: int | None
+    # The first and the latest rate that the program gave. What callbacks set during `fit` is part of the run.
+    _chosen_rates: tuple[float, ...] = ()
+    _is_in_fit = False
+    # A variable of the user's that was given as the rate, and holds it from then on.
+    _rate_variable: Tensor | None = None
 
     def __init__(self, learning_rate: Rate) -> None:
         # One-element arrays: Python reads them fast, and the variables that users see share their memory.
@@ -71,7 +77,7 @@ class OptimizerState(registry.Configurable):
 
     @property
     def learning_rate(self) -> Variable:
-        """The current rate, as a variable. Assign a number, a schedule or a function without arguments."""
+        """The current rate, as a variable. Assign a number, a Variable, a schedule or a function without arguments."""
         cell = self._fixed_rate if self._schedule is None else array.array("d", [0])
         cell[0] = self._rate()
         return _setting("learning_rate", cell, functools.partial(setattr, self, "learning_rate"))
@@ -81,7 +87,12 @@ class OptimizerState(registry.Configurable):
         if callable(rate):
             self._schedule = rate
         elif self._schedule is None:
-            self._set_rate(number("learning_rate", rate, 0))
+            rate = number("learning_rate", rate, 0)
+            if isinstance(rate, Reading):
+                self._rate_variable = rate.variable
+            self._set_rate(float(rate))
+            if not self._is_in_fit:
+                self._chosen_rates = (*self._chosen_rates, float(rate))[0], float(rate)
         else:
             raise TypeError(
                 "This optimizer's learning rate follows a schedule, so it cannot be set to a number. Make "
@@ -90,11 +101,21 @@ class OptimizerState(registry.Configurable):
 
     def _set_rate(self, rate: float) -> None:
         self._fixed_rate[0] = rate
+        if self._rate_variable is not None:
+            self._rate_variable.detach().fill_(rate)
+
+    def _chosen_rate(self) -> float | None:
+        """The rate that the program gave last, unless that is a schedule. It may assign to its variable."""
+        is_known = self._chosen_rates and self._schedule is None and self._rate_variable is None
+        return self._chosen_rates[-1] if is_known else self._fixed_or_none()
+
+    def _fixed_or_none(self) -> float | None:
+        return self._rate() if self._schedule is None else None
 
     def _rate(self) -> float:
         schedule, step = self._schedule, self._calls[0]
         if schedule is None:
-            return self._fixed_rate[0]
+            return self._fixed_rate[0] if self._rate_variable is None else self._rate_variable.item()
         if not isinstance(schedule, LearningRateSchedule):
             return float(schedule())
         return float(schedule(step if registry.is_builtin(schedule) else torch.tensor(step)))
@@ -204,6 +225,18 @@ class OptimizerState(registry.Configurable):
             if not variable.isfinite().all():
                 variable.assign(initializers.get(initializer)(tuple(variable.shape)))
 
+    def _restart(self, weights: Iterable[Tensor]) -> None:
+        """Go back to before the first step, with these weights taken on."""
+        self._calls[0], self._joined, self._slots = 0, dict.fromkeys(weights, 0), {}
+        self._revision += 1
+        for variable, initializer, _ in self._added:
+            variable.assign(initializers.get(initializer)(tuple(variable.shape)))
+
+    def _restart_averages(self) -> None:
+        """Forget the moving averages of weights that have been replaced, or `fit` would end on those."""
+        for slots in self._slots.values():
+            self._revision += slots.pop("average", None) is not None
+
     # Keras's layout
 
     def _layout(self, weights: Sequence[Tensor]) -> list[tuple[Tensor, str]]:
@@ -240,7 +273,7 @@ class OptimizerState(registry.Configurable):
         calls = integer("iterations", int(values.pop(0)), 0)
         # The stored rate is rounded: where it is this rate, keep all of its digits.
         if self._schedule is None and (rate := values.pop(0)) != current[1]:
-            self.learning_rate = rate
+            self._set_rate(number("learning_rate", rate, 0))
         self._calls[0] = calls
         self._joined.update(dict.fromkeys(weights, 0))
         self._revision += 1
@@ -253,11 +286,13 @@ class OptimizerState(registry.Configurable):
     @property
     def variables(self) -> list[Variable]:
         """The step count, the rate unless it has a schedule, and the slots of all weights seen so far."""
-        calls = Variable(torch.frombuffer(self._calls, dtype=torch.int64).view(()), name="iteration")
+        calls = Variable(
+            torch.frombuffer(self._calls, dtype=torch.int64).view(()), name="iteration", copy=False
+        )
         rate = [self.learning_rate] if self._schedule is None else []
         layout = self._layout(list(self._joined)) if self.built else []
-        slots = [Variable(self._slot(weight, name), trainable=False, name=name) for weight, name in layout]
-        derived = [Variable(value, trainable=False) for value in self._derived() if self.built]
+        slots = [Variable(self._slot(weight, name), False, name, copy=False) for weight, name in layout]
+        derived = [Variable(value, False, copy=False) for value in self._derived() if self.built]
         return [calls, *rate, *slots, *derived, *(variable for variable, _, _ in self._added)]
 
     def set_weights(self, weights: Sequence[npt.ArrayLike]) -> None:
@@ -273,7 +308,8 @@ class OptimizerState(registry.Configurable):
     def exact_state(self, weights: Sequence[Tensor]) -> dict[str, Any]:
         """Return what `state_in_keras_order` leaves out, as tensors and JSON values. Give all weights."""
         state: dict[str, Any] = {
-            "learning_rate": self._rate() if self._schedule is None else None,
+            "learning_rate": self._fixed_or_none(),
+            "chosen_rates": list(self._chosen_rates),
             "joined": [self._joined.get(weight) for weight in weights],
             "decays": [self._decays(weight) for weight in weights],
         }
@@ -298,8 +334,10 @@ class OptimizerState(registry.Configurable):
             for name in block
             if (key := f"slot.{index}.{name}") in state
         ]
+        chosen = tuple(number("chosen_rates", rate, 0) for rate in state.get("chosen_rates", ()))
         if state.get("learning_rate") is not None and self._schedule is None:
             self._set_rate(number("learning_rate", state["learning_rate"], 0))
+        self._chosen_rates = chosen or self._chosen_rates
         for weight, step, decays in zip(weights, joined, state["decays"], strict=True):
             if step is None:
                 self._joined.pop(weight, None)

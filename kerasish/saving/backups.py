@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from kerasish import tree
+from kerasish import processes, tree
 from kerasish.files import PathLike
-from kerasish.saving import containers, limits, model_files, progress, values, weights
+from kerasish.layers.weighted import is_stateful
+from kerasish.saving import containers, keras_masks, limits, model_files, progress, values, weights
 from kerasish.saving.layout import Layout
 from kerasish.training import metric_state
 from kerasish.training.feed import RunState
@@ -39,6 +40,7 @@ def save(model: Any, filepath: PathLike) -> None:
     version, words, gaussian = random.getstate()
     state = {
         "setup": _setup(model, layout),
+        "fingerprint": run.fingerprint and run.fingerprint.describe(run.position.epoch),
         "callbacks": run.callbacks.get_state(),
         "stop_training": bool(model.stop_training),
         "metrics": metric_state.state_of(getattr(model, "metrics", ())),
@@ -57,7 +59,9 @@ def restore(model: Any, filepath: PathLike) -> None:
         with containers.blaming(filepath):
             _restore(model, run, containers.read(filepath))
     except ValueError as error:
-        raise type(error)(f"{error} To start afresh, delete it or choose another `backup_dir`.") from error
+        raise type(error)(
+            f"{error} To start afresh, delete it or give this run a `backup_dir` of its own."
+        ) from error
 
 
 def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
@@ -66,7 +70,10 @@ def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
     state = values.unpack(contents.extra["backup"], contents.arrays)
     with limits.allowing(contents.numbers, defers=False):
         layout = weights.built_like(model, contents)
-    for name, now in _setup(model, layout).items():
+    setup = _setup(model, layout)
+    if contents.extra["format_version"] == 1 and is_stateful(model):
+        del setup["shuffle"]  # It was on by default.
+    for name, now in setup.items():
         if state["setup"].get(name) != now:
             raise ValueError(
                 f"It is the backup of another run, which had {name}={state['setup'].get(name)}, not {now}."
@@ -74,9 +81,14 @@ def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
     assignment, saved_run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)
     if assignment.mismatches:
         raise ValueError(f"It is the backup of another model. {assignment.mismatches[0]}")
+    progress.require_same_optimizers(layout, contents)
+    saved = run.fingerprint and state.get("fingerprint")  # Version 1 has none.
+    if saved:
+        # Where processes read different data, the first one's is trained on.
+        run.fingerprint.require_same(saved, compares_data=processes.rank() == 0)
     with contextlib.ExitStack() as undo:
         assignment.prepare(undo)
-        progress.restore_optimizers(layout, contents, strict=True)
+        progress.restore_optimizers(layout, contents)
         run.callbacks.set_state(state["callbacks"])
         version, words, gaussian = state["python_random"]
         random.setstate((version, tuple(words.tolist()), gaussian))
@@ -85,4 +97,10 @@ def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
         model.stop_training = bool(state["stop_training"])
         undo.pop_all()
     assignment.commit()
-    saved_run.take_up(resizes=True)
+    keras_masks.take_rules(layout, contents)
+    saved_run.take_up()
+    saved_run.drop_earlier()
+    run.set_aside = None
+    run.set_generators(model.device, also_of_data=True)  # The whole program goes on, so they stay that way.
+    if saved:
+        run.fingerprint.adopt(saved)

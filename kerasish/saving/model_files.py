@@ -8,7 +8,18 @@ from typing import Any
 from kerasish import registry
 from kerasish.files import PathLike
 from kerasish.layers.weighted import WeightedModule
-from kerasish.saving import containers, keras_masks, legacy, limits, objects, progress, rehearsal, weights
+from kerasish.saving import (
+    agreement,
+    containers,
+    keras_masks,
+    legacy,
+    limits,
+    objects,
+    old_optimizers,
+    progress,
+    rehearsal,
+    weights,
+)
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
 from kerasish.tensors import dtype_name
@@ -97,6 +108,7 @@ def load_model(
         with limits.allowing(contents.numbers, defers=True) as allowance:
             model = _described_model(contents, compile)
         layout = Layout(model)
+        keras_masks.take_rules(layout, contents)
         assignment, run = _assignment(layout, contents, by_name=True), progress.SavedRun(layout, contents)
         if contents.legacy:
             legacy.require_complete(layout, assignment)
@@ -107,17 +119,16 @@ def load_model(
         for weight, initializer in allowance.deferred:
             if weight not in loaded:
                 weight.assign(initializer(tuple(weight.shape), dtype=dtype_name(weight.dtype)))
-        if contents.legacy:
-            legacy.add_optimizer_state(model, contents)
-        progress.restore_optimizers(layout, contents, strict=True)
-        run.take_up(resizes=True)
+        old_optimizers.convert(layout, contents)
+        progress.restore_optimizers(layout, contents)
+        run.take_up()
         run.take_compiled_flags()
     return model
 
 
 def _described_model(contents: Contents, compile: bool) -> WeightedModule:
     """The model of a file, built, with none of its numbers yet."""
-    record = limits.parse_json(contents.config) if contents.config else legacy.model_record(contents, compile)
+    record = legacy.model_record(contents, compile)
     is_ours = bool(contents.extra)
     if not is_ours:
         keras_masks.mark_operations(record)
@@ -128,10 +139,8 @@ def _described_model(contents: Contents, compile: bool) -> WeightedModule:
         weights.take_flags(weights.built_like(model, contents), contents.extra)
     else:
         objects.build(members)
-        keras_masks.set_rules(model, contents.keras_version)
     if compile:
-        # Keras writes what "auto" meant on its machine, for a compiler that is not ours.
-        objects.compile_all(members, {} if is_ours else {"jit_compile": "auto"})
+        objects.compile_all(members, from_keras=not is_ours)
     return model
 
 
@@ -142,9 +151,14 @@ def _assignment(layout: Layout, contents: Contents, by_name: bool) -> weights.As
 
 
 def load_weights(
-    model: WeightedModule, filepath: PathLike, skip_mismatch: bool = False, *, by_name: bool = False
+    model: WeightedModule,
+    filepath: PathLike,
+    skip_mismatch: bool = False,
+    *,
+    by_name: bool = False,
+    ignore_config: bool = False,
 ) -> None:
-    """Give a model the weights in a file of any of the three kinds, and the state of training if it fits."""
+    """Give a model the weights in a file of any of the three kinds, and offer it the rest of their run."""
     with containers.blaming(filepath), contextlib.ExitStack() as undo:
         contents = containers.read(filepath)
         if by_name and not contents.legacy:
@@ -154,13 +168,24 @@ def load_weights(
         _require_built(layout)
         assignment, run = _assignment(layout, contents, by_name), progress.SavedRun(layout, contents)
         assignment.require_fit(skip_mismatch)
+        if not ignore_config:
+            agreement.require(layout, contents, assignment)
         assignment.prepare(undo)
-        resumes = not assignment.mismatches and progress.restore_optimizers(layout, contents, strict=False)
+        loans = None
+        if getattr(getattr(model, "_run", None), "callbacks", None) is None:  # A running `fit` keeps its own.
+            run.drop_earlier()
+            if not (assignment.mismatches or contents.legacy):
+                old_optimizers.convert(layout, contents)
+                loans = progress.lend_optimizers(layout, contents)
         undo.pop_all()
     assignment.commit()
-    if resumes and getattr(getattr(model, "_run", None), "callbacks", None) is None:
-        run.take_up(resizes=False)
-    elif not assignment.mismatches:
+    if not (assignment.mismatches or by_name):
+        keras_masks.take_rules(layout, contents)
+    if loans is not None:
+        run.lend(loans)
+        return
+    progress.restart_averages(layout)
+    if not assignment.mismatches:
         run.take_columns()
 
 

@@ -1,9 +1,7 @@
 """How far training has come: the optimizers' state, the random streams and the place in the data."""
 
-import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,12 +10,13 @@ from torch import Tensor, nn
 from kerasish import arguments, random, registry
 from kerasish.optimizers import LossScaleOptimizer, Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
-from kerasish.saving import values
+from kerasish.saving import fingerprint, values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
 from kerasish.saving.weights import put_group, stored_groups
 from kerasish.training.columns import note_columns, remembered_by
 from kerasish.training.feed import Position, RunState
+from kerasish.training.resuming import Loaded, OptimizerLoan, steps_of, unwrapped
 from kerasish.variable import Variable
 
 
@@ -61,40 +60,96 @@ def capture_optimizers(layout: Layout, contents: Contents) -> None:
         state = part.state_dict() if listed is None else optimizer.exact_state(weights)
         described[path] = {
             "class": _kind(part),
+            "schedule": fingerprint.of_schedule(part),
             "weights": [places[weight] for weight in listed or ()],
             "state": values.pack(state, contents.arrays),
         }
     contents.extra["optimizers"] = described
 
 
-def restore_optimizers(layout: Layout, contents: Contents, strict: bool) -> bool:
-    """Load the optimizers that the file has, and return whether any has taken its state."""
-    groups, weights, any_loaded = stored_groups(contents), layout.weights, False
+def require_same_optimizers(layout: Layout, contents: Contents) -> None:
+    """Refuse the state of an optimizer of another class."""
+    for path, described in contents.extra.get("optimizers", {}).items():
+        if path in layout.optimizers and described["class"] != (kind := _kind(layout.optimizers[path])):
+            raise ValueError(f"It was saved with {described['class']}, but the model has {kind}.")
+
+
+def restore_optimizers(layout: Layout, contents: Contents) -> None:
+    """Load the optimizers of a model that is the file's own."""
+    require_same_optimizers(layout, contents)
+    groups, weights = stored_groups(contents), layout.weights
     described = contents.extra.get("optimizers", {})
     for path, part in layout.optimizers.items():
-        if path not in groups and path not in described:
-            continue
-        optimizer = _adapted(part)
-        try:
-            with _reporting_new_rate(optimizer, enabled=not strict):
-                if path in described:
-                    _restore(optimizer, described[path], groups.get(path), weights, contents)
-                else:
-                    _restore_from_keras(layout, path, optimizer, groups[path])
-            any_loaded = True
-        except ValueError as error:
-            if strict and contents.extra:
-                raise
-            warnings.warn(f"The state of '{path}' was not loaded, only the weights. {error}", stacklevel=4)
-    return any_loaded
+        if path in described:
+            state = values.unpack(described[path]["state"], contents.arrays)
+            _restore(_adapted(part), described[path], groups.get(path), weights, state)
+        elif path in groups:
+            try:
+                _restore_from_keras(layout, path, part, groups[path])
+            except ValueError as error:
+                # Slots fill again within a few steps, but a schedule would start over.
+                if isinstance(part, Optimizer) and not groups[path][0].ndim:
+                    part.iterations = groups[path][0]
+                warnings.warn(
+                    f"The state of '{path}' was not loaded, only its step count. {error}", stacklevel=3
+                )
+
+
+def lend_optimizers(layout: Layout, contents: Contents) -> dict[str, OptimizerLoan] | None:
+    """Load the state of optimizers that the program made, on trial. Return None if they are not the run's."""
+    groups, weights = stored_groups(contents), layout.weights
+    described = contents.extra.get("optimizers", {})
+    parts = {path: part for path, part in layout.optimizers.items() if path in described or path in groups}
+    states = {
+        path: values.unpack(described[path]["state"], contents.arrays) for path in described.keys() & parts
+    }
+    if not all(_is_same(parts[path], described[path], state) for path, state in states.items()):
+        return None
+    loans = {path: OptimizerLoan(part) for path, part in parts.items()}
+    before, loaded = max(map(steps_of, parts.values()), default=0), []
+    try:
+        for path, part in parts.items():
+            if path in described:
+                _restore(_adapted(part), described[path], groups.get(path), weights, states[path])
+            else:
+                ours = unwrapped(part)[0]
+                rate = ours and ours._fixed_or_none()
+                _restore_from_keras(layout, path, part, groups[path])
+                if ours is not None and rate is not None:  # Keras does not say who set its rate.
+                    ours._set_rate(rate)
+            loaded.append(path)
+    except ValueError:  # Other slots: other settings, or other trainable weights.
+        for path in loaded:
+            loans[path].note_loaded(is_ahead=True)
+            loans[path].settle(goes_on=False)
+        return None
+    is_ahead = not before or max(map(steps_of, parts.values())) > before
+    for path, loan in loans.items():
+        loan.note_loaded(is_ahead, knows_choice=path not in states or "chosen_rates" in states[path])
+    return loans if loans or not (layout.optimizers or described) else None
+
+
+def _is_same(part: Any, described: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Whether the program has made the optimizer that the run had. Version 1 tells only its class."""
+    schedule = fingerprint.of_schedule(part)
+    if described["class"] != _kind(part) or fingerprint.differences(described.get("schedule", {}), schedule):
+        return False
+    ours = unwrapped(part)[0]
+    if ours is None or ours._schedule is not None or not state.get("chosen_rates"):
+        return True
+    return ours._chosen_rate() in (*state["chosen_rates"], state["learning_rate"])
+
+
+def restart_averages(layout: Layout) -> None:
+    """Let the optimizers' moving averages begin at the weights as they are now."""
+    for part in layout.optimizers.values():
+        if (ours := unwrapped(part)[0]) is not None:
+            ours._restart_averages()
 
 
 def _restore(
-    optimizer: Any, described: dict[str, Any], arrays: Any, weights: list[Tensor], contents: Contents
+    optimizer: Any, described: dict[str, Any], arrays: Any, weights: list[Tensor], state: dict[str, Any]
 ) -> None:
-    if described["class"] != _kind(optimizer):
-        raise ValueError(f"It was saved with {described['class']}, but the model has {_kind(optimizer)}.")
-    state = values.unpack(described["state"], contents.arrays)
     if not isinstance(optimizer, Optimizer):
         optimizer.load_state_dict(state)
         return
@@ -109,20 +164,6 @@ def _restore_from_keras(layout: Layout, path: str, optimizer: object, arrays: li
     # Before its first step, Keras's optimizer has no slots.
     is_unused = registry.is_builtin(optimizer) and len(arrays) <= 2 and not arrays[0].any()
     optimizer.load_state_in_keras_order([] if is_unused else _listed_weights(layout, path, optimizer), arrays)
-
-
-@contextlib.contextmanager
-def _reporting_new_rate(optimizer: Any, enabled: bool) -> Iterator[None]:
-    """Someone who has just compiled with a rate of their own must hear that the file replaces it."""
-    is_new = enabled and isinstance(optimizer, Optimizer) and not int(optimizer.iterations)
-    before = float(optimizer.learning_rate) if is_new and optimizer._schedule is None else None
-    yield
-    if before is not None and before != (after := float(optimizer.learning_rate)):
-        warnings.warn(
-            f"The optimizer goes on from the file, at its learning rate of {after:g} and not {before:g}. "
-            "To start afresh, call `compile` with a new optimizer after `load_weights`.",
-            stacklevel=6,
-        )
 
 
 def _streams(modules: dict[str, nn.Module]) -> dict[str, random.SeedGenerator]:
@@ -142,7 +183,7 @@ def _carried(module: nn.Module) -> dict[str, Tensor | None]:
 
 def capture_run(layout: Layout, contents: Contents) -> None:
     """Add the place in the data, the random streams, and the state that layers carry between batches."""
-    modules, runs, compiled = layout.modules, {}, {}
+    modules, runs, compiled, frozen = layout.modules, {}, {}, {}
     paths = {module: path for path, module in modules.items()}
     for path, layer in layout.layers.items():
         if (run := getattr(layer, "_run", None)) is not None:
@@ -150,8 +191,15 @@ def capture_run(layout: Layout, contents: Contents) -> None:
                 "position": dataclasses.asdict(run.position),
                 "random_state": run.current_random_state(layer.device),
                 "columns": run.columns,
+                "by_batches": run.by_batches,
             }
-        if (made := getattr(layer, "_compiled", None)) is not None and made.trains_as_compiled:
+        if (made := getattr(layer, "_compiled", None)) is None:
+            continue
+        frozen[path] = (
+            [paths[inner] for inner in made.frozen_models if inner in paths],
+            made.is_thawed_for_itself,
+        )
+        if made.trains_as_compiled:
             compiled[path] = {
                 paths[module]: flag for module, flag in made.trainable.items() if module in paths
             }
@@ -159,6 +207,7 @@ def capture_run(layout: Layout, contents: Contents) -> None:
         "runs": runs,
         "columns": {path: known for path, module in modules.items() if (known := remembered_by(module))},
         "trains_as_compiled": compiled,
+        "frozen_models": frozen,
         "streams": {path: stream.get_state() for path, stream in _streams(modules).items()},
         "buffers": {path: carried for path, module in modules.items() if (carried := _carried(module))},
     }
@@ -199,6 +248,7 @@ class SavedRun:
             if name in _carried(module)
         ]
         self.compiled: dict[str, dict[str, bool]] = state.get("trains_as_compiled", {})
+        self.frozen: dict[str, tuple[list[str], bool]] = state.get("frozen_models", {})
 
     def take_columns(self) -> None:
         """Learn the names of the columns that the weights were trained on."""
@@ -207,29 +257,77 @@ class SavedRun:
         for module, known in self.columns:
             vars(module).update(known)
 
-    def take_up(self, resizes: bool) -> None:
-        """Go on from where the saved model was. Only with `resizes` may carried state change its shape."""
+    def _take_runs(self) -> None:
         self.take_columns()
         for model, fields in self.runs:
             run: RunState = model._run
             run.position, run.random_state = fields["position"], fields["random_state"]
-            run.loaded_at_seeding = random.times_seeded()
+            run.by_batches = fields["by_batches"]
+            # A classic network inside another draws from the outer one's numbers.
+            has_own_calls = model is self.layout.layers[""] or hasattr(model, "_compiled")
+            run.seeding = random.seeding() if has_own_calls else None
+
+    def _models(self) -> dict[str, Any]:
+        return {path: layer for path, layer in self.layout.layers.items() if hasattr(layer, "_run")}
+
+    def drop_earlier(self) -> None:
+        """Undo what an earlier load left on trial."""
+        for model in self._models().values():
+            run: RunState = model._run
+            if run.loaded is not None:
+                run.loaded.settle(goes_on=False)
+            run.loaded = run.seeding = None
+
+    def lend(self, loans: dict[str, OptimizerLoan]) -> None:
+        """Offer the run to a model that the program made. Its next call that trains takes it or leaves it."""
+        self._take_runs()
+        streams = []
+        for stream, state in self.streams:
+            if all(random.seed_of(data) == (stream.seed or 0) % 2**64 for data in state.values()):
+                streams.append((stream, stream.get_state()))
+                stream.set_state(state)
+        buffers = [
+            (module, buffer, saved)
+            for module, name, saved in self.buffers
+            if saved is not None
+            and (buffer := module._buffers.get(name)) is not None
+            and buffer.shape == saved.shape
+        ]
+        for path, model in self._models().items():
+            inside = set(model.modules())
+            held = _streams({str(id(module)): module for module in inside}).values() if streams else ()
+            model._run.by_batches &= bool(self.runs)
+            model._run.loaded = Loaded(
+                vars(model).get("optimizer"),
+                [loan for key, loan in loans.items() if not path or key.startswith(f"{path}/")],
+                [pair for pair in streams if pair[0] in held],
+                [(buffer, saved) for module, buffer, saved in buffers if module in inside],
+            )
+
+    def take_up(self) -> None:
+        """Make the model what the saved one was. The global generators wait for a call that continues it."""
+        self._take_runs()
+        for model, _ in self.runs:
+            model._run.loaded = Loaded(vars(model).get("optimizer"))
         for stream, state in self.streams:
             stream.set_state(state)
         for module, name, saved in self.buffers:
             buffer = module._buffers.get(name)
             if buffer is not None and saved is not None and buffer.shape == saved.shape:
                 buffer.detach().copy_(saved)
-            elif resizes and saved is not None and not isinstance(buffer, Variable):
+            elif saved is not None and not isinstance(buffer, Variable):
                 module._buffers[name] = saved.to(
                     self.layout.layers[""].device if buffer is None else buffer.device
                 )
 
     def take_compiled_flags(self) -> None:
-        """Let a GAN's frozen discriminator go on training in its own calls."""
+        """Let a GAN's frozen discriminator go on training in its own calls, and in no others."""
         for path, layer in self.layout.layers.items():
             if (made := getattr(layer, "_compiled", None)) is not None:
                 made.trains_as_compiled = path in self.compiled
+                if path in self.frozen:
+                    inner, made.is_thawed_for_itself = self.frozen[path]
+                    made.frozen_models = [self.modules[key] for key in inner]
                 made.trainable |= {
                     self.modules[key]: flag for key, flag in self.compiled.get(path, {}).items()
                 }
@@ -248,6 +346,7 @@ def _checked_columns(known: dict[str, Any]) -> dict[str, Any]:
     checked = {
         "adapted_columns": list(map(str, known.get("adapted_columns", ()))),
         "trained_columns": [list(map(str, names)) for names in known.get("trained_columns", ())],
+        "trained_classes": list(map(str, known.get("trained_classes", ()))),
     }
     return {name: value for name, value in checked.items() if value}
 
@@ -260,6 +359,7 @@ def _checked_run(saved: dict[str, Any]) -> dict[str, Any]:
     state, columns = saved["random_state"], saved["columns"]
     return {
         "position": Position(**position),
+        "by_batches": bool(saved.get("by_batches", not (position["epoch"] or position["step"]))),
         "random_state": state and _checked_random({"cpu": state["cpu"]} | state),
         "columns": columns and {key: list(map(str, names)) for key, names in columns.items()},
     }

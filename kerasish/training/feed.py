@@ -1,15 +1,21 @@
 """Epochs of blocks from a batch source, and the place in a run from which it can be resumed."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kerasish import random
+from kerasish import processes, random
 from kerasish.data import BatchSource, Block
 from kerasish.data.frames import Columns
 from kerasish.training.metric_state import MetricState
+from kerasish.training.resuming import Loaded
+
+# The random states that calls without epochs have gone on from, so that two loaded copies draw differently.
+_taken_up: set[int] = set()
 
 
 @dataclasses.dataclass
@@ -31,8 +37,18 @@ class RunState:
     random_state: dict[str, Tensor] | None = None
     # The names of the columns that it was trained on.
     columns: Columns | None = None
-    # Set by a loader: `random.times_seeded()` at the time. The next `fit` then takes up `random_state`.
-    loaded_at_seeding: int | None = None
+    # Whether the last call that trained had no `initial_epoch`: `train_on_batch`, or a classic network's.
+    by_batches: bool = False
+    # Set by a loader, until the next call that trains.
+    loaded: Loaded | None = None
+    # Whether the call that is training took over from a file.
+    is_resumed: bool = False
+    # `random.seeding()` at the load. While that holds, calls that continue the run draw from `random_state`.
+    seeding: tuple[int, int] | None = None
+    # During such a call: the program's own generators, which it gets back, and `random.seeding()` meanwhile.
+    set_aside: tuple[dict[str, Tensor], tuple[int, int]] | None = None
+    # The `Fingerprint` of the last `fit` that had a backup.
+    fingerprint: Any = None
     # Set by a backup: the running `fit` goes on from `position`, with this `state_of` its metrics.
     metric_values: MetricState | None = None
     # What the batch hooks were last given: the epoch's logs, if a backup resumes after its last step.
@@ -50,38 +66,111 @@ class RunState:
         rows = source.rows if source.at_hand else None
         is_same_data = (setup.get("rows"), setup.get("batch_size")) == (rows, source.batch_size)
         is_inside = source.restartable and 0 < last.pass_step < (source.steps or 0)
-        is_loaded = self.loaded_at_seeding is not None  # A file does not say how its data was cut.
+        is_loaded = self.loaded is not None  # A file does not say how its data was cut.
         fits = (is_inside and (is_same_data or is_loaded)) or (is_loaded and source.steps is None)
         goes_on = (last.epoch, last.step) == (epoch, 0) and fits
         return dataclasses.replace(last) if goes_on else Position(epoch)
 
-    def current_random_state(self, device: torch.device) -> dict[str, Tensor] | None:
-        """Return the state to save: the live one during `fit`, otherwise the one that training left."""
-        if self.callbacks is not None and self.loaded_at_seeding is None:
-            self.keep_random_state(device)
-        return self.random_state
+    def note_resets(self) -> None:
+        """Call this before a batch is tried out, which looks like a reset of the layers' states."""
+        if self.loaded is not None:
+            self.loaded.note_resets()
 
-    def keep_random_state(self, device: torch.device) -> None:
-        self.random_state = {"cpu": torch.get_rng_state(), **(self.feed.random_state() if self.feed else {})}
-        if device.type == "cuda":
-            self.random_state["cuda"] = torch.cuda.get_rng_state(device)
+    def begin(self, model: Any, initial_epoch: int | None) -> None:
+        """Decide whether a call that trains continues the run that was loaded, or starts one of its own."""
+        goes_on = self.by_batches if initial_epoch is None else initial_epoch > 0
+        loaded, self.loaded, self.by_batches = self.loaded, None, initial_epoch is None
+        if loaded is not None:
+            goes_on = goes_on and loaded.optimizer is vars(model).get("optimizer")
+            loaded.settle(goes_on)
+        self.is_resumed = goes_on and loaded is not None
+        if not goes_on or (self.is_resumed and self.by_batches and not self._claim_random_state()):
+            self.seeding = None
+
+    def _claim_random_state(self) -> bool:
+        """Without an `initial_epoch`, only the run's own seed says that its random numbers are wanted."""
+        if self.random_state is None or random.seed_of(self.random_state["cpu"]) != torch.initial_seed():
+            return False
+        key = hash((random.seeding(), self.random_state["cpu"].numpy().tobytes()))
+        is_first = key not in _taken_up
+        _taken_up.add(key)
+        return is_first
 
     def take_up_random_state(self, device: torch.device) -> None:
-        """Draw on from where a loaded model stopped, unless the user has chosen a seed since loading it."""
-        if self.loaded_at_seeding == random.times_seeded() and self.random_state is not None:
-            torch.set_rng_state(self.random_state["cpu"].cpu())
-            if device.type == "cuda" and "cuda" in self.random_state:
-                torch.cuda.set_rng_state(self.random_state["cuda"].cpu(), device)
-            if self.feed is not None:
+        """Draw on from where a continued run stopped, unless the program has set a seed since loading it."""
+        if self.seeding is None:
+            return
+        is_wanted = self.seeding == random.seeding()
+        if self.feed is not None and self.feed.is_shared:
+            is_wanted = processes.from_first(is_wanted)
+        if not is_wanted or self.random_state is None:
+            self.seeding = None
+            return
+        own = _generators(device)
+        self.set_generators(device, also_of_data=self.is_resumed)
+        if own["cpu"].equal(self.random_state["cpu"]):  # The program is where the run stopped.
+            self.seeding = None
+        else:
+            self.set_aside = own, random.seeding()
+
+    def set_generators(self, device: torch.device, also_of_data: bool) -> None:
+        """Put the generators where `random_state` says."""
+        if self.random_state is not None:
+            _set_generators(device, self.random_state)
+            if also_of_data and self.feed is not None:
                 self.feed.source.set_random_state(self.random_state)
-        self.loaded_at_seeding = None
+
+    def current_random_state(self, device: torch.device) -> dict[str, Tensor] | None:
+        """Return the state to save: the live one during `fit`, otherwise the one that training left."""
+        if self.callbacks is not None:
+            self._note_random_state(device)
+        return self.random_state
+
+    def _note_random_state(self, device: torch.device) -> None:
+        if self.seeding is None or self.set_aside is not None:  # Otherwise the run's own is still waiting.
+            self.random_state = _generators(device) | (self.feed.random_state() if self.feed else {})
+
+    def keep_random_state(self, device: torch.device) -> None:
+        """End a call that trains. Other models draw as if a continued run had not been there."""
+        self._note_random_state(device)
+        if self.set_aside is not None:
+            (own, seeding), self.set_aside = self.set_aside, None
+            if seeding == random.seeding():
+                _set_generators(device, own)
+
+    @contextlib.contextmanager
+    def without_epochs(self, model: Any) -> Iterator[None]:
+        """Surround a call that trains and has no `initial_epoch`."""
+        if self.callbacks is not None:  # A callback's call is part of the running `fit`.
+            yield
+            return
+        self.begin(model, None)
+        self.take_up_random_state(model.device)
+        try:
+            yield
+        finally:
+            self.keep_random_state(model.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"callbacks": None, "feed": None}
+        return vars(self) | dict.fromkeys(("callbacks", "feed", "set_aside", "fingerprint"))
+
+
+def _generators(device: torch.device) -> dict[str, Tensor]:
+    of_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state(), **of_gpu}
+
+
+def _set_generators(device: torch.device, state: dict[str, Tensor]) -> None:
+    torch.set_rng_state(state["cpu"].cpu())
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"].cpu(), device)
 
 
 class Feed:
     """Reads an epoch at a time. With `steps`, an epoch has that many, and passes run on across epochs."""
+
+    # Whether several processes read it together.
+    is_shared = False
 
     def __init__(
         self, source: BatchSource, steps: int | None, argument: str, position: Position | None = None

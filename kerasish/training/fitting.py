@@ -4,13 +4,15 @@ import contextlib
 import sys
 from collections.abc import Container, Iterator
 
-from kerasish.callbacks import CallbackList, ProgressBar
+from kerasish.callbacks import BackupAndRestore, CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
+from kerasish.saving.fingerprint import Fingerprint
 from kerasish.training import metric_state
 from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, Divergence, FiniteGuard, on_device
 from kerasish.training.feed import Feed, RunState
 from kerasish.training.inference import Evaluation, epoch_logs
+from kerasish.training.resuming import unwrapped
 from kerasish.training.steps import Steps
 from kerasish.training.trainer import Trainer
 
@@ -33,9 +35,9 @@ class Fitting:
 
     def all_epochs(self, epochs: int, validation: Evaluation | None, validated: Container[int]) -> None:
         model, run = self.model, self.run
+        run.begin(model, self.feed.position.epoch)
         run.position = self.feed.position
         logs: Logs = {}
-        run.callbacks = self.callbacks
         source = self.feed.source
         run.data_setup = {
             "rows": source.rows if source.at_hand else None,
@@ -43,7 +45,16 @@ class Fitting:
             "steps_per_epoch": self.feed.steps,
             "shuffle": getattr(source, "_shuffle", None),
         }
+        has_backup = any(isinstance(callback, BackupAndRestore) for callback in self.callbacks)
+        run.fingerprint = (
+            Fingerprint(model, self.checks._source, self.checks.first, run.fingerprint)
+            if has_backup
+            else None
+        )
+        run.callbacks, optimizer = self.callbacks, unwrapped(model.optimizer)[0]
         try:
+            if optimizer is not None:
+                optimizer._is_in_fit = True
             self.callbacks.on_train_begin()
             self.feed.position = run.position  # A backup may have moved it.
             run.take_up_random_state(model.device)
@@ -65,9 +76,13 @@ class Fitting:
                 model.optimizer.finalize_variable_values(model.trainable_weights)
             self.callbacks.on_train_end(logs)
         finally:
-            run.current_random_state(model.device)
+            if optimizer is not None:
+                optimizer._is_in_fit = False
+            run.keep_random_state(model.device)
             run.callbacks = run.metric_values = run.batch_logs = None
             model.clear_losses()
+            if run.fingerprint is not None:
+                run.fingerprint.close(model)
 
     @contextlib.contextmanager
     def _stopping_on_divergence(self) -> Iterator[None]:

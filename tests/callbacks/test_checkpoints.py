@@ -38,6 +38,13 @@ def test_the_best_is_remembered_in_a_second_fit():
     assert saves(callback, [4, 1]) == ["2.keras"]
 
 
+def test_another_file_has_a_best_of_its_own():
+    callback = ModelCheckpoint("a.keras", save_best_only=True)
+    saves(callback, [1])
+    callback.filepath = "b.keras"
+    assert saves(callback, [2, 3]) == ["b.keras"]
+
+
 def test_a_failed_save_does_not_count_as_the_best():
     callback, model = ModelCheckpoint("m.keras", save_best_only=True), FakeModel()
     model.save = lambda path: open("absent/folder").close()

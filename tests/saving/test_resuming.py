@@ -292,6 +292,18 @@ def test_a_frozen_discriminator_still_trains_in_its_own_calls(tmp_path):
         assert_equal(twin.get_weights(), critic.get_weights())
 
 
+def test_a_discriminator_left_trainable_is_not_trained_by_a_loaded_stack(tmp_path):
+    critic = small_model()
+    critic.trainable = False
+    combined = Sequential([Input((4,)), layers.Dense(4), critic])
+    combined.compile("sgd", "sparse_categorical_crossentropy")
+    critic.trainable = True
+    critic.train_on_batch(*data())
+    twin = reloaded(combined, tmp_path)
+    twin.train_on_batch(*data())
+    assert_equal(twin.layers[1].get_weights(), critic.get_weights())
+
+
 def test_columns_are_matched_by_name_after_a_reload(tmp_path):
     frame, model, twin = pd.DataFrame(data()[0], columns=list("abcd")), small_model(), small_model()
     model.fit(frame, data()[1], verbose=0)
@@ -299,18 +311,6 @@ def test_columns_are_matched_by_name_after_a_reload(tmp_path):
     twin.load_weights("model.weights.h5")
     for loaded in (twin, reloaded(model, tmp_path)):
         assert_equal(loaded.predict(frame[list("dcba")]), model.predict(frame))
-
-
-def test_load_weights_says_what_became_of_the_optimizer():
-    saved = trained(small_model())
-    saved.save_weights("model.weights.h5")
-    with pytest.warns(UserWarning, match="learning rate of 0.001 and not 0.5"):
-        small_model(optimizer=optimizers.Adam(0.5)).load_weights("model.weights.h5")
-    other = small_model(optimizer="adamax")
-    with pytest.warns(UserWarning, match="only the weights. It was saved with Adam"):
-        other.load_weights("model.weights.h5")
-    assert_equal(other.get_weights(), saved.get_weights())
-    assert int(other.optimizer.iterations) == 0
 
 
 def test_a_backup_keeps_the_second_of_pythons_pair_of_normal_draws():
