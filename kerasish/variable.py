@@ -22,6 +22,8 @@ _OPERATORS = {
     np.power: operator.pow,
     np.matmul: operator.matmul,
 }
+# The ids of the weights that NumPy has read since a step began. Autograd cannot follow them there.
+read_by_numpy: set[int] = set()
 
 
 class NumPyOperand(Tensor):
@@ -31,6 +33,8 @@ class NumPyOperand(Tensor):
 
     def numpy(self, *, force: bool = True) -> np.ndarray:
         """Return a copy, which later training leaves alone."""
+        if self.requires_grad and self.is_leaf:
+            read_by_numpy.add(id(self))
         return to_numpy(self).copy()
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -56,11 +60,13 @@ class NumPyOperand(Tensor):
 
 
 def _as_array(value: Any) -> Any:
-    return to_numpy(value).copy() if isinstance(value, Tensor) else value
+    return NumPyOperand.numpy(value) if isinstance(value, Tensor) else value  # type: ignore[arg-type]
 
 
 class Variable(NumPyOperand, torch.nn.Parameter):
     """A weight or a piece of state. `trainable` is another name for `requires_grad`.
+
+    It holds a copy of its value, unless that is a tensor and `copy` is False.
 
     >>> rate = Variable(0.5, trainable=False, name="rate")
     >>> float(rate.assign_add(0.25))
@@ -81,7 +87,7 @@ class Variable(NumPyOperand, torch.nn.Parameter):
         dtype: DType | None = None,
         *,
         shape: tuple[int, ...] | None = None,
-        copy: bool = False,
+        copy: bool = True,
     ) -> Self:
         if isinstance(initializer, str) or callable(initializer):
             if shape is None:

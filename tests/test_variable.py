@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kerasish import Variable
+from kerasish import Sequential, Variable, layers
 
 VALUES = np.array([[1, -2], [3, 5]], "float32")
 OTHER = np.array([[2.0, 4.0], [1.0, 3.0]])
@@ -49,3 +49,22 @@ def test_arithmetic_with_an_array_keeps_the_gradient(function):
 def test_numpy_may_not_write_into_a_copy_of_a_weight():
     with pytest.raises(TypeError, match="assign"):
         np.negative(VALUES, out=Variable(VALUES))
+
+
+def test_a_variable_holds_a_copy_of_a_tensor():
+    start = torch.zeros(2)
+    Variable(start).assign([1, 2])
+    assert start.tolist() == [0, 0]
+
+
+def test_a_gradient_that_numpy_loses_is_refused():
+    class Positive(layers.Dense):
+        def call(self, inputs):
+            return inputs @ torch.tensor(np.abs(self.kernel)) + self.bias
+
+    penalized = layers.Dense(2, kernel_regularizer=lambda kernel: np.sum(np.square(kernel)))
+    for layer, message in [(Positive(2), "kernel' is used only through NumPy"), (penalized, "regularizer")]:
+        model = Sequential([layer])
+        model.compile("sgd", "mse")
+        with pytest.raises((TypeError, ValueError), match=message):
+            model.fit(VALUES, OTHER, verbose=0)

@@ -80,7 +80,7 @@ class Metric(registry.Configurable):
         # A tensor made in inference mode could not be updated outside it.
         with torch.inference_mode(False):
             value = initializers.get(initializer or "zeros")(tuple(shape), dtype=dtype)
-            variable = Variable(to_tensor(value, dtype, self._device).clone(), trainable=False, name=name)
+            variable = Variable(to_tensor(value, dtype, self._device), trainable=False, name=name)
         variable.path = f"{self.name}/{variable.name}"
         self._variables.append(variable)
         return variable

@@ -47,9 +47,11 @@ class TorchOptimizer(Optimizer):
         return next(filter(None, self._rates()), 0.0)
 
     def _rate(self) -> float:
-        return self._group_rate() if self._schedule is None else super()._rate()
+        is_set = self._schedule is None and self._rate_variable is None
+        return self._group_rate() if is_set else super()._rate()
 
     def _set_rate(self, rate: float) -> None:
+        super()._set_rate(rate)
         current, groups = self._group_rate(), self.optimizer.param_groups
         if rate == current:
             return

@@ -160,6 +160,7 @@ class Loops(Steps):
             start = self._run.start_at(initial_epoch, source) if steps_per_epoch else Position(initial_epoch)
             feed = parts.feed(source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", start)
             feed.require_epochs(epochs - initial_epoch)
+            self._run.note_resets()
             checks = DataChecks(self, source, "train_step", "training data")
             note_columns(self, source.columns)
             matching.note_training_data(self, x)
@@ -283,6 +284,7 @@ class Loops(Steps):
         """Make one step on these rows, and return their loss and metrics as `evaluate` does."""
         self._required_compiled("train_on_batch")
         source = self._open_batch(x, y, sample_weight, class_weight=class_weight)
+        self._run.note_resets()
         checks = DataChecks(self, source, "train_step", "batch", one_batch=True)
         note_columns(self, source.columns)
         with (

@@ -137,6 +137,11 @@ class Objective:
             values.append(value)
             counts.append(count)
             addends.append(settings.times(value, term.weight))
+        if not all(isinstance(penalty, Tensor) for penalty in penalties):
+            raise TypeError(
+                "A regularizer returned no tensor, so it would have no gradient. Compute it with `kerasish.ops` "
+                "or torch's functions, not NumPy's."
+            )
         addends += [penalty.sum() if penalty.ndim else penalty for penalty in penalties]
         if not addends:
             raise ValueError("There is no loss. Pass `loss` to `compile`, or call `add_loss` in a layer.")

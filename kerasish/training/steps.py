@@ -17,6 +17,7 @@ from kerasish.training.objective import Measurement, Objective
 from kerasish.training.recordable import Recordable
 from kerasish.training.surface import BatchSurface
 from kerasish.tree import Tree
+from kerasish.variable import read_by_numpy
 
 
 class Steps(Recordable):
@@ -72,6 +73,7 @@ class Steps(Recordable):
     def _differentiate(
         self, weights: list[Tensor], x: Tree, y: Tree, sample_weight: Tree
     ) -> tuple[list[Tensor | None], Measurement, Tree]:
+        read_by_numpy.clear()
         with torch.enable_grad():
             measurement, y_pred = self._measure(x, y, sample_weight)
             loss = self._required_optimizer().scale_loss(measurement.total)
@@ -83,7 +85,13 @@ class Steps(Recordable):
                 f"The loss of model '{self.name}' does not depend on any trainable weight. Look for a step "
                 "without a gradient, such as rounding, `argmax`, NumPy code or `detach`."
             )
-        pairs = zip(gradients, weights, strict=True)
+        pairs = list(zip(gradients, weights, strict=True))
+        for gradient, weight in pairs if read_by_numpy else ():
+            if gradient is None and id(weight) in read_by_numpy:
+                raise ValueError(
+                    f"Weight '{getattr(weight, 'path', '')}' is used only through NumPy, so it gets no gradient. "
+                    "Use `kerasish.ops` or torch's functions on it, or make it with `trainable=False`."
+                )
         return [None if g is None else in_layout_of(g.to_dense(), w) for g, w in pairs], measurement, y_pred
 
     def _measure(self, x: Tree, y: Tree, sample_weight: Tree) -> tuple[Measurement, Tree]:
