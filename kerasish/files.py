@@ -71,9 +71,13 @@ def _holding(lock: Path, waits: bool = True) -> Iterator[bool]:
         time.sleep(0.001)
 
 
+def _is_special(path: PathLike) -> bool:
+    return not os.path.isfile(path) and os.path.exists(path)
+
+
 def locked(path: PathLike) -> contextlib.AbstractContextManager[object]:
     """Keep other threads and processes out of their `with locked(path)` blocks."""
-    if os.path.exists(path) and not os.path.isfile(path):
+    if _is_special(path):
         return contextlib.nullcontext()
     target = Path(os.path.realpath(path))
     return _holding(target.with_name(f".{zlib.crc32(os.fsencode(target.name)):08x}{_LOCK}"))
@@ -101,9 +105,9 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     left in the folder is removed.
     """
     given = Path(path)
-    if given.is_dir():
-        raise IsADirectoryError(f"Cannot write the file '{given}': a folder has that name.")
-    if given.exists() and not given.is_file():
+    if _is_special(given):
+        if given.is_dir():
+            raise IsADirectoryError(f"Cannot write the file '{given}': a folder has that name.")
         yield given  # A pipe or a device is written to, never replaced.
         return
     target = Path(os.path.realpath(given))

@@ -16,7 +16,8 @@ from kerasish.classic.inputs import Pair
 from kerasish.classic.state import NetworkState
 from kerasish.data import Block
 from kerasish.data.convert import is_instance_of
-from kerasish.saving.fingerprint import Fingerprint
+from kerasish.registry import is_builtin
+from kerasish.saving import fingerprint
 from kerasish.tensors import Shape, to_numpy, to_tensor
 from kerasish.training.checks import Divergence
 
@@ -54,7 +55,7 @@ class Network(NetworkState):
 
     A subclass defines `build`, `learn` and `call`. As it needs, it also defines `check`, `start`,
     `begin_fit`, `end_epoch`, `end_fit` and `measure`. Training calls them without autograd, on tensors of the
-    network's type and device, which may be the user's own memory and must not be written to.
+    network's type and device.
 
     Attributes:
         targets: Whether `fit` takes y: "none", "required" or "labels". Labels are of any kind,
@@ -184,6 +185,8 @@ class Network(NetworkState):
         return pair, held_out
 
     def _admitted(self, x: Tensor, y: Tensor | None) -> Pair:
+        if not is_builtin(self):  # A user's rule may change its data in place.
+            x, y = x.clone(), None if y is None else y.clone()
         x = self.shaped(x, "x", self.input_shape)
         if y is not None and self.targets != "labels":
             y = self.shaped(y, "y", self.target_shape)
@@ -240,9 +243,10 @@ class Network(NetworkState):
             with self.undone_on_error(), torch.no_grad():
                 (x, y), held_out = self._begin(x, y, epochs, validation_data, validation_split)
                 self.history = history
-            logs = self._all_epochs(
-                x, y, held_out, self.shuffles if shuffle is None else shuffle, hooks, history
-            )
+            shuffle = bool(self.shuffles if shuffle is None else shuffle)
+            self._run.data_setup = {"rows": len(x), "shuffle": shuffle}
+            with fingerprint.taken(self, hooks, None, Block(x, y, None, 1)):
+                logs = self._all_epochs(x, y, held_out, shuffle, hooks, history)
         hooks.on_train_end(logs)
         return history
 
@@ -259,11 +263,6 @@ class Network(NetworkState):
         epochs, verbose = hooks.params["epochs"], hooks.params["verbose"]
         hooks.params["steps"] = steps = -(-len(x) // size)
         logs: Logs = {}
-        run.data_setup = {"rows": len(x), "shuffle": bool(shuffle)}
-        has_backup = any(isinstance(callback, BackupAndRestore) for callback in hooks)
-        run.fingerprint = (
-            Fingerprint(self, None, Block(x, y, None, 1), run.fingerprint) if has_backup else None
-        )
         run.callbacks = hooks
         try:
             hooks.on_train_begin()  # A backup may bring back a history and a random state.
@@ -288,8 +287,6 @@ class Network(NetworkState):
                 callback.on_non_finite_loss(str(error))
         finally:
             run.callbacks = None
-            if run.fingerprint is not None:
-                run.fingerprint.close(self)
         return logs
 
     def partial_fit(self, x: Any, y: Any = None) -> Logs:

@@ -82,10 +82,9 @@ def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
     if assignment.mismatches:
         raise ValueError(f"It is the backup of another model. {assignment.mismatches[0]}")
     progress.require_same_optimizers(layout, contents)
-    saved = run.fingerprint and state.get("fingerprint")  # Version 1 has none.
-    if saved:
+    if run.fingerprint is not None and state.get("fingerprint"):  # Version 1 has none.
         # Where processes read different data, the first one's is trained on.
-        run.fingerprint.require_same(saved, compares_data=processes.rank() == 0)
+        run.fingerprint.go_on_from(state["fingerprint"], compares_data=processes.rank() == 0)
     with contextlib.ExitStack() as undo:
         assignment.prepare(undo)
         progress.restore_optimizers(layout, contents)
@@ -102,5 +101,3 @@ def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
     saved_run.drop_earlier()
     run.set_aside = None
     run.set_generators(model.device, also_of_data=True)  # The whole program goes on, so they stay that way.
-    if saved:
-        run.fingerprint.adopt(saved)

@@ -1,11 +1,13 @@
 """What tells one run from another: its settings, and checksums of its data."""
 
 import collections
+import contextlib
 import dis
 import functools
 import gc
 import heapq
 import inspect
+import itertools
 import json
 import numbers
 import os
@@ -19,6 +21,7 @@ from torch import Tensor
 from torch.utils import data
 
 from kerasish import registry, tree
+from kerasish.callbacks import BackupAndRestore, CallbackList
 from kerasish.data import BatchSource, Block, PyDataset
 from kerasish.data.convert import is_instance_of
 from kerasish.data.table import Table
@@ -58,7 +61,8 @@ def _argument_names(kind: type) -> list[str]:
 
 def _arguments(key: str, owner: object) -> Pairs:
     """The class of an object, and the constructor's arguments that it keeps under their own names."""
-    kind, held = type(owner), getattr(owner, "__dict__", {})
+    kind: Any = type(owner)
+    held = getattr(owner, "__dict__", {})
     yield key, kind.__name__
     is_known = kind.__module__.startswith(("kerasish.", "torch."))
     for name in _argument_names(kind):
@@ -68,7 +72,7 @@ def _arguments(key: str, owner: object) -> Pairs:
 
 def _setting(key: str, value: object) -> Pairs:
     if value is None or isinstance(value, (str, int, float)):
-        yield key, json.dumps(value)  # As text, NaN equals itself.
+        yield key, value if value == value else "NaN"
     elif isinstance(value, np.generic):
         yield from _setting(key, value.item())
     elif isinstance(value, Mapping):
@@ -182,23 +186,32 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, (list, tuple, range, dict, collections.deque)) and len(value) > 2
 
 
+def _is_opaque(holder: object) -> bool:
+    """Whether it is such as `iter(batches)` or `zip(inputs, targets)`."""
+    return isinstance(holder, Iterator) and not (hasattr(holder, "__dict__") or inspect.isgenerator(holder))
+
+
 def _members(holder: Any) -> dict[str, Any]:
     """What a dataset or a generator makes its batches from: attributes, arguments, and variables around it."""
     if inspect.isgenerator(holder) and (frame := holder.gi_frame) is not None:
         code, scope, known = frame.f_code, frame.f_globals, frame.f_locals
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + code.co_freevars
         members = {name: known.get(name) for name in names}
-    elif not hasattr(holder, "__dict__"):  # Such as `iter(batches)` or `zip(inputs, targets)`.
-        return {f"{place}{type(one).__name__}": one for place, one in enumerate(gc.get_referents(holder))}
+    elif _is_opaque(holder):
+        held = gc.get_referents(holder)
+        if isinstance(holder, itertools.cycle):  # It also keeps the batches that it gave.
+            held = [one for one in held if isinstance(one, Iterator)]
+        return {f"{type(one).__name__}{place}": one for place, one in enumerate(held)}
     else:
-        members = dict(vars(holder))
+        members = dict(getattr(holder, "__dict__", {}))
         read = getattr(type(holder), "__getitem__", None)
         if not inspect.isfunction(read) or read is data.Dataset.__getitem__:
             read = getattr(type(holder), "__iter__", None)
         if not inspect.isfunction(read):
             return members
         code, scope = read.__code__, read.__globals__
-        members = dict(inspect.getclosurevars(read).nonlocals) | members
+        with contextlib.suppress(ValueError):  # A variable has no value yet.
+            members = dict(inspect.getclosurevars(read).nonlocals) | members
     used = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
     return {name: scope.get(name) for name in used} | members
 
@@ -219,6 +232,13 @@ def _spread(key: str, value: Any) -> Pairs:
         yield key, value
 
 
+def _is_index(table: Any, checksums: np.ndarray) -> bool:
+    """Whether it holds different whole numbers, and so may be shuffled apart from the rows that they name."""
+    first = next(iter(table))
+    is_whole = isinstance(first, numbers.Integral) or (isinstance(first, Tensor) and not first.ndim)
+    return is_whole and len(np.unique(checksums)) == len(checksums)
+
+
 def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Facts:
     """Return checksums of the arrays and lists that a stream holds, since its batches may be random.
 
@@ -228,21 +248,30 @@ def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Fact
     facts: Facts = {}
     aligned = collections.defaultdict(list)
     is_users = not type(holder).__module__.startswith(("kerasish.", "torch."))
-    members = {"items": holder} if isinstance(holder, (list, collections.deque)) else _members(holder)
-    for name, value in (pair for item in members.items() for pair in _spread(f"{key}.{item[0]}", item[1])):
-        last = name.rpartition(".")[2]
+
+    def add(name: str, value: Any) -> None:
+        # A generator may be a method of the object that has the data.
+        is_owner = inspect.isgenerator(holder) and hasattr(value, "__dict__") and not callable(value)
         if _is_table(value):
             facts[name] = _total([rows := _of_table(value)])
-            is_whole = isinstance(first := next(iter(value)), (numbers.Integral, Tensor)) and not np.ndim(
-                first
-            )
-            if not (is_whole and len(np.unique(rows)) == len(rows)):  # An index is shuffled on its own.
+            if not _is_index(value, rows):
                 aligned[len(rows)].append(rows)
-        elif (isinstance(value, _HOLDERS) or last == "self") and id(value) not in seen:
+        elif isinstance(value, _SINGLE):
+            if is_users and not isinstance(value, bool) and name.rpartition(".")[2] not in _FREE:
+                facts[f"?{name}"] = str(value)
+        elif (
+            (isinstance(value, _HOLDERS) or is_owner)
+            and id(value) not in seen
+            and not inspect.ismodule(value)
+        ):
             seen.add(id(value))
-            facts |= of_stream(value, name, seen)
-        elif is_users and isinstance(value, _SINGLE) and not (isinstance(value, bool) or last in _FREE):
-            facts[f"?{name}"] = str(value)
+            facts.update(of_stream(value, name, seen))
+
+    members = {"items": holder} if isinstance(holder, (list, collections.deque)) else _members(holder)
+    for member, held in members.items():
+        with contextlib.suppress(Exception):  # A stream may hold anything, such as a closed file.
+            for name, value in _spread(f"{key}.{member}", held):
+                add(name, value)
     # Which label goes with which input.
     return facts | {f"{key}, in {n} rows": _total(group) for n, group in aligned.items() if len(group) > 1}
 
@@ -252,7 +281,8 @@ class Fingerprint:
 
     def __init__(self, model: Any, source: BatchSource | None, first: Block, earlier: "Fingerprint | None"):
         """Without a `source`, `first` is all of the data. `earlier` belongs to the model's last `fit`."""
-        self.settings, self._left = of_settings(Layout(model)), {}
+        self.settings = of_settings(Layout(model))
+        self._left: Facts = {}  # The settings at its end.
         # Callbacks may have changed settings before the last `fit` was interrupted. That is not the program.
         self._alternatives = {
             key: earlier.settings.get(key)
@@ -271,17 +301,19 @@ class Fingerprint:
             weights = source._class_weights
             self.settings["class_weight"] = weights and [weights.keys, list(map(float, weights._given))]
 
-    def describe(self, epoch: int) -> Facts:
+    def describe(self, epoch: int) -> str:
         """Return what a backup keeps."""
         if self._stream is not None and epoch not in self._checked_in and len(self._checked_in) < 2:
             # What changes while a stream is read, such as a cache or a resampled index, is not its data.
             self._checked_in.add(epoch)
-            for key in differences(self.data, of_stream(self._stream)):
-                del self.data[key]
-        return {"settings": self.settings, "data": self.data}
+            # `cycle` lets go of its source after one pass.
+            now = (self.data if _is_opaque(self._stream) else {"?": self.data["?"]}) | of_stream(self._stream)
+            self.data = {key: value for key, value in self.data.items() if now.get(key) == value}
+        return json.dumps({"settings": self.settings, "data": self.data})
 
-    def require_same(self, saved: Facts, compares_data: bool) -> None:
-        """Refuse what `describe` returned in another run."""
+    def go_on_from(self, described: str, compares_data: bool) -> None:
+        """Take what `describe` returned for this run's own, or refuse it."""
+        saved = json.loads(described)
         settings = saved["settings"]
         for key in differences(settings, self.settings):
             if key not in self._alternatives or self._alternatives[key] != settings[key]:
@@ -295,12 +327,18 @@ class Fingerprint:
                     f"It is the backup of a run on other data: {key.lstrip('?')} differs. Data that is split or "
                     "made at random needs `utils.set_random_seed` before that."
                 )
-
-    def adopt(self, saved: Facts) -> None:
-        """Go on as the run that `describe` described."""
-        self.settings = saved["settings"]
+        self.settings = settings
         self.data = {key: value for key, value in self.data.items() if key in saved["data"]}
 
-    def close(self, model: Any) -> None:
-        """Note the settings that the `fit` leaves, and let go of its data."""
-        self._left, self._stream = of_settings(Layout(model)), None
+
+@contextlib.contextmanager
+def taken(model: Any, callbacks: CallbackList, source: BatchSource | None, first: Block) -> Iterator[None]:
+    """Give the `fit` inside a `with` block a fingerprint, if it makes backups."""
+    run, paths = model._run, [each.path for each in callbacks if isinstance(each, BackupAndRestore)]
+    run.fingerprint = made = Fingerprint(model, source, first, run.fingerprint) if paths else None
+    try:
+        yield
+    finally:
+        run.fingerprint = None
+        if made is not None and any(path.exists() for path in paths):
+            made._left, made._stream, run.fingerprint = of_settings(Layout(model)), None, made

@@ -130,8 +130,6 @@ def _described_model(contents: Contents, compile: bool) -> WeightedModule:
     """The model of a file, built, with none of its numbers yet."""
     record = legacy.model_record(contents, compile)
     is_ours = bool(contents.extra)
-    if not is_ours:
-        keras_masks.mark_operations(record)
     model, members = objects.construct(record)
     if not isinstance(model, WeightedModule):
         raise ValueError("Its config does not describe a model.")

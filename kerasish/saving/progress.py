@@ -88,10 +88,14 @@ def restore_optimizers(layout: Layout, contents: Contents) -> None:
                 _restore_from_keras(layout, path, part, groups[path])
             except ValueError as error:
                 # Slots fill again within a few steps, but a schedule would start over.
-                if isinstance(part, Optimizer) and not groups[path][0].ndim:
+                if (
+                    isinstance(part, Optimizer)
+                    and not groups[path][0].ndim
+                    and groups[path][0].dtype.kind == "i"
+                ):
                     part.iterations = groups[path][0]
                 warnings.warn(
-                    f"The state of '{path}' was not loaded, only its step count. {error}", stacklevel=3
+                    f"The state of '{path}' was not loaded, apart from its step count. {error}", stacklevel=3
                 )
 
 
@@ -113,7 +117,7 @@ def lend_optimizers(layout: Layout, contents: Contents) -> dict[str, OptimizerLo
                 _restore(_adapted(part), described[path], groups.get(path), weights, states[path])
             else:
                 ours = unwrapped(part)[0]
-                rate = ours and ours._fixed_or_none()
+                rate = None if ours is None else ours._fixed_or_none()
                 _restore_from_keras(layout, path, part, groups[path])
                 if ours is not None and rate is not None:  # Keras does not say who set its rate.
                     ours._set_rate(rate)

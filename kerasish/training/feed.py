@@ -47,7 +47,7 @@ class RunState:
     seeding: tuple[int, int] | None = None
     # During such a call: the program's own generators, which it gets back, and `random.seeding()` meanwhile.
     set_aside: tuple[dict[str, Tensor], tuple[int, int]] | None = None
-    # The `Fingerprint` of the last `fit` that had a backup.
+    # The `Fingerprint` of the running `fit` if it makes backups, or of the last if it left one.
     fingerprint: Any = None
     # Set by a backup: the running `fit` goes on from `position`, with this `state_of` its metrics.
     metric_values: MetricState | None = None

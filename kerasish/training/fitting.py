@@ -4,9 +4,9 @@ import contextlib
 import sys
 from collections.abc import Container, Iterator
 
-from kerasish.callbacks import BackupAndRestore, CallbackList, ProgressBar
+from kerasish.callbacks import CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
-from kerasish.saving.fingerprint import Fingerprint
+from kerasish.saving import fingerprint
 from kerasish.training import metric_state
 from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, Divergence, FiniteGuard, on_device
@@ -37,7 +37,6 @@ class Fitting:
         model, run = self.model, self.run
         run.begin(model, self.feed.position.epoch)
         run.position = self.feed.position
-        logs: Logs = {}
         source = self.feed.source
         run.data_setup = {
             "rows": source.rows if source.at_hand else None,
@@ -45,12 +44,12 @@ class Fitting:
             "steps_per_epoch": self.feed.steps,
             "shuffle": getattr(source, "_shuffle", None),
         }
-        has_backup = any(isinstance(callback, BackupAndRestore) for callback in self.callbacks)
-        run.fingerprint = (
-            Fingerprint(model, self.checks._source, self.checks.first, run.fingerprint)
-            if has_backup
-            else None
-        )
+        with fingerprint.taken(model, self.callbacks, self.checks._source, self.checks.first):
+            self._epochs(epochs, validation, validated)
+
+    def _epochs(self, epochs: int, validation: Evaluation | None, validated: Container[int]) -> None:
+        model, run = self.model, self.run
+        logs: Logs = {}
         run.callbacks, optimizer = self.callbacks, unwrapped(model.optimizer)[0]
         try:
             if optimizer is not None:
@@ -81,8 +80,6 @@ class Fitting:
             run.keep_random_state(model.device)
             run.callbacks = run.metric_values = run.batch_logs = None
             model.clear_losses()
-            if run.fingerprint is not None:
-                run.fingerprint.close(model)
 
     @contextlib.contextmanager
     def _stopping_on_divergence(self) -> Iterator[None]:

@@ -115,6 +115,14 @@ def endless(x, y):
         yield x[rows] + np.random.rand(), y[rows]
 
 
+class Maker:
+    def __init__(self, rows):
+        self.rows, self.unreadable = rows, torch.ones(3, device="meta")
+
+    def batches(self):
+        yield from endless(X[self.rows], Y[self.rows])
+
+
 def texts(rows):
     """The same names in another folder each time."""
     root = Path(os.urandom(4).hex()).absolute()
@@ -152,6 +160,8 @@ SOURCES = {
     "enclosing": lambda rows: [enclosing(rows)],
     "generator": lambda rows: [endless(X[rows], Y[rows])],
     "cycle": lambda rows: [itertools.cycle(batches(rows))],
+    "cycle of a loader": lambda rows: [itertools.cycle(DataLoader(Subset(ROWS, rows), 4, True))],
+    "method": lambda rows: [Maker(rows).batches()],
     "files": lambda rows: [texts(rows)],
     "flow": lambda rows: [
         ImageDataGenerator(rotation_range=9).flow(X[rows].reshape(-1, 2, 2, 1), Y[rows], 4)
@@ -164,7 +174,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_only_the_same_data_resumes(kind):
-    options = {"steps_per_epoch": 4} if kind in ("generator", "cycle") else {}
+    options = {"steps_per_epoch": 4} if kind.startswith(("generator", "cycle", "method")) else {}
     assert run(made(), *SOURCES[kind](FOLDS[0]), stops=True, **options) == [0, 1]
     assert_refused("other data", made(), *SOURCES[kind](FOLDS[1]), **options)
     assert run(made(), *SOURCES[kind](FOLDS[0]), **options) == [2]

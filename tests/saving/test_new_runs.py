@@ -339,6 +339,17 @@ def test_weights_from_keras_leave_the_rate(keras, start, count):
     assert (int(optimizer.iterations), float(optimizer.learning_rate)) == (count, 1e-5)
 
 
+def test_a_schedule_goes_on_where_the_slots_of_keras_do_not_fit(keras):
+    theirs = fit(
+        small_model(keras, optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 9)))
+    )
+    theirs.layers[0].trainable = False
+    theirs.save(WHOLE)
+    with pytest.warns(UserWarning, match="apart from its step count"):
+        ours = load_model(WHOLE)
+    assert float(ours.optimizer.learning_rate) == pytest.approx(float(theirs.optimizer.learning_rate))
+
+
 def test_weights_of_version_1():
     def model_with(rate):
         model = noisy_model()
