@@ -1,33 +1,34 @@
 """Datasets of image and text files that lie in a folder for each class."""
 
-import functools
+import copy
 import os
-import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 
 from kerasish import arguments, config, processes
-from kerasish.data.images import COLOR_MODES, INTERPOLATIONS, ImageReader
+from kerasish.data.images import COLOR_MODES, INTERPOLATIONS, ImageReader, image_files
 from kerasish.data.py_dataset import RowDataset
 from kerasish.data.source import pass_seed
+from kerasish.data.splits import Listed, held_out
 from kerasish.files import PathLike
 from kerasish.tree import Tree
 
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
-_PICTURES = (*IMAGE_SUFFIXES, ".avif", ".heic", ".jfif", ".ppm", ".tif", ".tiff", ".webp")
 Labels: TypeAlias = str | Sequence[Any] | np.ndarray | None
+_MOST_CHARACTERS_KEPT = 1 << 27
 
 
-class FileDataset(RowDataset):
+class FileDataset(RowDataset, Listed):
     """Batches of files, which are read when they are asked for.
 
     Attributes:
         file_paths: The files, in the order of iteration and of `predict`.
         class_names: The name of each class, in the order of the labels, or None without labels.
     """
+
+    _folders_are_classes = False
 
     def __init__(
         self,
@@ -51,6 +52,25 @@ class FileDataset(RowDataset):
     def _unshuffled(self) -> np.ndarray:
         return np.array(sorted(self.order, key=self.file_paths.__getitem__))
 
+    def in_order(self) -> Self:
+        if self.shuffle:
+            raise ValueError("A stateful layer needs its rows in order. Make the dataset with shuffle=False.")
+        return self
+
+    def sample_keys(self) -> set[Any]:
+        return set(map(os.path.abspath, self.file_paths))
+
+    def named_classes(self) -> list[str] | None:
+        return self.class_names if self._folders_are_classes else None
+
+    def used_labels(self) -> set[int]:
+        return set(np.asarray(self.labels).tolist())
+
+    def relabelled(self, names: list[str], numbers: np.ndarray) -> Self:
+        twin = copy.copy(self)
+        twin.class_names, twin.labels = names, numbers[self.labels]
+        return twin
+
     def load(self, rows: np.ndarray) -> Tree:
         items = [self.read(self.file_paths[row]) for row in rows]
         x = np.array(items, object) if isinstance(items[0], str) else torch.from_numpy(np.array(items))
@@ -66,13 +86,8 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
 
-def class_folders(directory: str) -> list[str]:
-    """Return the names of the visible folders in a folder, in alphabetical order."""
-    return sorted(entry.name for entry in os.scandir(directory) if entry.is_dir() and _is_visible(entry.name))
-
-
-def find_files(folder: str, suffixes: tuple[str, ...], follow_links: bool) -> list[str]:
-    """Return the visible files under a folder that have one of these suffixes, in alphabetical order."""
+def find_files(folder: str, follow_links: bool) -> list[str]:
+    """Return the visible files under a folder, in alphabetical order."""
 
     def fail(error: OSError) -> None:
         raise error  # Otherwise a folder that cannot be read would pass for an empty one.
@@ -81,33 +96,45 @@ def find_files(folder: str, suffixes: tuple[str, ...], follow_links: bool) -> li
     for root, folders, names in os.walk(folder, onerror=fail, followlinks=follow_links):
         folders[:] = filter(_is_visible, folders)
         found += [(root, name) for name in names if _is_visible(name)]
-    paths = [os.path.join(root, name) for root, name in sorted(found)]
-    others = [path for path in paths if not path.lower().endswith(suffixes)]
-    if ".png" in suffixes and (unread := [path for path in others if path.lower().endswith(_PICTURES)]):
-        warnings.warn(
-            f"Only {', '.join(suffixes)} files are read, which leaves out {len(unread)} of the images in "
-            f"{folder}, such as {os.path.basename(unread[0])}. Convert them to use them.",
-            stacklevel=1,
+    return [os.path.join(root, name) for root, name in sorted(found)]
+
+
+def files_by_class(
+    directory: str, classes: Sequence[str] | None, follow_links: bool, argument: str
+) -> dict[str, list[str]]:
+    """Return the files in each class's folder. A class that is asked for need not have one."""
+    folders = sorted(
+        entry.name for entry in os.scandir(directory) if entry.is_dir() and _is_visible(entry.name)
+    )
+    paths = {name: os.path.join(directory, name) for name in (folders if classes is None else classes)}
+    if classes is not None and len(paths) < len(classes):
+        raise ValueError(f"`{argument}` must be different, but got {list(classes)}.")
+    absent = [name for name, path in paths.items() if not os.path.isdir(path)]
+    if absent and (unused := [name for name in folders if name not in paths]):
+        raise ValueError(
+            f"`{argument}` names {absent}, which have no folder in {directory}, and leaves out its folders "
+            f"{unused}. Check the spelling; if it is right, make empty folders for the missing classes."
         )
-    return [path for path in paths if path.lower().endswith(suffixes)]
+    return {name: [] if name in absent else find_files(path, follow_links) for name, path in paths.items()}
 
 
 def _list_files(
-    directory: str, find: Callable[[str], list[str]], labels: Labels, class_names: Sequence[str] | None
+    directory: str,
+    choose: Callable[[list[str]], list[str]],
+    labels: Labels,
+    class_names: Sequence[str] | None,
+    follow_links: bool,
 ) -> tuple[list[str], np.ndarray | None, list[str] | None]:
     """Return the files in alphabetical order, their labels, and the names of the classes."""
     if isinstance(labels, str):
         arguments.one_of("labels", labels, ["inferred"])
-        folders = sorted(entry.name for entry in os.scandir(directory) if entry.is_dir())
-        names = class_folders(directory) if class_names is None else list(class_names)
-        if not set(names) <= set(folders) or len(set(names)) < len(names):
-            raise ValueError(f"`class_names` must be different folders among {folders}, but got {names}.")
-        groups = [find(os.path.join(directory, name)) for name in names]
+        classes = files_by_class(directory, class_names, follow_links, "class_names")
+        groups = list(map(choose, classes.values()))
         numbers = np.array([number for number, group in enumerate(groups) for _ in group], np.int32)
-        return [path for group in groups for path in group], numbers, names
+        return [path for group in groups for path in group], numbers, list(classes)
     if class_names is not None:
         raise ValueError("`class_names` picks and orders folders, so it needs labels='inferred'.")
-    paths = find(directory)
+    paths = choose(find_files(directory, follow_links))
     if labels is None:
         return paths, None, None
     given = np.asarray(labels)
@@ -121,7 +148,10 @@ def _list_files(
 
 def _check_label_mode(label_mode: str | None, labels: np.ndarray, class_names: list[str]) -> None:
     if label_mode == "binary" and len(class_names) != 2:
-        raise ValueError(f"label_mode='binary' needs exactly two classes, but there are {class_names}.")
+        raise ValueError(
+            f"label_mode='binary' needs exactly two classes, but there are {class_names}. Name the two in "
+            "`class_names`, also if one has no folder."
+        )
     if label_mode != "int" and not np.isin(labels, range(len(class_names))).all():
         raise ValueError(
             f"label_mode={label_mode!r} needs labels from 0 to {len(class_names) - 1}, "
@@ -129,10 +159,60 @@ def _check_label_mode(label_mode: str | None, labels: np.ndarray, class_names: l
         )
 
 
+class _TextReader:
+    """Reads UTF-8 files, each cut to `max_length` characters."""
+
+    def __init__(self, max_length: int | None) -> None:
+        self._max_length = max_length
+        self._kept: dict[str, str] = {}
+
+    def check(self, paths: list[str]) -> None:
+        """Read every file now, so that a faulty one stops no training. As many as fit are read only this once."""
+        room = _MOST_CHARACTERS_KEPT
+        for path in paths:
+            text = self(path)
+            if (room := room - len(text)) > 0:
+                self._kept[path] = text
+
+    def __call__(self, path: str) -> str:
+        return self._kept[path] if path in self._kept else read_text(path, "utf-8", self._max_length)
+
+
+def read_text(path: PathLike, encoding: str, max_length: int | None = None) -> str:
+    """Return a file's text without a byte order mark, or say that it has another encoding."""
+    try:
+        with open(path, encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline="") as file:
+            text = file.read(max_length)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not {encoding.upper()} text ({error}). Convert it.") from error
+    if "\0" in text[:4]:
+        raise ValueError(
+            f"{path} is not {encoding.upper()} text: it has the zero bytes of UTF-16. Convert it."
+        )
+    return text
+
+
+def _text_files(paths: list[str]) -> list[str]:
+    return [path for path in paths if path.lower().endswith(".txt")]
+
+
+def _sides(
+    count: int, labels: np.ndarray | None, fraction: float, shuffle: bool, seed: int | None
+) -> dict[str, np.ndarray]:
+    """Return the files of each subset. With a seed, `shuffle` changes only their order."""
+    if not shuffle and seed is None:
+        classes = labels[::-1] if fraction and labels is not None and labels.ndim == 1 else None
+        is_held_out = held_out(classes, count, fraction)[::-1]
+        return {"training": np.flatnonzero(~is_held_out), "validation": np.flatnonzero(is_held_out)}
+    # The generator that Keras uses, so that a seed gives the same split in both.
+    order = np.random.RandomState(pass_seed(seed)).permutation(count)
+    sides = np.split(order, [count - int(fraction * count)])
+    return dict(zip(("training", "validation"), sides if shuffle else map(np.sort, sides), strict=True))
+
+
 def _open_directory(
     directory: PathLike,
-    suffixes: tuple[str, ...],
-    read: Callable[[str], np.ndarray | str],
+    read: ImageReader | _TextReader,
     labels: Labels,
     label_mode: str | None,
     class_names: Sequence[str] | None,
@@ -155,40 +235,33 @@ def _open_directory(
             "would overlap. Pass one `seed` to both, or use subset='both'."
         )
     directory = os.fspath(directory)
-    find = functools.partial(find_files, suffixes=suffixes, follow_links=follow_links)
-    paths, numbers, names = _list_files(directory, find, labels if label_mode else None, class_names)
+    kind, choose = ("image", image_files) if isinstance(read, ImageReader) else (".txt", _text_files)
+    labels = labels if label_mode else None
+    paths, numbers, names = _list_files(directory, choose, labels, class_names, follow_links)
     if not paths:
         raise ValueError(
-            f"Found no {', '.join(suffixes)} files in {directory}. With labels='inferred' they must lie in "
+            f"Found no {kind} files in {directory}. With labels='inferred' they must lie in "
             f"a folder for each class; otherwise pass labels=None."
         )
     if numbers is not None and names is not None:
         _check_label_mode(label_mode, numbers, names)
     if verbose:
         processes.say(f"Found {len(paths)} files{f' belonging to {len(names)} classes' if names else ''}.")
-    # The generator that Keras uses, so that a seed gives the same split in both.
-    order = (
-        np.random.RandomState(pass_seed(seed)).permutation(len(paths)) if shuffle else np.arange(len(paths))
-    )
-    cut = len(paths) - int(fraction * len(paths))
-    if subset and not shuffle and numbers is not None and isinstance(labels, str) and len(set(numbers)) > 1:
-        warnings.warn(
-            "With shuffle=False the validation files are the last in alphabetical order, so they come from "
-            "the last classes only, and overlap a training subset that was shuffled. Pass shuffle=True and "
-            "a `seed`: `predict` still follows `file_paths`.",
-            stacklevel=3,
-        )
+    sides = _sides(len(paths), numbers, fraction, shuffle, seed)
 
     def dataset(part: str, reshuffle: bool) -> FileDataset:
-        rows = order[cut:] if part == "validation" else order[:cut]
+        rows = sides[part]
         if not len(rows):
             raise ValueError(f"`validation_split`={fraction:g} of {len(paths)} files leaves none for {part}.")
         if verbose and subset:
             processes.say(f"Using {len(rows)} files for {part}.")
-        chosen = None if numbers is None else numbers[rows]
-        return FileDataset(
-            [paths[row] for row in rows], chosen, label_mode, names, read, batch_size, reshuffle
-        )
+        files, chosen = [paths[row] for row in rows], None if numbers is None else numbers[rows]
+        if isinstance(read, _TextReader):
+            read.check(files)
+        made = FileDataset(files, chosen, label_mode, names, read, batch_size, reshuffle)
+        made.subset, made.infers_classes = subset and part, class_names is None
+        made._folders_are_classes = isinstance(labels, str)
+        return made
 
     if subset == "both":
         return [dataset("training", shuffle), dataset("validation", False)]
@@ -217,19 +290,21 @@ def image_dataset_from_directory(
 ) -> Any:
     """Return a `FileDataset` of `(images, labels)`, or a list of two with `subset="both"`.
 
-    Images are float32 from 0 to 255, turned upright by their EXIF tag. BMP, GIF, JPEG and PNG files are
-    read; hidden files and folders are left out. This needs the "images" extra.
+    Images are float32 from 0 to 255, turned upright by their EXIF tag. Integers of 16 or 32 bits are divided
+    by 257, and floats stay as they are. Every file that pillow opens is read, apart from hidden files and
+    folders. This needs the "images" extra.
 
     Args:
         directory: A folder that holds a folder of images for each class.
         labels: "inferred" from the folders, None, or one label for each file in alphabetical order.
         label_mode: "int", "categorical" (one-hot), "binary" (a column of 0.0 and 1.0) or None (no labels).
-        class_names: The folders to use, in the order of their labels. By default all, alphabetically.
+        class_names: The classes, in the order of their labels. By default all folders, alphabetically.
         color_mode: "grayscale", "rgb" or "rgba".
         batch_size: The images in a batch. With None, the items are single images.
         image_size: The (height, width) to resize to.
         shuffle: Whether the files come in random order, and in a new one for each epoch of `fit`.
-        seed: The seed of the first order, and so of the split.
+        seed: The seed of the split and of the first order. With neither this nor `shuffle`, the last files
+            of each class are set aside.
         validation_split: The fraction of the files that is set aside for validation.
         subset: "training", "validation" or "both".
         interpolation: "bilinear", "nearest", "bicubic", "area", "lanczos3", "lanczos5", "gaussian" or
@@ -254,15 +329,7 @@ def image_dataset_from_directory(
         config.resolve_data_format(data_format) == "channels_first",
     )
     selection = (batch_size, shuffle, seed, validation_split, subset, follow_links, verbose)
-    return _open_directory(directory, IMAGE_SUFFIXES, read, labels, label_mode, class_names, *selection)
-
-
-def _read_text(path: str, max_length: int | None) -> str:
-    try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            return file.read(max_length)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Convert or remove it.") from error
+    return _open_directory(directory, read, labels, label_mode, class_names, *selection)
 
 
 def text_dataset_from_directory(
@@ -286,6 +353,5 @@ def text_dataset_from_directory(
     those of `image_dataset_from_directory`.
     """
     limit = None if max_length is None else arguments.integer("max_length", max_length)
-    read = functools.partial(_read_text, max_length=limit)
     selection = (batch_size, shuffle, seed, validation_split, subset, follow_links, verbose)
-    return _open_directory(directory, (".txt",), read, labels, label_mode, class_names, *selection)
+    return _open_directory(directory, _TextReader(limit), labels, label_mode, class_names, *selection)

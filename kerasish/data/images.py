@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
+import os
 from collections.abc import Callable, Iterator
 from typing import IO, TYPE_CHECKING
 
@@ -17,24 +18,79 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 COLOR_MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
+# pillow knows these formats, but they hold no pixels that it can read by itself.
+_NO_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF")
+_SAMPLE_FORMAT = 339  # A tag of TIFF, in which 1 means unsigned.
+_NEED_A_PLUGIN = (".avif", ".heic", ".heif", ".jxl")
+
+
+def image_files(paths: list[str]) -> list[str]:
+    """Return the files that are images by their suffix, or else by their first bytes."""
+    pillow = arguments.import_extra("PIL.Image", "images")
+    formats = pillow.registered_extensions()
+
+    def is_image(path: str) -> bool:
+        suffix = os.path.splitext(path)[1].lower()
+        if suffix in formats:
+            return formats[suffix] not in _NO_PICTURES
+        try:
+            with pillow.open(path) as image:
+                return image.format not in _NO_PICTURES
+        except Exception as error:  # Formats without a signature try any file, and fail in their own ways.
+            if suffix in _NEED_A_PLUGIN:
+                raise ValueError(
+                    f"pillow cannot open the image {path}. Register a plugin for {suffix} files, such as "
+                    "pillow-heif for .heic, or convert or remove them."
+                ) from error
+            return False
+
+    return list(filter(is_image, paths))
 
 
 def open_upright(path: PathLike | IO[bytes]) -> "Image":
     """Read an image file, and turn it as its EXIF tag says."""
-    with arguments.import_extra("PIL.Image", "images").open(path) as image:
+    pillow = arguments.import_extra("PIL.Image", "images")
+    with pillow.open(path) as image:
         image.load()
         arguments.import_extra("PIL.ImageOps", "images").exif_transpose(image, in_place=True)
+    if image.mode == "I" and image.format == "TIFF" and image.tag_v2.get(_SAMPLE_FORMAT, (1,)) == (1,):
+        # pillow takes unsigned 32 bits for signed ones.
+        values = np.asarray(image).view(np.uint32)
+        if values.max() >= 2**31:
+            raise ValueError(
+                f"It holds {values.max()}, and pillow reads integers only below 2**31. Save it as floats"
+            )
     return image
+
+
+def is_wide(image: "Image") -> bool:
+    """Whether this is a grey image of 16 or 32 bits, which pillow's conversions would clip."""
+    return image.mode[0] in "IF"
 
 
 def in_mode(image: "Image", mode: str) -> "Image":
     """Return an image in one of pillow's 8-bit modes."""
-    if image.mode.startswith("I"):  # pillow would clip 16 bits instead of scaling them.
-        high_bytes = (np.asarray(image) >> 8).astype(np.uint8)
-        image = arguments.import_extra("PIL.Image", "images").fromarray(high_bytes)
-    elif "transparency" in image.info and image.mode != mode:
+    if is_wide(image):
+        values = np.asarray(image) if image.mode == "F" else np.asarray(image) >> 8
+        with np.errstate(invalid="ignore"):
+            narrow = values.astype(np.uint8)
+        if (narrow != values).any():
+            raise ValueError(
+                f"The image's values span {image.getextrema()}, and do not fit the bytes of {mode}. Load it "
+                "with color_mode='grayscale', which keeps them."
+            )
+        image = arguments.import_extra("PIL.Image", "images").fromarray(narrow)
+    elif ("transparency" in image.info or image.mode == "LAB") and image.mode != mode:
         image = image.convert("RGBA")
     return image if image.mode == mode else image.convert(mode)
+
+
+def pixels_of(image: "Image", color_mode: str) -> np.ndarray:
+    """Return (height, width, channels). Wide integers are divided by 65535 / 255, and floats stay as they are."""
+    if not is_wide(image):
+        return np.atleast_3d(np.asarray(in_mode(image, COLOR_MODES[color_mode])))
+    grey = np.asarray(image, np.float32) / (1 if image.mode == "F" else 257)
+    return np.stack([grey, grey, grey, np.full_like(grey, 255)][: len(COLOR_MODES[color_mode])], 2)
 
 
 @contextlib.contextmanager
@@ -123,7 +179,7 @@ class ImageReader:
 
     def __call__(self, path: str) -> np.ndarray:
         with naming_the_file(path):
-            image = np.atleast_3d(np.asarray(in_mode(open_upright(path), COLOR_MODES[self.color_mode])))
+            image = pixels_of(open_upright(path), self.color_mode)
         image = self._padded(image) if self.pad else self._resized(image)
         return image.transpose(2, 0, 1) if self.channels_first else image
 

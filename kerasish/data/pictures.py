@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kerasish import arguments, config
-from kerasish.data.images import COLOR_MODES, central_part, in_mode, open_upright
+from kerasish.data.images import COLOR_MODES, central_part, in_mode, is_wide, open_upright
 from kerasish.files import PathLike, atomic_write
 from kerasish.tensors import to_numpy
 
@@ -30,14 +30,20 @@ def load_img(
 
     With `keep_aspect_ratio` the largest central part of those proportions is used.
     `color_mode` is "grayscale", "rgb" or "rgba". `interpolation` is "nearest", "bilinear", "bicubic",
-    "hamming", "box" or "lanczos".
+    "hamming", "box" or "lanczos". "grayscale" keeps values of 16 or 32 bits; the others take the high byte
+    of 16 bits, and refuse values that no byte can stand for.
     """
-    pillow = arguments.import_extra("PIL.Image", "images")
     mode = COLOR_MODES[arguments.one_of("color_mode", color_mode, COLOR_MODES)]
-    resampling = pillow.Resampling[arguments.one_of("interpolation", interpolation, INTERPOLATIONS).upper()]
+    arguments.one_of("interpolation", interpolation, INTERPOLATIONS)
     image = open_upright(path)
-    if not (mode == "L" and image.mode.startswith("I")):  # Grey keeps its 16 bits.
-        image = in_mode(image, mode)
+    image = image if mode == "L" and is_wide(image) else in_mode(image, mode)
+    return resized(image, target_size, interpolation, keep_aspect_ratio)
+
+
+def resized(
+    image: "Image", target_size: tuple[int, ...] | None, interpolation: str, keep_aspect_ratio: bool
+) -> "Image":
+    """Do the resizing of `load_img`."""
     if target_size is None:
         return image
     height, width = arguments.integers("target_size", tuple(target_size)[:2], 2)
@@ -45,7 +51,10 @@ def load_img(
         return image
     rows, columns = central_part(image.height, image.width, height, width)
     box = (columns.start, rows.start, columns.stop, rows.stop) if keep_aspect_ratio else None
-    return image.resize((width, height), resampling, box)
+    pillow = arguments.import_extra("PIL.Image", "images")
+    if image.mode.startswith("I;"):  # pillow interpolates 16 bits only in some versions and byte orders.
+        image = pillow.fromarray(np.asarray(image, np.int32))
+    return image.resize((width, height), pillow.Resampling[interpolation.upper()], box)
 
 
 def img_to_array(

@@ -63,8 +63,12 @@ class PyDataset:
 
     @property
     def shuffles_rows(self) -> bool:
-        """Whether its rows come in a random order even outside training, which `predict` warns of."""
+        """Whether its rows come in a random order even outside training."""
         return False
+
+    def in_order(self) -> Self:
+        """Return the dataset with its rows in the order of its files or arrays, as far as that is known."""
+        return self
 
     @staticmethod
     def rows_of_batch(order: np.ndarray, index: int, batch_size: int) -> np.ndarray:
@@ -110,6 +114,12 @@ class RowDataset(PyDataset):
         twin = copy.copy(self)
         if self.shuffle:
             twin.order = self._unshuffled()[shuffled_order(len(self.order), seed)]
+        return twin
+
+    def in_order(self) -> Self:
+        twin = copy.copy(self)
+        if self.shuffle:
+            twin.order, twin.shuffle = self._unshuffled(), False
         return twin
 
     def _unshuffled(self) -> np.ndarray:

@@ -31,7 +31,8 @@ def pad_sequences(
     Args:
         sequences: Lists or arrays, whose steps all have one shape.
         maxlen: The length of the result, by default that of the longest sequence.
-        dtype: The type of the result. Values that an integer type would change are refused.
+        dtype: The type of the result. Integers that it would change are refused, as are fractions if it is
+            an integer type.
         padding: Whether `value` goes before ("pre") or after ("post") a short sequence.
         truncating: Whether a long sequence loses its beginning ("pre") or its end ("post").
         value: What to pad with.
@@ -81,12 +82,14 @@ def _cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     is_text = array.dtype.kind in "US"
     if is_text and dtype.kind not in "USO":
         raise ValueError(f"{name} holds text, which dtype {dtype} cannot. Pass dtype=object.")
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         result = array.astype(dtype)
-    if dtype.kind in "iub" and (changed := result != array).any():
+        rounds = array.dtype.kind in "iu" and dtype.kind == "f"
+        kept = result.astype(array.dtype) if rounds else result  # A comparison with floats would round too.
+    if (rounds or dtype.kind in "iub") and (changed := kept != array).any():
         raise ValueError(
             f"{name} holds {array[changed][0]}, which dtype {dtype} would turn into {result[changed][0]}. "
-            f"Pass a `dtype` that can hold it, such as 'float32' or 'int64'."
+            f"Pass a `dtype` that can hold it, such as 'float32' for fractions or 'int64' for large integers."
         )
     return result
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import config, constraints, fusion, initializers, regularizers
-from kerasish.layers import allocation, attributes, containers, foreign
+from kerasish.layers import allocation, attributes, containers, direct_calls, foreign
 from kerasish.layers.calling import context
 from kerasish.mixed_precision import MIXED, Policy, as_policy
 from kerasish.naming import unique_name
@@ -119,7 +119,7 @@ class WeightedModule(Configurable, nn.Module):
                 sizes, tuple(memory_order or range(len(sizes))), dtype=kind, device=self.device
             )
             weight = Variable(
-                value, trainable, name or f"variable_{len(self._parameters) + len(self._buffers)}"
+                value, trainable, name or f"variable_{len(self._parameters) + len(self._buffers)}", copy=False
             )
             weight.path = f"{self.name}/{weight.name}"
             if isinstance(initializer, (np.ndarray, Tensor)):
@@ -213,6 +213,7 @@ class WeightedModule(Configurable, nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         """Switch to training mode, children included. A frozen torch module stays in eval mode."""
+        direct_calls.note_mode(self, mode)
         vars(self)["training"] = mode
         for child in self._modules.values():
             if child is not None:
@@ -223,17 +224,17 @@ class WeightedModule(Configurable, nn.Module):
     def in_mode(self, training: bool) -> Iterator[None]:
         """Use training or eval mode inside a `with` block, then put each module's own mode back."""
         modes = [(module, module.training) for module in all_modules(self)]
-        if all(mode == training for _, mode in modes):
-            yield
-            return
-        own_mode = self.training
-        self.train(training)
-        try:
-            yield
-        finally:
-            self.train(own_mode)  # Reaches children that were made in the meantime.
-            for module, mode in modes:
-                vars(module)["training"] = mode
+        own_mode, switches = self.training, any(mode != training for _, mode in modes)
+        with direct_calls.scope.having("mode", training):
+            if switches:
+                self.train(training)
+            try:
+                yield
+            finally:
+                if switches:
+                    self.train(own_mode)  # Reaches children that were made in the meantime.
+                    for module, mode in modes:
+                        vars(module)["training"] = mode
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._refresh()
@@ -324,7 +325,8 @@ class WeightedModule(Configurable, nn.Module):
         if not self._trainable:
             for layer in foreign.layers_in(nn.ModuleList([child])):  # The child, or what it lists.
                 layer.trainable = False  # type: ignore[assignment]
-        child.train(self.training and vars(child).get("trainable", True))
+        with direct_calls.scope.having("mode", self.training):
+            child.train(self.training and vars(child).get("trainable", True))
 
     def _track_containers(self) -> None:
         """Register the layers and parameters that a user's class keeps in plain lists, tuples and dicts."""

@@ -4,17 +4,22 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kerasish import tags, tree
-from kerasish.data.convert import is_instance_of
+from kerasish.data.convert import is_instance_of, text_at_fault
 from kerasish.data.frames import Columns, FrameTable
+from kerasish.layers.direct_calls import scope
+from kerasish.layers.preprocessing import IntegerLookup
 from kerasish.layers.spec import Spec
 from kerasish.layers.symbolic import KerasTensor
+from kerasish.losses.checks import can_read
 from kerasish.models.graph import Graph
 from kerasish.tensors import torch_dtype
 from kerasish.training.naming import in_order_of
 from kerasish.tree import Tree
+
+_WIDE_INTEGERS = frozenset({torch.int32, torch.int64, torch.uint32, torch.uint64})
 
 
 def input_names(graph: Graph) -> list[str]:
@@ -96,21 +101,56 @@ def with_shape_of(declared: KerasTensor, value: Any, graph: Graph, model_name: s
     )
 
 
-def with_dtype_of(declared: KerasTensor, value: Any, float_dtype: torch.dtype) -> Any:
+def with_dtype_of(declared: KerasTensor, value: Any, graph: Graph, float_dtype: torch.dtype) -> Any:
     """Cast a value to an Input's type. Floats follow the model, so that `model.double()` holds."""
     if not isinstance(value, Tensor):
         if declared._dtype != "string" and hasattr(value, "dtype"):
             raise ValueError(
-                f"Input '{declared.name}' takes {declared._dtype}, but got text. Encode it as numbers, or use "
+                f"Input '{declared.name}' takes {declared._dtype}, but got text, such as "
+                f"{text_at_fault(value) if value.size else 'none'}. Encode it as numbers, or use "
                 'Input(dtype="string") and a TextVectorization layer.'
             )
         return value
     if declared._dtype == "string":
         raise ValueError(f"Input '{declared.name}' takes text, but got numbers of type {value.dtype}.")
     dtype = float_dtype if "float" in declared._dtype else torch_dtype(declared._dtype)
+    if value.dtype in _WIDE_INTEGERS and "float" in declared._dtype and _takes_ids(declared, graph):
+        dtype = torch.int64
     if value.dtype is dtype:
         return value
+    if scope.mode is None and can_read(value):  # `fit` and the like have checked their data.
+        check_fits_dtype(declared, value)
     return tags.with_mask(tags.converted(value, value.device, dtype), tags.get_mask(value))
+
+
+def _takes_ids(declared: KerasTensor, graph: Graph) -> bool:
+    """Whether only lookups read an Input, whose default type would round large integers."""
+    readers = (node.operation for node in graph.nodes if any(tensor is declared for tensor in node.inputs))
+    first = next(readers, None)
+    return isinstance(first, IntegerLookup) and all(isinstance(reader, IntegerLookup) for reader in readers)
+
+
+def lookups_behind(declared: KerasTensor, graph: Graph) -> list[IntegerLookup]:
+    """Return the lookups of integers that get what has been through a float Input."""
+    if "float" not in declared._dtype or _takes_ids(declared, graph):
+        return []
+    reached, found = {id(declared)}, []
+    for node in graph.nodes:
+        if not reached.isdisjoint(map(id, node.inputs)):
+            parts = node.operation.modules() if isinstance(node.operation, nn.Module) else ()
+            found += (lookups := [part for part in parts if isinstance(part, IntegerLookup)])
+            reached.update(() if lookups else map(id, tree.flatten(node.outputs)))
+    return found
+
+
+def check_ids_survive(declared: KerasTensor, lookups: list[IntegerLookup], value: Any) -> None:
+    """Refuse data that a float Input rounds on its way to a vocabulary of large ids, as before `ops.cast`."""
+    for lookup in lookups if isinstance(value, Tensor) and declared._dtype != "float64" else ():
+        if lookup.largest_key >= 2**24 and (value.abs() >= 2**24).any():
+            raise ValueError(
+                f"Input '{declared.name}' is {declared._dtype}, and the ids for layer '{lookup.name}' are too "
+                "large for that to keep apart. Give them an Input of their own with dtype='int64'."
+            )
 
 
 def as_declared(declared: KerasTensor, value: KerasTensor) -> KerasTensor:
@@ -130,4 +170,9 @@ def check_fits_dtype(declared: KerasTensor, value: object) -> None:
             raise ValueError(
                 f"Input '{declared.name}' has dtype {declared._dtype}, which cannot hold the value "
                 f"{value[changed][0].item()}. Mend the data, or give the Input another dtype."
+            )
+        if value.is_floating_point() and (large := value.abs() >= 2 / torch.finfo(value.dtype).eps).any():
+            raise ValueError(
+                f"Input '{declared.name}' takes integers, but got the float {value[large][0].item()}, which is too "
+                "large to be exact. Give the data an integer dtype, in an array or a column of its own."
             )

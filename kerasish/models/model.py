@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import processes, tree
-from kerasish.layers import calling, foreign, symbolic
+from kerasish.layers import calling, direct_calls, foreign, symbolic
 from kerasish.layers.attributes import NoGraphError, replaceable
 from kerasish.layers.layer import Layer
 from kerasish.layers.symbolic import KerasTensor, Node
@@ -60,8 +60,8 @@ class Model(Persistence):
         layers = [node.operation for node in graph.operations if isinstance(node.operation, nn.Module)]
         self._require_unique_names(layers)
         keys = {layer: str(position) for position, layer in enumerate(layers)}
-        for layer, key in keys.items():
-            self._modules[key] = layer.train(self.training)
+        with direct_calls.scope.having("mode", self.training):
+            self._modules.update({key: layer.train(self.training) for layer, key in keys.items()})
         constants = (leaf for node in graph.nodes for leaf in tree.flatten((node.args, node.kwargs)))
         for position, weight in enumerate(leaf for leaf in constants if isinstance(leaf, nn.Parameter)):
             setattr(self, f"constant_{position}", weight)
@@ -105,7 +105,10 @@ class Model(Persistence):
                 args = declared.in_column_order(args[0], columns), *args[1:]
             elif (first := next(iter(self._call_signature.names), None)) in kwargs:
                 kwargs[first] = declared.in_column_order(kwargs[first], columns)
-        return super().__call__(*args, **kwargs)
+        if self.built:
+            return super().__call__(*args, **kwargs)
+        with direct_calls.scope.having("builds", True):
+            return super().__call__(*args, **kwargs)
 
     def call(self, inputs: Tree, training: bool | None = None, mask: Tree = None) -> Tree:
         """Run the layers. A subclass defines its own computation here."""
@@ -140,7 +143,7 @@ class Model(Persistence):
             if self._checks_shapes or getattr(values[index], "ndim", 0) == 1 < len(tensor._shape):
                 values[index] = declared.with_shape_of(tensor, values[index], graph, self.name)
             if not symbolic.is_symbolic(values[index]):
-                values[index] = declared.with_dtype_of(tensor, values[index], self._placement.dtype)
+                values[index] = declared.with_dtype_of(tensor, values[index], graph, self._placement.dtype)
         return values
 
     def _own_narrow(self) -> None:
@@ -178,6 +181,8 @@ class Model(Persistence):
         for index, tensor in enumerate(self._graph.flat_inputs if self._graph else ()):
             if "int" in tensor.dtype:
                 checks.append((index, functools.partial(declared.check_fits_dtype, tensor)))
+            if self._graph and (lookups := declared.lookups_behind(tensor, self._graph)):
+                checks.append((index, functools.partial(declared.check_ids_survive, tensor, lookups)))
             for node in self._graph.nodes if self._graph else ():
                 check = getattr(type(node.operation), "check_values", Layer.check_values)
                 if node.args and node.args[0] is tensor and check is not Layer.check_values:

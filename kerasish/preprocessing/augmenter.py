@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kerasish import arguments, config
+from kerasish.layers.preprocessing.scaling import is_rounding_error
 from kerasish.ops.image import FILL_MODES
 from kerasish.preprocessing import transforms
 from kerasish.tensors import to_numpy
@@ -192,7 +193,7 @@ class Augmenter:
         if self.rescale:
             x *= self.rescale
         if self.samplewise_center:
-            x -= x.mean(axes, keepdims=True)
+            x -= x.mean(axes, np.float64, keepdims=True).astype(x.dtype)  # A blank image must give zeros.
         if self.samplewise_std_normalization:
             x /= x.std(axes, keepdims=True) + _TINY
         return x
@@ -210,8 +211,11 @@ class Augmenter:
 
     def _is_fitted(self, setting: str, statistic: np.ndarray | None) -> bool:
         if getattr(self, setting) and statistic is None:
-            warnings.warn(f"`{setting}` does nothing until you call `fit(training_images)`.", stacklevel=3)
-        return getattr(self, setting) and statistic is not None
+            raise ValueError(
+                f"`{setting}` needs statistics. Call this ImageDataGenerator's `fit(training_images)` first, "
+                "also on the one for test images, or leave the setting out."
+            )
+        return bool(getattr(self, setting))
 
     def checked_images(self, x: npt.ArrayLike) -> np.ndarray:
         """Require a batch of images."""
@@ -241,10 +245,11 @@ class Augmenter:
         self.mean = images.mean(axes, np.float64, keepdims=True)[0].astype(images.dtype)
         images -= self.mean
         if self.featurewise_std_normalization:
-            self.std = np.sqrt(np.square(images).mean(axes, np.float64, keepdims=True))[0].astype(
-                images.dtype
-            )
+            std = np.sqrt(np.square(images).mean(axes, np.float64, keepdims=True))[0].astype(images.dtype)
+            self.std = np.where(is_rounding_error(std, self.mean, images.dtype), std.clip(1), std)
         if self.zca_whitening:
             _, spread, directions = np.linalg.svd(images.reshape(len(images), -1), full_matrices=False)
             gains = len(images) ** 0.5 / (spread + self.zca_epsilon)
+            # Directions in which no image varies, such as blank margins, are not magnified.
+            gains = np.where(is_rounding_error(spread, spread[0], images.dtype), gains.clip(max=1), gains)
             self.zca_whitening_matrix = (directions.T * gains) @ directions

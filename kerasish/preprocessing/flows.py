@@ -1,17 +1,28 @@
 """The batches of an `ImageDataGenerator`: from arrays, from folders, and from files named in a frame."""
 
+import collections
+import copy
+import itertools
 import os
 import threading
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from kerasish import arguments, processes
 from kerasish.data import PyDataset, directories
-from kerasish.data.images import COLOR_MODES, naming_the_file
-from kerasish.data.pictures import INTERPOLATIONS, img_to_array, load_img, save_img
+from kerasish.data.images import (
+    COLOR_MODES,
+    image_files,
+    in_mode,
+    is_wide,
+    naming_the_file,
+    open_upright,
+    pixels_of,
+)
+from kerasish.data.pictures import INTERPOLATIONS, img_to_array, resized, save_img
+from kerasish.data.splits import Listed, held_out
 from kerasish.files import PathLike
 from kerasish.preprocessing.augmenter import Augmenter, numpy_seeded
 from kerasish.tensors import to_numpy
@@ -20,7 +31,6 @@ from kerasish.tree import Tree
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".tif", ".tiff")
 _CLASS_MODES = ("categorical", "binary", "sparse")
 # `numpy.random` is one generator for all threads, so seeded batches are made one at a time.
 _turn = threading.RLock()
@@ -44,6 +54,11 @@ class Iterator(PyDataset):
     @property
     def shuffles_rows(self) -> bool:
         return self.shuffle
+
+    def in_order(self) -> Self:
+        twin = copy.copy(self)
+        twin.shuffle, twin.index_array = False, None
+        return twin if self.shuffle else self
 
     def _get_batches_of_transformed_samples(self, index_array: np.ndarray) -> Tree:
         raise NotImplementedError
@@ -101,7 +116,7 @@ def _subset(count: int, augmenter: Augmenter, subset: str | None) -> slice:
     return slice(cut) if subset == "validation" else slice(cut, None)
 
 
-class _ImageIterator(Iterator):
+class _ImageIterator(Iterator, Listed):
     def __init__(
         self,
         n: int,
@@ -158,11 +173,15 @@ class NumpyArrayIterator(_ImageIterator):
         if y is None and sample_weight is not None:
             raise ValueError("`sample_weight` needs `y`.")
         super().__init__(len(self.x), image_data_generator, **options)
+        self.subset = subset
         if subset and y is not None and not ignore_class_split and _misses_classes(to_numpy(y), self.y):
             raise ValueError(
                 f"The {subset} subset lacks some of the classes. Shuffle the arrays first, or pass "
                 "ignore_class_split=True if `y` does not hold classes."
             )
+
+    def sample_keys(self) -> set[Any]:
+        return set((self.x.ctypes.data + self.x.strides[0] * np.arange(self.n)).tolist())
 
     def _get_batches_of_transformed_samples(self, index_array: np.ndarray) -> Tree:
         images = self._augmented(self.x[index_array], index_array)
@@ -182,6 +201,7 @@ def _misses_classes(whole: np.ndarray, part: np.ndarray) -> bool:
 class _FileIterator(_ImageIterator):
     sample_weight: np.ndarray | None = None
     labels: Any = None
+    classes: Any
 
     def __init__(
         self,
@@ -202,6 +222,21 @@ class _FileIterator(_ImageIterator):
         self.keep_aspect_ratio = keep_aspect_ratio
         self.image_shape = self._read(0).shape
 
+    def sample_keys(self) -> set[Any]:
+        return set(map(os.path.abspath, self.filepaths))
+
+    def named_classes(self) -> list[str] | None:
+        return list(map(str, self.class_indices)) if self.class_mode in _CLASS_MODES else None
+
+    def used_labels(self) -> set[int]:
+        return {int(number) for label in self.labels for number in _as_list(label)}
+
+    def relabelled(self, names: list[str], numbers: np.ndarray) -> Self:
+        twin = copy.copy(self)
+        twin._name_classes(names)
+        twin.classes = twin.labels = [numbers[label].tolist() for label in self.labels]
+        return twin
+
     def _name_classes(self, names: Sequence[Any]) -> None:
         if len(set(names)) < len(names):
             raise ValueError(f"`classes` must be different, but got {list(names)}.")
@@ -216,10 +251,12 @@ class _FileIterator(_ImageIterator):
     def _read(self, row: int) -> np.ndarray:
         path, generator = self.filepaths[row], self.image_data_generator
         with naming_the_file(path):
-            image = load_img(
-                path, self.color_mode, self.target_size, self.interpolation, self.keep_aspect_ratio
-            )
-        return img_to_array(image, generator.data_format, generator.dtype)
+            image = open_upright(path)
+            image = image if is_wide(image) else in_mode(image, COLOR_MODES[self.color_mode])
+            image = resized(image, self.target_size, self.interpolation, self.keep_aspect_ratio)
+        # As in `load_img`, grey is not scaled.
+        pixels = image if self.color_mode == "grayscale" else pixels_of(image, self.color_mode)
+        return img_to_array(pixels, generator.data_format, generator.dtype)
 
     def _get_batches_of_transformed_samples(self, index_array: np.ndarray) -> Tree:
         x = self._augmented(np.stack([self._read(row) for row in index_array]), index_array)
@@ -257,11 +294,9 @@ class DirectoryIterator(_FileIterator):
     ) -> None:
         arguments.one_of("class_mode", class_mode, (*_CLASS_MODES, "input", None))
         self.directory = os.fspath(directory)
-        names = directories.class_folders(self.directory) if classes is None else list(classes)
-        groups = []
-        for folder in (os.path.join(self.directory, name) for name in names):
-            found = directories.find_files(folder, _SUFFIXES, follow_links)
-            groups.append(found[_subset(len(found), image_data_generator, subset)])
+        by_class = directories.files_by_class(self.directory, _listed(classes), follow_links, "classes")
+        names, found = list(by_class), map(image_files, by_class.values())
+        groups = [files[_subset(len(files), image_data_generator, subset)] for files in found]
         paths = [path for group in groups for path in group]
         if not paths and not subset:
             raise ValueError(
@@ -269,6 +304,7 @@ class DirectoryIterator(_FileIterator):
                 "class; for images that lie in it directly, pass classes=['.'] and class_mode=None."
             )
         super().__init__(paths, image_data_generator, class_mode, **options)
+        self.subset, self.infers_classes = subset, classes is None
         self._name_classes(names)
         self.filenames = [os.path.relpath(path, self.directory) for path in paths]
         self.classes = self.labels = np.arange(len(names), dtype=np.int32).repeat(list(map(len, groups)))
@@ -277,6 +313,36 @@ class DirectoryIterator(_FileIterator):
 
 def _as_list(label: object) -> list[Any]:
     return list(label) if isinstance(label, (list, tuple)) else [label]
+
+
+def _listed(classes: Sequence[Any] | Mapping[Any, int] | None) -> list[Any] | None:
+    """Take another flow's `class_indices` too."""
+    if isinstance(classes, Mapping):
+        return sorted(classes, key=classes.__getitem__)
+    return None if classes is None else list(classes)
+
+
+def _rows_of_classes(labels: list[list[Any]], classes: list[Any]) -> list[bool]:
+    """Tell which rows have one of the classes, or are meant to have no label."""
+    wanted = set(classes)
+    is_kept = [not label or not wanted.isdisjoint(label) for label in labels]
+    if not all(is_kept) and (absent := wanted.difference(*labels)):
+        raise ValueError(
+            f"`classes` names {sorted(absent, key=str)}, which no row has, and leaves out rows with labels such "
+            f"as {labels[is_kept.index(False)]}. Check the spelling; if it is right, drop those rows first."
+        )
+    return is_kept
+
+
+def _rows_of_subset(
+    frame: "DataFrame", y_col: str | list[str], augmenter: Augmenter, subset: str | None
+) -> "np.ndarray | slice":
+    """The labels count whatever the `class_mode`, so that a flow without them gets the same rows."""
+    part, columns = _subset(len(frame), augmenter, subset), _as_list(y_col)
+    if subset is None or not columns or not set(columns) <= set(frame.columns):
+        return part
+    labels = list(map(str, frame[columns].to_numpy().tolist()))
+    return held_out(labels, len(frame), augmenter.validation_split) == (subset == "validation")
 
 
 class DataFrameIterator(_FileIterator):
@@ -299,16 +365,24 @@ class DataFrameIterator(_FileIterator):
     ) -> None:
         arguments.one_of("class_mode", class_mode, (*_CLASS_MODES, "input", "multi_output", "raw", None))
         self.directory = os.fspath(directory or "")
-        frame = self._with_files(dataframe, x_col) if validate_filenames else dataframe
+        frame, names = dataframe, _listed(classes) or []
         if class_mode in _CLASS_MODES:
-            if frame[y_col].isna().any():
-                raise ValueError(f"The column {y_col!r} has missing labels. Drop or fill those rows.")
-            found = {name for label in frame[y_col] for name in _as_list(label)}
-            names = sorted(found) if classes is None else list(classes)
-            frame = frame.loc[[not set(_as_list(label)).isdisjoint(names) for label in frame[y_col]]]
-        frame = frame.iloc[_subset(len(frame), image_data_generator, subset)]
+            if (missing := frame[y_col].isna()).any():
+                raise ValueError(
+                    f"The column {y_col!r} has missing labels, first at index {missing.idxmax()!r}. Drop or fill "
+                    "those rows."
+                )
+            labels = list(map(_as_list, frame[y_col]))
+            names = sorted(set().union(*labels)) if classes is None else names
+            frame = frame.loc[_rows_of_classes(labels, names)]
+        paths = self._paths(frame, x_col, validate_filenames)
+        rows = np.arange(len(frame))[_rows_of_subset(frame, y_col, image_data_generator, subset)]
+        # A frame may list a file several times, as with a row for each of its captions.
+        uses = collections.defaultdict[str, Any](itertools.count)
+        repeats = [next(uses[path]) for path in paths]
+        frame, paths, self._repeats = frame.iloc[rows], [paths[r] for r in rows], [repeats[r] for r in rows]
         self.filenames = frame[x_col].tolist()
-        paths = [os.path.join(self.directory, name) for name in self.filenames]
+        self.subset, self.infers_classes = subset, classes is None
         super().__init__(paths, image_data_generator, class_mode, **options)
         self.sample_weight = None if weight_col is None else frame[weight_col].to_numpy(float)
         if class_mode in _CLASS_MODES:
@@ -321,16 +395,25 @@ class DataFrameIterator(_FileIterator):
         suffix = f" belonging to {self.num_classes} classes" if class_mode in _CLASS_MODES else ""
         processes.say(f"Found {self.n} image filenames{suffix}.")
 
-    def _with_files(self, frame: "DataFrame", column: str) -> "DataFrame":
-        paths = [os.path.join(self.directory, name) for name in frame[column]]
-        usable = [path.lower().endswith(_SUFFIXES) and os.path.isfile(path) for path in paths]
-        if not all(usable):
-            warnings.warn(
-                f"{usable.count(False)} of {len(paths)} rows name no image file and are left out, the first "
-                f"being {paths[usable.index(False)]}.",
-                stacklevel=4,
+    def _paths(self, frame: "DataFrame", column: str, validates: bool) -> list[str]:
+        names = frame[column].tolist()
+        paths = [
+            os.path.join(self.directory, name) if isinstance(name, (str, os.PathLike)) else ""
+            for name in names
+        ]
+        if faulty := [
+            row for row, path in enumerate(paths) if not path or (validates and not os.path.isfile(path))
+        ]:
+            raise ValueError(
+                f"{len(faulty)} of the {len(paths)} rows name no file in the column {column!r}, first "
+                f"{paths[faulty[0]] or names[faulty[0]]!r} at index {frame.index[faulty[0]]}. Correct the names or "
+                "`directory`, or drop those rows."
             )
-        return frame.loc[usable]
+        return paths
+
+    def sample_keys(self) -> set[Any]:
+        paths = map(os.path.abspath, self.filepaths)
+        return {(path, use) if use else path for path, use in zip(paths, self._repeats, strict=True)}
 
     def _numbered(self, label: object) -> int | list[int]:
         if not isinstance(label, (list, tuple)):

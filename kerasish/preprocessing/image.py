@@ -136,7 +136,8 @@ class ImageDataGenerator(Augmenter):
         """Batch the files that a pandas frame names in `x_col`, with the labels in `y_col`.
 
         `class_mode` is as in `flow_from_directory`, or "raw" (the values as they are) or "multi_output" (a
-        target for each of several columns). With "categorical" a label may be a list of classes.
+        target for each of several columns). With "categorical" a label may be a list of classes. A frame that
+        is sorted by `y_col` is split class by class. A row that names no file is refused.
         """
         return DataFrameIterator(**_passed_on(locals()))
 

@@ -1,8 +1,9 @@
 """Padding, windows over a series, and skip-grams."""
 
+import copy
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -60,7 +61,12 @@ class TimeseriesGenerator(PyDataset):
 
     @property
     def shuffles_rows(self) -> bool:
-        return bool((np.diff(self._ends) < 0).any())
+        return self.shuffle or bool((np.diff(self._ends) < 0).any())
+
+    def in_order(self) -> Self:
+        twin = copy.copy(self)
+        twin.shuffle, twin._ends = False, np.sort(self._ends)
+        return twin if self.shuffles_rows else self
 
     def on_epoch_end(self) -> None:
         if self.shuffle:

@@ -3,13 +3,13 @@
 import collections
 import hashlib
 import json
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from kerasish import arguments
+from kerasish.data.convert import is_instance_of
 
 PUNCTUATION = '!"#$%&()*+,-./:;<=>?@[\\]^_`{|}~\t\n'
 # A string, or a list of tokens that are already split.
@@ -109,10 +109,12 @@ class Tokenizer:
 
     def _tokenized(self, texts: Iterable[Text]) -> Iterator[list[str]]:
         if isinstance(texts, str) and not self.char_level:
-            warnings.warn(
-                "`texts` is one string, so each of its characters counts as a text. Pass [text].",
-                stacklevel=3,
+            raise TypeError(
+                "`texts` is one string, so each of its characters would count as a text. Pass [text], or "
+                "list(text) if that is meant."
             )
+        if is_instance_of(texts, "pandas", "DataFrame"):
+            raise TypeError("`texts` is a DataFrame, so its column names would be read. Pass one column.")
         for place, text in enumerate(texts):
             if not isinstance(text, (str, list, tuple, np.ndarray)):
                 raise TypeError(
@@ -210,22 +212,29 @@ class Tokenizer:
 
     def get_config(self) -> dict[str, Any]:
         """Return the settings and the vocabulary, in Keras's layout."""
-        if self.analyzer is not None:
-            warnings.warn(
-                "The `analyzer` is code and is not saved. Set it again after loading.", stacklevel=2
-            )
         plain = {name: getattr(self, name) for name in (*_SETTINGS, "document_count")}
         return plain | {name: json.dumps(getattr(self, name)) for name in _TABLES}
 
     def to_json(self, **kwargs: Any) -> str:
-        """Return a text for `tokenizer_from_json`. The keywords go to `json.dumps`."""
-        return json.dumps({"class_name": type(self).__name__, "config": self.get_config()}, **kwargs)
+        """Return a text for `tokenizer_from_json`. The keywords go to `json.dumps`.
+
+        An `analyzer` is code and is not saved: set it again after loading.
+        """
+        record = {"class_name": type(self).__name__, "config": self.get_config()}
+        return json.dumps(record | ({} if self.analyzer is None else {"has_analyzer": True}), **kwargs)
+
+
+def _lost_analyzer(text: str) -> NoReturn:
+    raise ValueError(
+        "This Tokenizer was saved with an `analyzer`, which is code. Set `tokenizer.analyzer` again."
+    )
 
 
 def tokenizer_from_json(json_string: str) -> Tokenizer:
     """Rebuild a Tokenizer from its `to_json()`, ours or Keras's."""
-    config = json.loads(json_string)["config"]
-    tokenizer = Tokenizer(**{name: config[name] for name in _SETTINGS})
+    record = json.loads(json_string)
+    config, analyzer = record["config"], _lost_analyzer if record.get("has_analyzer") else None
+    tokenizer = Tokenizer(**{name: config[name] for name in _SETTINGS}, analyzer=analyzer)
     tokenizer.document_count = config["document_count"]
     for name in _TABLES:
         table = json.loads(config[name])

@@ -1,10 +1,12 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
 
 from kerasish.data import image_dataset_from_directory, open_source, text_dataset_from_directory
 from kerasish.data.images import resize
+from kerasish.preprocessing.image import ImageDataGenerator, img_to_array, load_img
 from tests.data.reading import joined
 
 PIXELS = np.random.default_rng(0).integers(50, 200, (4, 6, 3), dtype="uint8")
@@ -52,8 +54,8 @@ def test_split_is_keras_split(pets, keras):
     assert (training.file_paths, validation.file_paths, training.class_names) == (paths[:7], paths[7:], names)
     assert image_dataset_from_directory(pets, subset="validation", **options).file_paths == paths[7:]
     assert joined(open_source(training), "y").tolist() == labels[:7].tolist()
-    with pytest.warns(UserWarning, match="last classes only"):
-        image_dataset_from_directory(pets, subset="validation", shuffle=False, **options)
+    in_order = image_dataset_from_directory(pets, subset="validation", shuffle=False, **options)
+    assert in_order.file_paths == sorted(paths[7:])
 
 
 def test_texts(pets):
@@ -133,10 +135,59 @@ def test_enlarging_equals_pillow(ours, theirs):
     np.testing.assert_allclose(resize(PIXELS, 9, 13, ours)[..., 0], expected, atol=1e-3)
 
 
-def test_images_of_other_formats_are_not_left_out_silently(pets):
-    Image.new("L", (3, 2)).save(pets / "dog" / "scan.tif")
-    with pytest.warns(UserWarning, match=r"leaves out 1 of the images in .*dog, such as scan.tif"):
-        assert len(image_dataset_from_directory(pets).file_paths) == 10
+def test_every_image_that_pillow_opens_is_used(tmp_path):
+    names = ["a.webp", "b.JFIF", "c.tif", "d.gif", "e.pgm", "f.tga", "g.jp2", "h", "i.jpg_large"]
+    (folder := tmp_path / "cat").mkdir()
+    for name in names:
+        Image.new("L", (3, 2)).save(folder / name, "PNG" if name[0] in "hi" else None)
+    for name in ("Thumbs.db", "boxes.xml", "model.h5", "LICENSE", "paper.pdf"):
+        (folder / name).write_text("no image")
+    dataset = image_dataset_from_directory(tmp_path, shuffle=False, image_size=2)
+    flows = [
+        ImageDataGenerator().flow_from_directory(tmp_path, (2, 2)),
+        ImageDataGenerator().flow_from_dataframe(pd.DataFrame({"filename": names, "class": "cat"}), folder),
+    ]
+    for paths in (dataset.file_paths, *(flow.filepaths for flow in flows)):
+        assert paths == [str(folder / name) for name in names]
+    assert [len(each[0][0]) for each in (dataset, *flows)] == [len(names)] * 3
+    (folder / "phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(ValueError, match="phone.heic.*plugin"):
+        image_dataset_from_directory(tmp_path)
+
+
+@pytest.mark.parametrize("color_mode", ["grayscale", "rgb", "rgba"])
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("<u2", [0, 1, 255, 256, 4095, 65535]),
+        (">u2", [0, 1, 255, 256, 4095, 65535]),
+        ("int32", [-1000, -1, 300, 65535, 65536, 2**30]),
+        ("float32", [-2, 0.25, 0.5, 255, 300, 1e6]),
+    ],
+)
+def test_wide_values_are_kept(tmp_path, dtype, values, color_mode):
+    Image.fromarray(np.array([values] * 2, dtype)).save(tmp_path / "scan.tif")
+    scaled = np.divide(values, 1 if dtype == "float32" else 257)
+    dataset = image_dataset_from_directory(tmp_path, None, image_size=(1, 6), color_mode=color_mode)
+    np.testing.assert_allclose(dataset[0][0, 0, :, 0], scaled, rtol=1e-6)
+    for interpolation in ("nearest", "bilinear"):
+        flow = ImageDataGenerator().flow_from_directory(
+            tmp_path, (1, 6), color_mode, ["."], None, interpolation=interpolation
+        )
+        assert flow[0].shape == dataset[0].shape
+        np.testing.assert_allclose(flow[0][0, 0, :, 0], values if color_mode == "grayscale" else scaled, 1e-6)
+    if color_mode == "grayscale":
+        assert img_to_array(load_img(tmp_path / "scan.tif", color_mode))[0, :, 0].tolist() == values
+    elif dtype.endswith("32"):
+        with pytest.raises(ValueError, match="color_mode='grayscale'"):
+            load_img(tmp_path / "scan.tif", color_mode)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_text_in_another_encoding_is_named_at_once(pets, encoding):
+    (pets / "dog" / "odd.txt").write_text("café" if encoding == "cp1252" else "tea", encoding)
+    with pytest.raises(ValueError, match="odd.txt is not UTF-8"):
+        text_dataset_from_directory(pets)
 
 
 def test_linked_folders_within_a_class(pets):

@@ -85,3 +85,11 @@ def test_a_series_that_is_too_short():
 def test_the_end_must_lie_in_the_series():
     with pytest.raises(ValueError, match="only 5 steps"):
         timeseries_dataset_from_array(np.ones(5), None, 2, end_index=6)
+
+
+def test_wide_integers_are_kept():
+    for series in (np.array([1, 40000, 65535], "uint16"), np.array([1, 2**53 + 1, 2**53 + 2])):
+        assert timeseries_dataset_from_array(series, None, 3)[0].tolist() == [series.tolist()]
+        assert pad_sequences([series], dtype="int64").tolist() == [series.tolist()]
+    with pytest.raises(ValueError, match="holds 16777217"):
+        pad_sequences([[2**24 + 1]], dtype="float32")

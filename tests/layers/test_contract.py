@@ -144,7 +144,7 @@ def test_torch_export_with_any_batch_size(case):
         model, (inputs,), dynamic_shapes=([{0: torch.export.Dim.DYNAMIC}] * len(inputs),)
     )
     longer = [torch.cat([x, x, x[:1]]) for x in inputs]
-    assert_close(program.module()(longer), model(longer))
+    assert_close(program.module()(longer), model(longer, training=False))
 
 
 @over(NUMERIC_CASES)

@@ -97,7 +97,7 @@ def test_a_seed_pairs_images_with_masks_and_leaves_numpy_alone():
 
 def test_statistics_are_those_of_what_is_standardized():
     generator = ImageDataGenerator(featurewise_std_normalization=True, preprocessing_function=np.sqrt)
-    with pytest.warns(UserWarning, match="does nothing until"):
+    with pytest.raises(ValueError, match="needs statistics"):
         next(generator.flow(X))
     generator.fit(X)
     batch = next(generator.flow(X))
@@ -162,9 +162,10 @@ def test_frames(theirs, folder, options):
     flows = []
     for module in (image, theirs("image")):
         generator = module.ImageDataGenerator(validation_split=0.25)
-        with pytest.warns(UserWarning, match="1 (of 13|invalid)"):
-            flows.append(generator.flow_from_dataframe(frame, folder, target_size=(4, 4), seed=2, **options))
+        flows.append(generator.flow_from_dataframe(frame[:12], folder, target_size=(4, 4), seed=2, **options))
     assert_same_batches(*flows, 2)
+    with pytest.raises(ValueError, match=r"1 of the \d+ rows name no file.*12.png' at index 12"):
+        ImageDataGenerator().flow_from_dataframe(frame, folder, **options)
 
 
 def test_mistakes(folder):
@@ -203,8 +204,7 @@ def test_in_fit_and_predict(tmp_path):
     flow = generator.flow(x, Y, batch_size=8)
     history = model.fit(flow, steps_per_epoch=3, epochs=20, validation_data=flow, verbose=0).history
     assert history["val_loss"][-1] < 0.05
-    with pytest.warns(UserWarning, match="shuffle=False"):
-        model.predict(flow)
+    assert_equal(model.predict(flow)[:, 0].round(), Y)
     predictions = model.predict(generator.flow(x, shuffle=False, batch_size=8))
     assert_equal(predictions[:, 0].round(), Y)
     next(generator.flow(x, batch_size=4, save_to_dir=tmp_path, save_format="jpg"))
@@ -254,11 +254,6 @@ def test_statistics_of_augmented_images():
     assert_allclose(generator.mean.ravel(), X.mean((0, 1, 2)) / 2, rtol=1e-4)
 
 
-def test_a_shuffled_series_says_that_predictions_will_not_line_up():
-    series = [kerasish.preprocessing.sequence.TimeseriesGenerator(Y, Y, 2, shuffle=s) for s in (False, True)]
-    assert [each.shuffles_rows for each in series] == [False, True]
-
-
 def test_wide_grey_values_and_a_jpeg_in_memory():
     assert np.array(utils.array_to_img([[[1000]]], scale=False)).tolist() == [[1000]]
     with pytest.warns(UserWarning, match="no transparency"):
@@ -280,3 +275,39 @@ def test_a_flow_of_quantities_splits_and_starts_again():
     first = next(iter(flow))[1]
     flow.reset()
     assert_allclose([first, next(flow)[1], next(flow)[1]], [[0.3], [0.3], [0.4]])
+
+
+def test_what_never_varied_in_fit_is_not_magnified():
+    x = X[:, :2, :2].copy()
+    x[..., 0] = 0.1
+    later = x + np.float32([1, 0, 0])
+    generator = ImageDataGenerator(featurewise_std_normalization=True)
+    generator.fit(x)
+    assert_allclose(generator.standardize(later.copy())[..., 0], 1, rtol=1e-5)
+    generator = ImageDataGenerator(zca_whitening=True)
+    generator.fit(x)
+    moved = generator.standardize(later.copy()) - generator.standardize(x.copy())
+    assert_allclose(moved, later - x, atol=1e-3)
+    blank = np.full((50, 50, 3), 200.1, "float32")
+    assert not ImageDataGenerator(samplewise_std_normalization=True).standardize(blank).any()
+
+
+def test_a_row_without_tags_is_kept_and_a_misspelt_class_drops_none(folder):
+    frame = pd.DataFrame({"filename": ["a/0.png", "b/1.png", "c/2.png"], "class": [["x"], [], ["y"]]})
+    flow = ImageDataGenerator().flow_from_dataframe(frame, folder, shuffle=False)
+    assert flow[0][1].tolist() == [[1, 0], [0, 0], [0, 1]]
+    with pytest.raises(ValueError, match="spelling"):
+        ImageDataGenerator().flow_from_dataframe(frame, folder, classes=["x", "Y"])
+
+
+def test_flows_leave_the_arrays_alone():
+    def halve(one):
+        one /= 2
+        return one
+
+    x = X.copy()
+    generator = ImageDataGenerator(featurewise_center=True, rescale=2, preprocessing_function=halve)
+    generator.fit(x)
+    next(generator.flow(x, shuffle=False))
+    generator.random_transform(x[0])[:] = 0
+    assert_equal(x, X)

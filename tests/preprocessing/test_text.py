@@ -2,6 +2,7 @@ import json
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,8 +62,11 @@ def test_mistakes():
         tokenizer.texts_to_sequences(["a"])
     with pytest.raises(TypeError, match="text 1 is nan"):
         tokenizer.fit_on_texts(["a", float("nan")])
-    with pytest.warns(UserWarning, match="one string"):
+    with pytest.raises(TypeError, match="one string"):
         tokenizer.fit_on_texts("a b")
+    with pytest.raises(TypeError, match="column names"):
+        tokenizer.fit_on_texts(pd.DataFrame({"review": ["a b"]}))
+    tokenizer.fit_on_texts(["a b"])
     with pytest.raises(ValueError, match="negative"):
         tokenizer.sequences_to_matrix([[-1]])
 
@@ -71,8 +75,11 @@ def test_an_analyzer_splits_but_is_not_saved():
     tokenizer = text.Tokenizer(analyzer=lambda line: line.split("|"))
     tokenizer.fit_on_texts(["A b|c|c"])
     assert tokenizer.word_index == {"c": 1, "A b": 2}
-    with pytest.warns(UserWarning, match="not saved"):
-        tokenizer.get_config()
+    loaded = text.tokenizer_from_json(tokenizer.to_json())
+    with pytest.raises(ValueError, match="Set `tokenizer.analyzer` again"):
+        loaded.texts_to_sequences(["A b|c"])
+    loaded.analyzer = tokenizer.analyzer
+    assert loaded.texts_to_sequences(["A b|c"]) == [[2, 1]]
 
 
 @pytest.mark.parametrize(("num_words", "message"), [(None, "number of columns"), (3, "'tfidf' needs")])

@@ -12,13 +12,15 @@ from torch import Tensor
 
 from kerasish import arguments
 from kerasish.data import PyDataset, open_source
+from kerasish.data.convert import is_array
 from kerasish.data.frames import in_order_of
 from kerasish.layers.calling import context
+from kerasish.layers.direct_calls import scope
 from kerasish.layers.layer import Layer
 
 
 class Adaptable(Layer):
-    """A layer that is useless until it has state. A model refuses to run it so; a direct call warns."""
+    """A layer that is useless until it has state. Only the call that builds a model may run it so."""
 
     may_mix = False
 
@@ -39,10 +41,15 @@ class Adaptable(Layer):
         if not self._has_state():
             raise ValueError(self._complaint())
 
-    def _warn_unless_ready(self) -> None:
-        """No error, since a direct call may only be meant to build a model whose weights are loaded next."""
+    def _require_ready(self) -> None:
         if not torch.compiler.is_compiling() and context.probed_buffers is None and not self._has_state():
+            if not scope.builds:  # Such a model's weights may be loaded next.
+                raise ValueError(self._complaint())
             warnings.warn(self._complaint(), stacklevel=1)
+
+    def _lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
+        """Whether a list of arrays with these shapes holds batches. Otherwise it holds the rows of one."""
+        return len(set(shapes)) > 1 and (len(shapes[0]) > 1 or len(set(shapes[:-1])) == 1)
 
 
 def inputs_in(
@@ -52,6 +59,9 @@ def inputs_in(
     steps = None if steps is None else arguments.integer("steps", steps)
     if isinstance(data, PyDataset) and data.num_batches is None and steps is None:
         raise ValueError(f"This {type(data).__name__} has no end, so `adapt` needs `steps`.")
+    is_list = isinstance(data, (list, tuple)) and len(data) > 1 and all(map(is_array, data))
+    if is_list and layer._lists_batches([tuple(np.shape(item)) for item in data]):
+        data = iter(data)
     if isinstance(data, Iterator):  # Such as the lines of a file.
         data = ([item] if isinstance(item, (str, bytes)) else item for item in data)
     known = {"x before": layer.adapted_columns} if layer.adapted_columns else None

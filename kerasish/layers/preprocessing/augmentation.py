@@ -1,17 +1,19 @@
-"""Layers that change each image at random in training, and do nothing otherwise.
+"""Layers that change each image at random in training or when called on their own, and otherwise do nothing.
 
 A factor is a pair (lowest, highest) to draw evenly from, or a number f that stands for (-f, f).
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from kerasish import arguments, random
-from kerasish.layers.preprocessing.resizing import ImageLayer
+from kerasish.layers.calling import context
+from kerasish.layers.preprocessing.resizing import RandomImageLayer
+from kerasish.losses.checks import can_read
 from kerasish.ops import image, windows
 from kerasish.registry import register
 
@@ -28,7 +30,7 @@ def _factor(name: str, value: Factor, *interval: Any) -> Factor:
     return (_pair if isinstance(value, Sequence) else arguments.number)(name, value, *(interval or (-1, 1)))
 
 
-class _Augmentation(ImageLayer):
+class _Augmentation(RandomImageLayer):
     def __init__(self, seed: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.seed = seed
@@ -77,14 +79,58 @@ class RandomFlip(_Augmentation):
 
 
 class _Recolouring(_Augmentation):
+    """Compares `value_range` with the first images that it sees, and refuses to spoil them."""
+
+    _adds_share_of_range = False
+
     def __init__(self, value_range: Sequence[float], seed: int | None, **kwargs: Any) -> None:
         super().__init__(seed, **kwargs)
         self.value_range = tuple(sorted(_pair("value_range", value_range)))
+        self._range_fits = False
+        self._complaint: str | None = None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        layer = super().from_config(config)
+        layer._range_fits = True  # A saved model goes on as it was trained.
+        return layer
+
+    def transform(self, batch: Tensor, training: bool) -> Tensor:
+        if not self._range_fits:
+            # A recorded step cannot look at values, so the trial run before it does. Shapes are probed on blanks.
+            is_trial = context.probed_buffers is not None
+            if can_read(batch) and (not _are_copies(batch) if is_trial else training) and batch.any():
+                self._compare_range(batch.detach().float())
+            if training and self._complaint and not is_trial:
+                raise ValueError(self._complaint)
+        return super().transform(batch, training)
+
+    def _compare_range(self, batch: Tensor) -> None:
+        (low, high), (least, most) = self.value_range, map(float, batch.aminmax())
+        # Interpolation and noise overshoot a little.
+        is_cut = (batch - batch.clamp(low, high)).abs().mean() > 0.1 * batch.std(correction=0)
+        is_small = max(-least, most) <= max(-low, high) / 64 and (most <= 1 or batch.frac().any())
+        self._range_fits = not (is_cut or (is_small and self._adds_share_of_range))
+        self._complaint = (
+            None
+            if self._range_fits
+            else (
+                f"Layer '{self.name}' ({type(self).__name__}) has value_range={self.value_range}, but its images run "
+                f"from {least:.3g} to {most:.3g}, so it would spoil them. Give it their range, such as "
+                "value_range=(0, 1) or (-1, 1), or put it before the scaling."
+            )
+        )
+
+
+def _are_copies(batch: Tensor) -> bool:
+    return len(batch) > 1 and bool((batch == batch[0]).all())
 
 
 @register("layers")
 class RandomBrightness(_Recolouring):
     """Adds f times the width of `value_range` to each image, and clips to that range."""
+
+    _adds_share_of_range = True
 
     def __init__(
         self, factor: Factor, value_range: Sequence[float] = (0, 255), seed: int | None = None, **kwargs: Any

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments
+from kerasish.data.convert import text_at_fault
 from kerasish.layers import id_checks
 from kerasish.layers.calling import context
 from kerasish.layers.layer import Layer
@@ -28,7 +29,10 @@ from kerasish.tree import Tree
 
 def _require_whole(layer: Layer, inputs: Tree) -> None:
     if not isinstance(inputs, Tensor):
-        raise TypeError(f"Layer '{layer.name}' takes integers, but got text. Use a StringLookup.")
+        raise TypeError(
+            f"Layer '{layer.name}' takes integers, but got text, such as {text_at_fault(np.asarray(inputs))}. "
+            "Correct the data, or use a StringLookup."
+        )
     if inputs.is_floating_point():
         faulty = (inputs != inputs.round()) | (inputs.abs() >= 2 / torch.finfo(inputs.dtype).eps)
         if faulty.any():
@@ -56,6 +60,11 @@ class TextLookup(Lookup):
             args = (np.array(args[0], object), *args[1:])
         return super()._call_in_full(args, kwargs)
 
+    def _as_input(self, value: Any) -> Any:
+        # Left to the base class, cells that begin with a missing one would be taken for numbers.
+        is_cells = not self.invert and getattr(getattr(value, "dtype", None), "kind", None) == "O"
+        return np.asarray(value) if is_cells else super()._as_input(value)
+
     def _token(self, value: object) -> str:
         if not isinstance(value, (str, bytes)):
             raise TypeError(f"Layer '{self.name}' ({type(self).__name__}) takes text, but got {value!r:.40}.")
@@ -68,8 +77,28 @@ class TextLookup(Lookup):
         cells = to_numpy(texts).ravel().tolist()
         try:
             return list(map(str.encode, cells))
-        except TypeError:
-            return [self._token(cell).encode() for cell in cells]
+        except (TypeError, UnicodeError):
+            return [self._key(cell, place, np.shape(texts)) for place, cell in enumerate(cells)]
+
+    def _key(self, cell: object, place: int, shape: tuple[int, ...]) -> bytes:
+        try:
+            return self._token(cell).encode()
+        except (TypeError, UnicodeError) as error:
+            where = (
+                f"{cell!r:.40} at index {list(map(int, np.unravel_index(place, shape or (1,))))} of a batch"
+            )
+            if isinstance(error, TypeError):
+                raise TypeError(
+                    f"Layer '{self.name}' ({type(self).__name__}) takes text, but got {where}."
+                ) from None
+            raise ValueError(
+                f"Layer '{self.name}' got {where}, which is not {self.encoding.upper()} text. Decode the data "
+                "first, or give the layer its `encoding`."
+            ) from error
+
+    def check_values(self, inputs: Tree) -> None:
+        if isinstance(inputs, np.ndarray) and inputs.size and isinstance(inputs.flat[0], bytes):
+            self._keys(inputs)
 
     def _make_table(self) -> None:
         self._table = {token.encode(): index for token, index in self._known_tokens().items()}
@@ -140,7 +169,7 @@ class StringLookup(TextLookup):
         if not self.invert:
             indices = self._indices(self._keys(inputs)).reshape(np.shape(inputs))
             return self._output(torch.from_numpy(indices).to(self.device))
-        self._warn_unless_ready()
+        self._require_ready()
         _require_whole(self, inputs := torch.as_tensor(inputs))
         return self._by_index[to_numpy(inputs.long().clamp(-1, self.vocabulary_size()))]
 
@@ -197,6 +226,7 @@ class IntegerLookup(Lookup):
         keys, values = np.array(sorted(pairs) or [(0, unknown)], np.int64).T
         # Keys that lie close together get a place for each integer between them, which spares the search.
         span = int(keys[-1]) - int(keys[0]) + 1
+        self.largest_key = max(-int(keys[0]), int(keys[-1]))
         self._is_dense = span <= max(8 * len(keys), 4096)
         places = keys.searchsorted(keys[0] + np.arange(span)) if self._is_dense else np.arange(len(keys))
         self.register_buffer("_keys", torch.tensor(keys[places], device=self.device), False)
@@ -211,6 +241,10 @@ class IntegerLookup(Lookup):
 
     def call(self, inputs: Tensor) -> Tensor:
         inputs = _as_tensor(self, inputs)
+        # Floats that may have been rounded are harmless where they would be unknown either way.
+        may_confuse = inputs.is_floating_point() and self.largest_key >= 2 / torch.finfo(inputs.dtype).eps
+        if may_confuse and not torch.compiler.is_compiling() and context.probed_buffers is None:
+            _require_whole(self, inputs)
         keys = inputs.long().contiguous()
         places = keys - self._keys[0] if self._is_dense else torch.searchsorted(self._keys, keys)
         places = places.clamp(0, len(self._keys) - 1)

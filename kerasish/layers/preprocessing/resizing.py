@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, config, random
+from kerasish.layers.calling import context
 from kerasish.layers.layer import Layer
+from kerasish.layers.symbolic import is_symbolic
 from kerasish.ops import image, windows
 from kerasish.registry import register
 from kerasish.tensors import Shape
@@ -52,6 +54,18 @@ class ImageLayer(Layer):
                 f"image with {shape[2]} channels, and mix its rows. Add a channel axis: {(*shape, 1)}."
             )
         return shape
+
+
+class RandomImageLayer(ImageLayer):
+    """Acts in training, and also when it is called outside a network without `training`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not (kwargs or self.training or context.mode is False or is_symbolic(args[0])):
+            kwargs["training"] = None  # The short way through a call would not ask for the default.
+        return super().__call__(*args, **kwargs)
+
+    def call(self, inputs: Tensor, training: bool = True) -> Tensor:
+        return super().call(inputs, training)
 
 
 class _ToSize(ImageLayer):
@@ -129,7 +143,7 @@ class CenterCrop(_ToSize):
 
 
 @register("layers")
-class RandomCrop(_ToSize):
+class RandomCrop(RandomImageLayer, _ToSize):
     """In training, keeps `height` by `width` pixels at a random place, which is the same for a whole batch.
 
     Otherwise, and for a smaller image, it resizes the largest central window of those proportions.

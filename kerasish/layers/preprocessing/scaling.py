@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import config
+from kerasish import arguments, config
+from kerasish.data.convert import text_at_fault
 from kerasish.layers.layer import Elementwise, Layer
 from kerasish.layers.preprocessing.adapting import Adaptable, inputs_in
 from kerasish.ops.dispatch import axes_of
 from kerasish.registry import register
+from kerasish.settings import Reading
 from kerasish.tensors import Shape, to_numpy
 
 
@@ -29,6 +31,12 @@ def _add_constant(layer: Layer, name: str, value: npt.ArrayLike) -> None:
     """Keep a setting as a tensor that moves with the layer, and is not among its weights."""
     with torch.inference_mode(False):
         layer.register_buffer(name, torch.tensor(value, dtype=layer.torch_dtype, device=layer.device), False)
+
+
+def is_rounding_error(deviation: np.ndarray, magnitude: npt.ArrayLike, dtype: npt.DTypeLike) -> np.ndarray:
+    """Tell where numbers of some magnitude and type vary by no more than their rounding explains."""
+    precision = np.finfo(np.promote_types(dtype, np.float32)).eps
+    return deviation <= 4 * precision * np.abs(magnitude) + 1e-12
 
 
 def _require_fit(layer: Layer, factors: Sequence[int], shape: Sequence[int | None]) -> None:
@@ -55,13 +63,19 @@ class Rescaling(Elementwise):
 
     def __init__(self, scale: npt.ArrayLike, offset: npt.ArrayLike = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.scale, self.offset = _numbers("scale", scale), _numbers("offset", offset)
+        self.scale, self.offset = (
+            arguments.number(name, value)
+            if isinstance(value, Tensor) and not value.ndim
+            else _numbers(name, value)
+            for name, value in (("scale", scale), ("offset", offset))
+        )
         self._channels_first = config.image_data_format() == "channels_first"
         _add_constant(self, "_scale", self.scale)
         _add_constant(self, "_offset", self.offset)
 
     def _factors(self, shape: Sequence[int | None]) -> list[Tensor]:
-        factors = [self._scale, self._offset]
+        pairs = (self.scale, self._scale), (self.offset, self._offset)
+        factors = [kept.new_tensor(given) if isinstance(given, Reading) else kept for given, kept in pairs]
         if self._channels_first and len(shape) >= 3:
             factors = [factor[:, None, None] if factor.ndim == 1 else factor for factor in factors]
         for factor in factors:
@@ -85,7 +99,8 @@ class Normalization(Adaptable):
     """`(inputs - mean) / max(sqrt(variance), epsilon)`, or with `invert` the way back.
 
     Each position along `axis` has its own statistics; None means one pair for all. They are given here, or
-    found by `adapt`, and training never changes them.
+    found by `adapt`, and training never changes them. A constant feature gets the variance 1, so that other
+    values of it are only shifted.
 
     >>> layer = Normalization()
     >>> layer.adapt([[0.0, 10.0], [4.0, 30.0]])
@@ -114,21 +129,37 @@ class Normalization(Adaptable):
         super().__init__(**kwargs)
         self.axis = () if axis is None else tuple(axis) if isinstance(axis, Sequence) else (axis,)
         self.invert = invert
-        self.input_mean = self.input_variance = None
+        self.input_mean: Any = None
+        self.input_variance: Any = None
         self._is_known_ready = mean is not None
         if (mean is None) != (variance is None):
             raise ValueError("Give Normalization both `mean` and `variance`, or neither.")
         if mean is not None:
-            self.input_mean, self.input_variance = _numbers("mean", mean), _numbers("variance", variance)
-            _add_constant(self, "_mean", self.input_mean)
-            _add_constant(self, "_variance", self.input_variance)
+            self._give(mean, variance)
             if self._mean.shape != self._variance.shape or self._mean.ndim > len(self.axis):
                 raise ValueError(
                     f"`mean` and `variance` must have one shape, with at most the {len(self.axis)} axes of "
                     f"`axis`, but have {tuple(self._mean.shape)} and {tuple(self._variance.shape)}."
                 )
-            if np.min(self.input_variance) < 0:
+            if (self._variance < 0).any():
                 raise ValueError(f"`variance` must not be negative, but got {variance!r}.")
+            self._give(mean, self._unless_constant(mean, variance))
+
+    def _give(self, mean: object, variance: object) -> None:
+        self.input_mean, self.input_variance = _numbers("mean", mean), _numbers("variance", variance)
+        _add_constant(self, "_mean", self.input_mean)
+        _add_constant(self, "_variance", self.input_variance)
+
+    def _unless_constant(self, mean: object, variance: object) -> np.ndarray:
+        values, dtype = to_numpy(variance), "float64" if self.dtype == "float64" else "float32"
+        return np.where(is_rounding_error(np.sqrt(values), to_numpy(mean), dtype), values.clip(1), values)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        layer = super().from_config(config)
+        if config.get("variance") is not None:  # A saved model computes as it was trained to.
+            layer._give(layer.input_mean, config["variance"])
+        return layer
 
     def _kept(self, rank: int) -> list[int]:
         return sorted(axes_of(self.axis, rank))
@@ -182,14 +213,27 @@ class Normalization(Adaptable):
         if not (variance + mean.to(self.torch_dtype)).isfinite().all():
             raise ValueError(f"The data's statistics are too large for {self.dtype}. Use dtype='float64'.")
         self.adapt_mean.assign(mean)
-        self.adapt_variance.assign(variance)
+        self.adapt_variance.assign(self._unless_constant(mean, variance))
         self.count.assign(count)
         self._is_known_ready = True
+
+    def _lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
+        rank = len(shapes[0])
+        if super()._lists_batches(shapes) or (self.built and rank == self._rank > 1):
+            return True
+        if not self.built and all(abs(axis) < rank for axis in self.axis) and max(self.axis, default=0) > 0:
+            raise ValueError(
+                f"`adapt` got a list of arrays of shape {shapes[0]}, and `axis` {self.axis} means another axis if "
+                "they are batches than if they are samples. Pass np.concatenate(batches) or np.stack(samples)."
+            )
+        return False
 
     def _features(self, piece: Tensor | np.ndarray) -> Tensor:
         """Build for some data, and return it with all the axes to average over joined as the first."""
         if not isinstance(piece, Tensor):
-            raise TypeError(f"Layer '{self.name}' (Normalization) needs numbers, but got text.")
+            raise TypeError(
+                f"Layer '{self.name}' (Normalization) needs numbers, but got {text_at_fault(piece)}."
+            )
         if piece.ndim == 1 and self.axis in ((-1,), (1,)):
             piece = piece[:, None]
         kept, shape = self._kept(piece.ndim), (None, *piece.shape[1:])
@@ -214,7 +258,7 @@ class Normalization(Adaptable):
         return self._is_known_ready
 
     def call(self, inputs: Tensor) -> Tensor:
-        self._warn_unless_ready()
+        self._require_ready()
         mean, variance = self._statistics(inputs.shape)
         deviation = variance.sqrt().clamp_min(config.epsilon())
         return mean.addcmul(inputs, deviation) if self.invert else (inputs - mean) / deviation

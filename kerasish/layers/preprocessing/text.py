@@ -107,6 +107,12 @@ class TextVectorization(TextLookup):
             self._lookup_layer.stored = {}
             self.save_own_variables(self._lookup_layer.stored)
 
+    def _lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
+        return self.split is not None or super()._lists_batches(shapes)
+
+    def _tidy(self, line: str) -> str:
+        return line.strip(" \t") if self.split == "whitespace" else super()._tidy(line)
+
     def _rows(self, shape: Shape) -> Shape:
         """The axes of the inputs that remain, with a list of tokens at each place."""
         if self.split is not None and len(shape) > 1 and shape[-1] not in (1, None):

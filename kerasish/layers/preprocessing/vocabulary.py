@@ -4,7 +4,7 @@ import collections
 import itertools
 import json
 import os
-import pathlib
+import re
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments
+from kerasish.data.directories import read_text
+from kerasish.files import PathLike
 from kerasish.layers.preprocessing.adapting import Adaptable, inputs_in
 from kerasish.tensors import Shape, to_numpy
 
@@ -158,13 +160,13 @@ class Lookup(Adaptable):
     def set_vocabulary(self, vocabulary: Any, idf_weights: npt.ArrayLike | None = None) -> None:
         """Use these tokens, or those of a file with one a line. They may start with the special tokens.
 
-        "tf_idf" needs a weight for each. The unknown token, if it is left out, gets their mean.
+        Blank lines and spaces at the ends of lines are left out, though among single characters a space is one.
+        "tf_idf" needs a weight for each token. The unknown token, if it is left out, gets their mean.
         """
         if (idf_weights is None) == (self.output_mode == "tf_idf"):
             raise ValueError("`idf_weights` must be given with output_mode='tf_idf', and only then.")
         if isinstance(vocabulary, (str, os.PathLike)):
-            text = pathlib.Path(vocabulary).read_text(self.encoding)
-            vocabulary = self._parse(text.removeprefix("\ufeff").rstrip("\n"))
+            vocabulary = self._read(vocabulary)
         if isinstance(vocabulary, (set, frozenset)):
             raise TypeError("A set has another order in every run. Pass `sorted(vocabulary)`.")
         given = list(map(self._token, vocabulary.tolist() if hasattr(vocabulary, "tolist") else vocabulary))
@@ -182,6 +184,24 @@ class Lookup(Adaptable):
                 len(special) + len(tokens) - len(given)
             ) + weights.tolist()
         self._install(tokens, idf_weights)
+
+    def _read(self, path: PathLike) -> list[Any]:
+        lines = re.split("\r\n?|\n", read_text(path, self.encoding).removeprefix("\ufeff"))
+        tidy = list(map(self._tidy, lines))
+        if self._token_type is str and all(len(line) <= 1 or line == self.oov_token for line in lines):
+            tidy = lines
+        tokens = [""] if self._special_tokens()[:2] == tidy[:2] and not tidy[0] else []
+        for number, line in enumerate(tidy, 1):
+            try:
+                tokens += [self._token_type(line)] if line else []
+            except ValueError:
+                raise ValueError(
+                    f"Line {number} of {path} must hold one integer, but is {line!r:.40}."
+                ) from None
+        return tokens
+
+    def _tidy(self, line: str) -> str:
+        return line.rstrip(" \t")
 
     def _check_tokens(self, tokens: list[Any]) -> None:
         counts, special = collections.Counter(tokens), self._special_tokens()
@@ -232,7 +252,7 @@ class Lookup(Adaptable):
         return self._promised_width or self.vocabulary_size()
 
     def _output(self, indices: Tensor) -> Tensor:
-        self._warn_unless_ready()
+        self._require_ready()
         if self.output_mode == "int":
             return indices
         counts = encoded(indices, self.output_mode, self._width(), self.torch_dtype)

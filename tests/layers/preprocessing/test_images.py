@@ -1,10 +1,12 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasish import Input, Sequential, layers
+from kerasish import Input, Sequential, Variable, layers
 from tests.layers.contract import Case, assert_close, assert_matches_keras
 
 FORMATS = st.sampled_from(["channels_last", "channels_first"])
@@ -81,7 +83,7 @@ def test_random_crop_reaches_every_place_and_resizes_otherwise(keras, data_forma
     crops = {tuple(layer(image, training=True).flatten().tolist()) for _ in range(30)}
     assert crops == {tuple(left + np.array([0, 1, 4, 5, 8, 9])) for left in range(3)}
     expected = keras.layers.Resizing(2, 2, crop_to_aspect_ratio=True, data_format=data_format)(X)
-    assert_close(layers.RandomCrop(2, 2, data_format=data_format)(X), expected)
+    assert_close(layers.RandomCrop(2, 2, data_format=data_format)(X, training=False), expected)
 
 
 @given(st.integers(1, 9), st.integers(1, 9), FORMATS, st.sampled_from(["Resizing", "CenterCrop"]))
@@ -113,3 +115,39 @@ def test_unknown_sizes_and_single_images():
 def test_mistakes(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value_range", "scale", "offset", "fits"),
+    [
+        ("RandomBrightness", (0, 255), 1, 0, False),
+        ("RandomBrightness", (0, 255), 2, -1, False),
+        ("RandomBrightness", (0, 1), 255, 0, False),
+        ("RandomContrast", (0, 255), 2, -1, False),
+        ("RandomContrast", (0, 255), 1, 0, True),
+        ("RandomBrightness", (0, 255), 265, -5, True),
+        ("RandomBrightness", (-1, 1), 2, -1, True),
+    ],
+)
+def test_a_value_range_must_fit_the_images(name, value_range, scale, offset, fits, run_eagerly):
+    def pipeline():
+        return Sequential([layers.Rescaling(scale, offset), getattr(layers, name)(0.2, value_range)])
+
+    images = np.random.default_rng(0).uniform(size=(400, 2, 2, 3))
+    model = Sequential([Input((2, 2, 3)), pipeline(), layers.Flatten(), layers.Dense(1)])
+    model.compile("adam", "mse", run_eagerly=run_eagerly, jit_compile=False)
+    model.evaluate(images, np.zeros(400), verbose=0)
+    for run in (
+        lambda: model.fit(images, np.zeros(400), verbose=0),
+        lambda: pipeline()(images, training=True),
+    ):
+        with contextlib.nullcontext() if fits else pytest.raises(ValueError, match="would spoil them"):
+            run()
+
+
+def test_a_factor_follows_a_variable():
+    factor = Variable(0.0, trainable=False)
+    layer = layers.RandomBrightness((factor, factor), (0, 1))
+    factor.assign(0.25)
+    assert_close(layer(X, training=True), (X + 0.25).clip(max=1))

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from kerasish import Input, Sequential, layers, models
+from kerasish import Input, Model, Sequential, layers, models, ops
 from kerasish.layers import CategoryEncoding, IntegerLookup, StringLookup, TextVectorization
 from tests.layers.contract import assert_close
 
@@ -207,3 +207,68 @@ def test_a_state_without_tokens_replaces_a_vocabulary():
     layer = adapted()
     layer.load_state_dict(TextVectorization().state_dict())
     assert layer.get_vocabulary() == ["", "[UNK]"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed", "tokens"),
+    [
+        (StringLookup, "\ufeffnew york \r\n\r\nlima\t\r\n \r\n", ["new york", "lima"]),
+        (StringLookup, "[UNK]\na\n \nb\n\n", ["a", " ", "b"]),
+        (TextVectorization, "\n[UNK]\n the\rcat \n\n", ["the", "cat"]),
+        (TextVectorization, "\n\nthe\ncat", ["the", "cat"]),
+        (IntegerLookup, "\ufeff 7 \r\n\r\n100000001\r\n  ", [7, 100000001]),
+    ],
+)
+def test_a_vocabulary_file_as_it_was_typed(tmp_path, kind, typed, tokens):
+    (path := tmp_path / "words.txt").write_bytes(typed.encode())
+    assert kind(vocabulary=path).get_vocabulary(include_special_tokens=False) == tokens
+
+
+def test_errors_name_the_file_line_or_cell(tmp_path):
+    (path := tmp_path / "words.txt").write_bytes("1\ncafé\n".encode("cp1252"))
+    assert StringLookup(vocabulary=path, encoding="cp1252").get_vocabulary()[1:] == ["1", "café"]
+    with pytest.raises(ValueError, match="words.txt is not UTF-8"):
+        StringLookup(vocabulary=path)
+    path.write_text("1\n\ntwo")
+    with pytest.raises(ValueError, match="Line 3 of .*words.txt.*'two'"):
+        IntegerLookup(vocabulary=path)
+    with pytest.raises(TypeError, match=r"nan at index \[0\]"):
+        StringLookup(vocabulary=["a"])(pd.Series([np.nan, "a"]))
+    with pytest.raises(TypeError, match="'n/a' at row 1"):
+        IntegerLookup().adapt(["1", "n/a"])
+    model = Sequential([TextVectorization(vocabulary=["a"], output_mode="count"), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"xe9' at index \[99\].*not UTF-8"):
+        model.fit([b"a"] * 99 + [b"caf\xe9"], np.zeros(100))
+    assert int(model.optimizer.iterations) == 0
+
+
+def test_large_ids_are_kept_apart_or_refused():
+    ids = np.array([[100000001], [100000002], [100000003]])
+
+    def model(dtype, *before):
+        return Sequential([Input((1,), dtype=dtype), *before, IntegerLookup(vocabulary=ids[:, 0])])
+
+    for data in (ids, ids.astype("uint32"), ids.tolist(), pd.DataFrame(ids)):
+        for run in (model("float32"), model("float32").predict, model("int64", layers.Flatten()).predict):
+            assert run(data).ravel().tolist() == [1, 2, 3]
+    for made, data in [
+        (model("float32"), ids.astype(float)),
+        (model("float32", layers.Flatten()), ids),
+        (model("int64", layers.Flatten()), ids.astype(float)),
+        (model("int32"), ids + 2**32),
+    ]:
+        for run in (made, made.predict):
+            with pytest.raises(ValueError, match="too large|cannot hold"):
+                run(data)
+    table = Input((2,))
+    mixed = Model(table, IntegerLookup(vocabulary=ids[:, 0])(ops.cast(table[:, 0], "int64")))
+    with pytest.raises(ValueError, match="too large"):
+        mixed.predict(pd.DataFrame({"id": ids[:, 0], "price": 0.5}))
+
+
+def test_adapt_on_a_list_of_batches_of_texts():
+    whole, batched = TextVectorization(output_mode="tf_idf"), TextVectorization(output_mode="tf_idf")
+    whole.adapt(CORPUS)
+    batched.adapt(np.split(np.array(CORPUS), 2))
+    assert (batched.get_vocabulary(), batched.idf_weights) == (whole.get_vocabulary(), whole.idf_weights)
