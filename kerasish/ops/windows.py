@@ -129,9 +129,22 @@ def convolve(
     if (*strides, *dilation, groups) == (2, 2, 1, 1, 1) and _suits_blocks(x, kernel):
         return channels_back(_convolve_blocks(x, kernel, bias, margins), data_format)
     x, even = _padded_unevenly(x, margins)
+    if groups == 1 and _trips_onednn(x, kernel, strides):
+        x, strides = x[:, :, :: strides[0], :: strides[1]], (1, 1)
     function = torch.conv2d if x.ndim == 4 else torch.conv3d
     y = function(x, kernel.movedim((-1, -2), (0, 1)), bias, strides, even, dilation, groups)
     return channels_back(y, data_format)
+
+
+def _trips_onednn(x: Tensor, kernel: Tensor, strides: Sequence[int]) -> bool:
+    """Whether oneDNN's backward pass would overrun a buffer, which gives wrong gradients or kills the process.
+
+    It does for a 1x1 kernel on fewer channels than a vector register holds (8 with AVX2, 16 with AVX-512), if
+    it has strides that divide the image's sizes. https://github.com/uxlfoundation/oneDNN/issues/6035
+    """
+    is_strided_image = max(strides) > 1 and x.ndim == 4
+    is_at_risk = is_strided_image and x.is_cpu and kernel.shape[:2] == (1, 1) and kernel.shape[2] < 16
+    return is_at_risk and not torch.compiler.is_exporting()  # A slice would tie the file to some sizes.
 
 
 def _suits_blocks(x: Tensor, kernel: Tensor) -> bool:
@@ -200,7 +213,11 @@ def convolve_transposed(
     cropped, added = [max(cells, 0) // 2 for cells in excess], [max(-cells, 0) for cells in excess]
     function = torch.conv_transpose2d if inputs.ndim == 4 else torch.conv_transpose3d
     x = channels_to_front(inputs, data_format)
-    y = function(x, kernel.movedim((-1, -2), (0, 1)), bias, strides, cropped, added, 1, dilation)
+    weight = kernel.movedim((-1, -2), (0, 1))
+    if _trips_onednn(x, kernel, strides):  # Without the added cells, the strides do not divide the sizes.
+        y = with_margins(function(x, weight, None, strides), [(0, cells) for cells in added])
+        return channels_back(y if bias is None else y + bias.to(y.dtype)[:, None, None], data_format)
+    y = function(x, weight, bias, strides, cropped, added, 1, dilation)
     return channels_back(with_margins(y, [(0, -(max(cells, 0) % 2)) for cells in excess]), data_format)
 
 
@@ -241,6 +258,8 @@ def pool(
 
 
 def _window_means(x: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], margins: Margins) -> Tensor:
+    if x.ndim == 5 and x.itemsize == 2 and x.is_cpu:  # It has no such kernel.
+        return _window_means(x.float(), sizes, strides, margins).to(x.dtype)
     # The kernel for volumes refuses one that is smaller than the window, whatever margins it is to add.
     if x.ndim == 4 and all(_surely_equal(*pair) for pair in margins):
         even = [before for before, _ in margins]

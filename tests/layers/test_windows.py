@@ -1,6 +1,10 @@
 """Convolution and pooling: odd settings, memory layout, masks and refusals."""
 
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,6 +73,15 @@ def test_transposed_convolution_is_the_adjoint_with_strides_and_dilation(size, w
     spread = ops.conv_transpose(z, kernel, stride, padding, dilation_rate=rate)
     x = torch.randn_like(spread)
     assert_close((x * spread).sum(), (ops.conv(x, kernel, stride, padding, None, rate) * z).sum(), 1e-12)
+
+
+def test_no_setting_kills_the_process_or_spoils_a_gradient():
+    root = Path(__file__).parents[2]
+    command = [sys.executable, "-m", "tests.layers.convolution_sweep", "0", "300"]
+    # With AVX-512, oneDNN has other kernels, which the tests in this process use.
+    settings = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OMP_WAIT_POLICY": "passive"}
+    done = subprocess.run(command, cwd=root, env=settings, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, (done.stdout[-400:], done.stderr[-800:])
 
 
 def pooled(x, pool, strides, padding, reduce):
