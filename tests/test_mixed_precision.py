@@ -1,12 +1,13 @@
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import kerasish
-from kerasish import layers, mixed_precision, optimizers
+from kerasish import layers, mixed_precision, ops, optimizers, tags
 from kerasish.torch_private import DispatchMode
 from tests.layers.contract import all_cases, assert_close, outputs_and_gradients
 from tests.training.helpers import count_eager_steps
@@ -233,3 +234,95 @@ def test_config_sets_the_same_policy():
         assert layers.Dense(1).compute_dtype == kerasish.config.dtype_policy().compute_dtype == "bfloat16"
     finally:
         kerasish.config.set_dtype_policy(None)
+
+
+each_16_bits = pytest.mark.parametrize("policy", [*POLICIES, "float16", "bfloat16"])
+
+
+def far_from_zero(*shape):
+    """Beyond float16's range, and with differences that bfloat16 would swallow."""
+    return np.random.normal(2e5, 400, shape).astype("float32")
+
+
+@each_16_bits
+@pytest.mark.parametrize(
+    ("kind", "options", "axes"),
+    [
+        ("LayerNormalization", {}, 2),
+        ("LayerNormalization", {"axis": 1, "scale": False}, 1),
+        ("GroupNormalization", {"groups": 1}, (1, 2)),
+        ("BatchNormalization", {}, (0, 1)),
+        ("RMSNormalization", {}, 2),
+        ("UnitNormalization", {}, 2),
+    ],
+)
+def test_normalization_rounds_only_its_result(policy, kind, options, axes):
+    layer, wide = getattr(layers, kind)(**options, dtype=policy), far_from_zero(4, 5, 6)
+    narrow = torch.tensor(np.random.normal(0, 1e4, wide.shape)).to(getattr(torch, layer.compute_dtype))
+    masked = tags.with_mask(torch.tensor(wide), torch.ones(4, 5, dtype=torch.bool))
+    for given in (wide, wide.astype("int32"), masked, narrow.requires_grad_()):
+        x = kerasish.ops.convert_to_numpy(given).astype(float)
+        x = x if kind.startswith(("RMS", "Unit")) else x - x.mean(axes, keepdims=True)
+        expected = x / np.sqrt((np.sum if "Unit" in kind else np.mean)(x**2, axes, keepdims=True))
+        outputs = layer(given, training=True)
+        assert outputs.dtype is narrow.dtype
+        np.testing.assert_allclose(outputs.detach().float(), expected, atol=0.02)
+    assert torch.autograd.grad(outputs[..., 0].sum(), narrow)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("policy", [*POLICIES, "float16", "bfloat16", "converted"])
+def test_moving_statistics_keep_32_bits(policy, tmp_path):
+    x = np.random.normal(1000, 400, (64, 1)).astype("float16").astype("float32")
+    layer = layers.BatchNormalization(dtype=None if policy == "converted" else policy)
+    model = kerasish.Sequential([kerasish.Input((1,)), layer])
+    for _ in range(300):
+        layer(x, training=True)
+    (model.half() if policy == "converted" else model).save(tmp_path / "a.keras")
+    share, loaded = 1 - 0.99**300, kerasish.models.load_model(tmp_path / "a.keras")
+    np.testing.assert_allclose(loaded.get_weights()[2:], [[share * x.mean()], [share * x.var()]], rtol=1e-4)
+    np.testing.assert_allclose(
+        loaded.predict(x), (x - share * x.mean()) / np.sqrt(share * x.var()), atol=0.02
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        ops.normalize,
+        ops.layer_normalization,
+        ops.rms_normalization,
+        kerasish.backend.l2_normalize,
+        lambda x: ops.moments(x, -1)[1],
+        lambda x: ops.batch_normalization(x, np.full(50, 1e5), np.full(50, 1e9), -1),
+        lambda x: ops.average_pool(x.view(2, 2, 5, 5, 1), 2, padding="same"),
+    ],
+)
+def test_functions_take_their_statistics_in_32_bits(function, dtype):
+    x = (torch.rand(2, 50) * 6e4).to(dtype)
+    np.testing.assert_allclose(function(x).float(), function(x.double()), rtol=0.01)
+
+
+@each_policy
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **options: layers.RBF(8, width=0.1, **options),
+        lambda **options: layers.LIF(0.999, steps=600, reset="none", return_potential=True, **options),
+        lambda **options: layers.RateEncoder(3000, **options),
+        lambda **options: layers.LatencyEncoder(3000, **options),
+    ],
+)
+def test_distances_and_long_spike_trains_are_not_rounded(make, policy):
+    x, exact, mixed = torch.rand(50, 2).bfloat16().float(), make(), make(dtype=policy)
+    expected, _ = exact(x), mixed(x)
+    mixed.set_weights(exact.get_weights())
+    assert_close(mixed(x).float(), expected, 1e-4)
+
+
+def test_16_bit_statistics_of_format_version_1_predict_and_train_as_they_did():
+    model = kerasish.models.load_model(Path(__file__).parent / "saving/files/float16_statistics_v1.keras")
+    x = np.arange(8.0).reshape(4, 2)
+    assert model.predict(x)[-1].tolist() == [2.66015625, 2.962890625]
+    model.fit(x, x, shuffle=False, verbose=0)
+    assert model.predict(x)[-1].tolist() == [1.982421875, 2.130859375]

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from kerasish import arguments, initializers, ops, processes
+from kerasish import arguments, initializers, ops, processes, tags
+from kerasish.layers import calling
 from kerasish.layers.broadcasting import padding_mask, stored_axes
 from kerasish.layers.layer import Elementwise
+from kerasish.layers.precision import widened
 from kerasish.ops.dispatch import Axes, axes_of
 from kerasish.registry import Identifier, register
 from kerasish.tensors import Shape
@@ -20,6 +22,21 @@ class _Normalization(Elementwise):
 
     axis: Any
     _sizes: Shape = ()
+
+    @property
+    def mixes_steps(self) -> bool:  # type: ignore[override]
+        return self.axis != -1
+
+    def _as_input(self, value: Any) -> Any:
+        """Round nothing to 16 bits: a large mean would swallow the differences, and large values overflow."""
+        if not self.autocast:
+            return super()._as_input(value)
+        is_narrow = isinstance(value, Tensor) and value.dtype is self._narrow
+        return calling.as_input(value, widened(self._placement), not is_narrow, True)
+
+    def _rounded(self, outputs: Tensor) -> Tensor:
+        dtype = self._narrow or self._placement.dtype
+        return outputs.to(dtype) if dtype.itemsize == 2 else outputs
 
     def _axes(self, rank: int) -> tuple[int, ...]:
         return tuple(sorted(axes_of(self.axis, rank)))
@@ -43,11 +60,11 @@ class _Normalization(Elementwise):
     def _with_axes_last(self, kernel: Callable[[Tensor, Any], Tensor], inputs: Tensor) -> Tensor:
         """Run a kernel that normalizes the last axes and takes their sizes."""
         if self.axis == -1:
-            return kernel(inputs, inputs.shape[-1:])
+            return self._rounded(kernel(inputs, inputs.shape[-1:]))
         axes = self._axes(inputs.ndim)
         last = tuple(range(-len(axes), 0))
         moved = inputs.movedim(axes, last)
-        return kernel(moved, moved.shape[-len(axes) :]).movedim(last, axes)
+        return self._rounded(kernel(moved, moved.shape[-len(axes) :])).movedim(last, axes)
 
 
 class _Affine(_Normalization):
@@ -94,6 +111,8 @@ class BatchNormalization(_Affine):
     moving statistics are used. Under torchrun the batch is one process's rows, or all with `synchronized`.
     """
 
+    mixes_steps = False
+
     def __init__(
         self,
         axis: int = -1,
@@ -135,10 +154,26 @@ class BatchNormalization(_Affine):
         self.require_rank(input_shape, minimum=2)
         shape = self._fix_axes(input_shape, has_weights=True)
         self._add_gamma_and_beta(shape)
-        self.moving_mean = self.add_configured_weight("moving_mean", shape, trainable=False)
-        self.moving_variance = self.add_configured_weight("moving_variance", shape, trainable=False)
+        # In 16 bits the variance would overflow, and the small steps of both would be rounded away.
+        settings: dict[str, Any] = {"trainable": False, "dtype": widened(self._placement).dtype}
+        self.moving_mean = self.add_configured_weight("moving_mean", shape, **settings)
+        self.moving_variance = self.add_configured_weight("moving_variance", shape, **settings)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        statistics = [*map(id, self._buffers.values())]
+
+        def converted(tensor: Tensor) -> Tensor:
+            new = fn(tensor)
+            return (
+                tensor.to(new.device, torch.float32)
+                if id(tensor) in statistics and new.itemsize == 2
+                else new
+            )
+
+        return super()._apply(converted, recurse)
 
     def call(self, inputs: Tensor, training: bool = False, mask: Tensor | None = None) -> Tensor:
+        mask = mask if (fine := tags.get_fine_mask(inputs)) is None else fine
         mean: Tensor = self.moving_mean
         variance: Tensor = self.moving_variance
         if not (training and self.trainable):
@@ -162,12 +197,16 @@ class BatchNormalization(_Affine):
         settings = training, 1 - self.momentum, self.epsilon, torch.backends.cudnn.enabled
         # Without a gamma, CUDA's kernel loses beta's gradient.
         gamma = torch.ones_like(mean) if self.gamma is None else self.gamma
-        outputs = torch.batch_norm(view, gamma, self.beta, mean, variance, *settings)
+        if mean.itemsize == 2:  # Files of format version 1 hold the statistics in the layer's own type.
+            view, beta = view.to(mean.dtype), self.beta
+        else:
+            gamma, beta = widened(gamma), widened(self.beta)
+        outputs = self._rounded(torch.batch_norm(view, gamma, beta, mean, variance, *settings))
         return outputs.view(inputs.shape) if as_rows else outputs.movedim(1, self.axis)
 
     def _train_without_padding(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
         self.compute_output_shape(inputs.shape)
-        x = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+        x = widened(inputs)
         real = padding_mask(x.new_ones(1) if mask is None else mask, x.shape)
         axes = [axis for axis in range(x.ndim) if axis != self.axis % x.ndim]
         repeats = math.prod([x.shape[axis] for axis in axes if real.shape[axis] == 1])
@@ -183,7 +222,7 @@ class BatchNormalization(_Affine):
             target = moving if torch.compiler.is_compiling() else moving.data
             target.lerp_(new.detach().flatten().to(moving.dtype), step)
         outputs = ops.batch_normalization(x, mean, variance, self.axis, self.beta, self.gamma, self.epsilon)
-        return outputs.to(inputs.dtype)
+        return self._rounded(outputs)
 
 
 @register("layers")
@@ -194,14 +233,15 @@ class LayerNormalization(_Affine):
         self._add_gamma_and_beta(self._fix_axes(input_shape, has_weights=self.scale or self.center))
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self._with_axes_last(
-            lambda x, sizes: torch.layer_norm(x, sizes, self.gamma, self.beta, self.epsilon), inputs
-        )
+        x, gamma, beta = map(widened, (inputs, self.gamma, self.beta))
+        return self._with_axes_last(lambda x, sizes: torch.layer_norm(x, sizes, gamma, beta, self.epsilon), x)
 
 
 @register("layers")
 class GroupNormalization(_Affine):
     """Standardizes each group of channels within each sample. `groups=-1` makes each channel a group."""
+
+    mixes_steps = True
 
     def __init__(
         self,
@@ -244,14 +284,15 @@ class GroupNormalization(_Affine):
         self._add_gamma_and_beta((channels,))
 
     def call(self, inputs: Tensor) -> Tensor:
+        x, gamma, beta = map(widened, (inputs, self.gamma, self.beta))
         # The CPU's channels-last kernel takes E[x²] - E[x]², which fails when the mean is large.
-        x = inputs.movedim(self.axis, 1).contiguous()
+        x = x.movedim(self.axis, 1).contiguous()
         # The kernel's backward pass cannot do a bias without a weight.
-        gamma = torch.ones_like(self.beta) if self.gamma is None and self.beta is not None else self.gamma
+        gamma = torch.ones_like(beta) if gamma is None and beta is not None else gamma
         groups = x.shape[1] if self.groups == -1 else self.groups
         # Flat, since with one channel an image counts as channels-last anyway, and that backward pass can crash.
-        y = torch.group_norm(x.flatten(min(2, x.ndim - 1)), groups, gamma, self.beta, self.epsilon)
-        return y.view(x.shape).movedim(1, self.axis)
+        y = torch.group_norm(x.flatten(min(2, x.ndim - 1)), groups, gamma, beta, self.epsilon)
+        return self._rounded(y).view(x.shape).movedim(1, self.axis)
 
 
 @register("layers")
@@ -287,4 +328,4 @@ class UnitNormalization(_Normalization):
         self._fix_axes(input_shape, has_weights=False)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return ops.normalize(inputs, self.axis, epsilon=max(1e-12, torch.finfo(inputs.dtype).tiny))
+        return self._rounded(ops.normalize(inputs, self.axis, epsilon=1e-12))

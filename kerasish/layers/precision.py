@@ -27,7 +27,7 @@ def as_type(value: Any, dtype: torch.dtype) -> Any:
     """Return a float tensor in another type, with its mask and logits. Anything else is left alone."""
     if not (isinstance(value, Tensor) and value.is_floating_point()) or value.dtype is dtype:
         return value
-    return tags.with_mask(tags.converted(value, value.device, dtype), tags.get_mask(value))
+    return tags.converted(value, value.device, dtype)
 
 
 def widened(value: Any) -> Any:

@@ -35,6 +35,7 @@ class RBF(Layer):
 
     supports_masking = True
     casts_integers = True
+    may_mix = False  # A distance is a small difference of large sums.
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kerasish import arguments, constraints, initializers, random
 from kerasish.layers.layer import Layer
+from kerasish.layers.precision import widened
 from kerasish.registry import register
 from kerasish.tensors import Shape, to_tensor
 
@@ -63,6 +64,7 @@ class LIF(Layer):
     """
 
     casts_integers = True
+    may_mix = False  # 16 bits would round away a slow leak, and weak currents.
 
     def __init__(
         self,
@@ -158,7 +160,7 @@ class _Encoder(Layer):
             )
 
     def _times(self, inputs: Tensor) -> Tensor:
-        times = torch.arange(self.steps, dtype=inputs.dtype, device=inputs.device)
+        times = torch.arange(self.steps, device=inputs.device)
         return times.view(-1, *[1] * (inputs.ndim - 1))
 
 
@@ -179,13 +181,13 @@ class RateEncoder(_Encoder):
         self.seed_generator = random.SeedGenerator(seed)
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
-        rates = inputs.detach().clamp(0, 1).unsqueeze(1)
+        rates = widened(inputs).detach().clamp(0, 1).unsqueeze(1)
         if training:
             shape = (inputs.shape[0], self.steps, *inputs.shape[1:])
-            draws = random.uniform(shape, dtype=inputs.dtype, seed=self.seed_generator, device=inputs.device)
-            return (rates - draws).ceil().abs()
+            draws = random.uniform(shape, dtype=rates.dtype, seed=self.seed_generator, device=inputs.device)
+            return (rates - draws).ceil().abs().to(inputs.dtype)
         times = self._times(inputs)
-        return (rates * (times + 1) + 0.5).floor() - (rates * times + 0.5).floor()
+        return ((rates * (times + 1) + 0.5).floor() - (rates * times + 0.5).floor()).to(inputs.dtype)
 
 
 @register("layers")
@@ -199,8 +201,10 @@ class LatencyEncoder(_Encoder):
     """
 
     def call(self, inputs: Tensor) -> Tensor:
-        values = inputs.detach().clamp(0, 1).unsqueeze(1)
-        return (((1 - values) * (self.steps - 1)).round() == self._times(inputs)) * values.ceil()
+        values = widened(inputs).detach().clamp(0, 1).unsqueeze(1)
+        return (((1 - values) * (self.steps - 1)).round() == self._times(inputs)) * values.ceil().to(
+            inputs.dtype
+        )
 
 
 @register("layers")

@@ -23,17 +23,23 @@ def _epsilon(epsilon: float | None) -> float:
     return config.epsilon() if epsilon is None else epsilon
 
 
+def _precise(x: Tensor) -> Tensor:
+    """Statistics overflow in 16 bits long before the data does."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 @operation
 def normalize(x: Floats, axis: Axes = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
     """x / max(norm(x), epsilon), with the norm of this order along `axis`."""
-    x = x if x.ndim else x[None]
-    norms = torch.linalg.vector_norm(x, order, axes_of(axis, x.ndim), keepdim=True)
-    return x / norms.clamp(min=_epsilon(epsilon))
+    precise = _precise(x if x.ndim else x[None])
+    norms = torch.linalg.vector_norm(precise, order, axes_of(axis, precise.ndim), keepdim=True)
+    return (precise / norms.clamp(min=_epsilon(epsilon))).to(x.dtype)
 
 
 @operation
 def moments(x: Floats, axes: Axes, keepdims: bool = False) -> tuple[Tensor, Tensor]:
-    """Return the mean and the biased variance."""
+    """Return the mean and the biased variance, in float32 if x has 16 bits."""
+    x = _precise(x)
     return reductions.mean(x, axes, keepdims), reductions.var(x, axes, keepdims)
 
 
@@ -62,8 +68,9 @@ def batch_normalization(
     epsilon: float = 1e-3,
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * scale + offset, with a value of each along `axis`."""
-    standard = (x - _spread(mean, x, axis)) * (_spread(variance, x, axis) + epsilon).rsqrt()
-    return _affine(standard, axis, scale, offset)
+    precise = _precise(x)
+    standard = (precise - _spread(mean, precise, axis)) * (_spread(variance, precise, axis) + epsilon).rsqrt()
+    return _affine(standard, axis, scale, offset).to(x.dtype)
 
 
 @operation
@@ -71,7 +78,7 @@ def layer_normalization(
     x: Floats, gamma: Operand = None, beta: Operand = None, axis: Axes = -1, epsilon: float | None = None
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * gamma + beta, with the moments taken over `axis`."""
-    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    precise = _precise(x)
     mean, variance = moments(precise, axis, keepdims=True)
     return _affine((precise - mean) * (variance + _epsilon(epsilon)).rsqrt(), axis, gamma, beta).to(x.dtype)
 
@@ -81,7 +88,7 @@ def rms_normalization(
     x: Floats, scale: Operand = None, axis: Axes = -1, epsilon: float | None = None
 ) -> Tensor:
     """x / sqrt(mean(x²) + epsilon) * scale, with the mean taken over `axis`."""
-    precise = x.to(torch.promote_types(x.dtype, torch.float32))
+    precise = _precise(x)
     power = precise.square().mean(axes_of(axis, x.ndim), keepdim=True)
     return _affine(precise * (power + _epsilon(epsilon)).rsqrt(), axis, scale).to(x.dtype)
 
@@ -142,7 +149,7 @@ def ctc_loss(
     target: Tensor, output: Floats, target_length: Tensor, output_length: Tensor, mask_index: int = 0
 ) -> Tensor:
     """Return each sample's CTC loss, for logits (batch, steps, classes). `mask_index` is the blank."""
-    logs = output.log_softmax(-1).transpose(0, 1)
+    logs = _precise(output).log_softmax(-1).transpose(0, 1)
     return functional.ctc_loss(
         logs, target.long(), output_length.long(), target_length.long(), mask_index, "none"
     )
