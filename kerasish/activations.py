@@ -76,6 +76,15 @@ def gelu_tanh(x: Floats) -> Tensor:
 
 
 @_activation
+def legacy_hard_sigmoid(x: Floats) -> Tensor:
+    """clip(0.2 x + 0.5, 0, 1), which is what Keras 2 meant by "hard_sigmoid"."""
+    return (x * 0.2 + 0.5).clamp(0, 1)
+
+
+registry.register("legacy")(legacy_hard_sigmoid)  # Where files of format version 1 look for it.
+
+
+@_activation
 def mish(x: Floats) -> Tensor:
     """x * tanh(softplus(x))."""
     return functional.mish(x)

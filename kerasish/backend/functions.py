@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, ops, random, tags, tree
+from kerasish import activations, arguments, ops, random, tags, tree
 from kerasish.config import epsilon, floatx
 from kerasish.layers.symbolic import holds_symbolic
 from kerasish.layers.symbolic import is_symbolic as is_keras_tensor
@@ -19,12 +19,10 @@ from kerasish.ops import (
     cast,
     less,
     log,
-    maximum,
     ndim,
     one_hot,
     shape,
     softplus,
-    square,
     squeeze,
     sum,
     transpose,
@@ -118,14 +116,12 @@ def relu(x: Operand, alpha: float = 0.0, max_value: float | None = None, thresho
     return ops.relu(x, alpha, max_value, threshold)
 
 
-def hard_sigmoid(x: Operand) -> Tensor:
-    """clip(0.2 x + 0.5, 0, 1). The slope of `ops.hard_sigmoid` is 1/6."""
-    return ops.clip(ops.add(ops.multiply(x, 0.2), 0.5), 0.0, 1.0)
+hard_sigmoid = activations.legacy_hard_sigmoid
 
 
 def l2_normalize(x: Operand, axis: Axes = None) -> Tensor:
     """x / sqrt(max(sum(x ** 2), 1e-12)), summed over all axes by default."""
-    return ops.multiply(x, ops.rsqrt(maximum(sum(square(x), axis, keepdims=True), 1e-12)))
+    return ops.normalize(x, axis, epsilon=1e-6)
 
 
 def argmax(x: Operand, axis: int = -1) -> Tensor:
