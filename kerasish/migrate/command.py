@@ -17,44 +17,46 @@ from kerasish.files import atomic_write
 from kerasish.migrate import imports
 from kerasish.migrate.bindings import names_read
 from kerasish.migrate.context import Context, Note
-from kerasish.migrate.documents import Notebook, Script
+from kerasish.migrate.documents import Modules, Notebook, Script, unparsed
 from kerasish.migrate.rewriter import Rewriter
 from kerasish.migrate.survey import Survey
 
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages", "dist-packages")
 
 
-def _tree(modules: dict[int, cst.Module]) -> ast.Module:
+def _tree(modules: Modules) -> ast.Module:
     return ast.Module([line for module in modules.values() for line in ast.parse(module.code).body], [])
 
 
-def _surveyed(document: Script) -> Survey:
-    try:
-        return Survey(_tree(document.modules))
-    except RecursionError:  # A sum of some hundred terms is enough.
-        document.notes.append(Note(0, 1, "An expression is too deep to read, so nothing was changed.", True))
-        document.modules.clear()
-        return Survey(_tree({}))
+def _surveyed(document: Script) -> Iterator[tuple[Modules, Survey, str]]:
+    """Yield each program of a file, with its facts and its era."""
+    for modules in document.programs():
+        try:
+            yield modules, (survey := Survey(_tree(modules))), survey.era
+        except RecursionError as error:
+            document.notes.append(unparsed(min(modules), error))
 
 
 def migrated(documents: Sequence[Script], era: str | None = None) -> Iterator[tuple[bytes, list[Note]]]:
     """Yield the new contents of each file of a project, and the notes on it."""
     with warnings.catch_warnings(action="ignore"):  # Old programs are full of invalid escapes.
-        surveys = [_surveyed(document) for document in documents]
+        programs = [[*_surveyed(document)] for document in documents]
+        surveys = [survey for found in programs for _, survey, _ in found]
         is_keras_project = any(survey.uses_keras for survey in surveys)
-        for document, survey in zip(documents, surveys, strict=True):
-            context = Context(survey, [other for other in surveys if other is not survey], era or survey.era)
-            is_concerned = survey.uses_keras or survey.uses_kerasish or is_keras_project
-            data = document.data
-            try:
-                if is_concerned:
-                    data = document.holding(_rewritten(context, document.modules))
-            except (RecursionError, cst.CSTValidationError, SyntaxError) as error:
-                context.notes = {Note(*context.place, f"Could not be rewritten: {error}", True)}
-            yield data, sorted({*document.notes, *context.notes})
+        for document, found in zip(documents, programs, strict=True):
+            rewritten, notes = Modules(), {*document.notes}
+            for modules, survey, own_era in found:
+                context = Context(survey, [other for other in surveys if other is not survey], era or own_era)
+                try:
+                    if survey.uses_kerasish or is_keras_project:
+                        rewritten |= _rewritten(context, modules)
+                    notes |= context.notes
+                except (RecursionError, cst.CSTValidationError, SyntaxError) as error:
+                    notes.add(Note(*context.place, f"Could not be rewritten: {error}", True))
+            yield document.holding(rewritten), sorted(notes)
 
 
-def _rewritten(context: Context, originals: dict[int, cst.Module]) -> dict[int, cst.Module]:
+def _rewritten(context: Context, originals: Modules) -> Modules:
     modules, positions = {}, {}
     for cell, module in originals.items():
         positions[cell] = cst.MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
@@ -121,9 +123,14 @@ def run(paths: Sequence[Path], only_show: bool, era: str | None) -> int:
         except OSError as error:
             print(f"{path}: cannot be read: {error}", file=report)
             left += 1
-    for (path, document), (data, notes) in zip(
-        documents.items(), migrated([*documents.values()], era), strict=True
-    ):
+    # A chain of calls takes many frames a link. While parsing, the usual limit keeps libcst from crashing.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(4 * limit)
+    try:
+        results = [*migrated([*documents.values()], era)]
+    finally:
+        sys.setrecursionlimit(limit)
+    for (path, document), (data, notes) in zip(documents.items(), results, strict=True):
         try:
             if data != document.data:
                 (_show_diff if only_show else _replace)(path, document.data, data)

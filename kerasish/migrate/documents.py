@@ -5,18 +5,15 @@ import json
 import re
 import warnings
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import libcst as cst
 
 from kerasish.migrate.context import Note
+from kerasish.migrate.magics import Cell
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
-# IPython's own lines: shell commands, magics and questions. `%time` and its like are followed by Python.
-_MAGIC = re.compile(
-    r"(?m)^([ \t]*)((?:[\w, ]+= *)?[!%](?!=)[^\s](?:.*\\\r?\n)*.*?|!.*?|\?+\S+|[\w.]+\?\??)(?=\r?$)"
-)
-_TIMED = re.compile(r"%(?:time|timeit|prun) +(?!-)")
-_PYTHON_CELL = re.compile(r"\s*(?!\s|%%)|\s*%%(time|timeit|capture|prun|writefile +\S+\.py)\b")
+Modules: TypeAlias = dict[int, cst.Module]
 
 
 def _parsed(source: str | bytes) -> cst.Module:
@@ -28,8 +25,12 @@ def _parsed(source: str | bytes) -> cst.Module:
         raise SyntaxError(error.message, ("", error.raw_line, 1, "")) from error
 
 
-def _unparsed(cell: int, error: SyntaxError) -> Note:
-    return Note(cell, error.lineno or 1, f"Not valid Python 3, so it was left alone: {error.msg}.", True)
+def unparsed(cell: int, error: Exception) -> Note:
+    """Say why a script or a cell was not read."""
+    if isinstance(error, RecursionError):
+        return Note(cell, 1, "An expression is too deep to read, so nothing was changed.", True)
+    line, cause = (error.lineno, error.msg) if isinstance(error, SyntaxError) else (1, error)
+    return Note(cell, line or 1, f"Not valid Python 3, so it was left alone: {cause}.", True)
 
 
 class Script:
@@ -37,16 +38,18 @@ class Script:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.modules: dict[int, cst.Module] = {}
+        self.modules: Modules = {}
         self.notes: list[Note] = []
         try:
             self.modules[0] = _parsed(data)
-        except SyntaxError as error:
-            self.notes.append(_unparsed(0, error))
-        except ValueError as error:
-            self.notes.append(Note(0, 1, f"Not valid Python 3, so it was left alone: {error}.", True))
+        except (SyntaxError, ValueError, RecursionError) as error:
+            self.notes.append(unparsed(0, error))
 
-    def holding(self, modules: dict[int, cst.Module]) -> bytes:
+    def programs(self) -> list[Modules]:
+        """Return the modules in groups that share their names."""
+        return [self.modules]
+
+    def holding(self, modules: Modules) -> bytes:
         """Return the file with these modules in place of its own."""
         if not modules or modules[0].code == self.modules[0].code:
             return self.data
@@ -59,11 +62,12 @@ class Notebook(Script):
     def __init__(self, data: bytes) -> None:
         self.data, self.modules, self.notes = data, {}, []
         self._spans: dict[int, tuple[int, int]] = {}
-        self._magics: list[str] = []
+        self._cells: dict[int, Cell] = {}
         try:
             self._text = data.decode()
             notebook = json.loads(self._text.removeprefix("\ufeff"))
-            cells = notebook["cells"] if "cells" in notebook else notebook["worksheets"][0]["cells"]
+            sheets = [notebook] if "cells" in notebook else notebook["worksheets"]
+            cells = [cell for sheet in sheets for cell in sheet["cells"]]
             sources = [(cell["cell_type"], cell.get("source", cell.get("input"))) for cell in cells]
             self._read(sources)
         except (ValueError, LookupError, TypeError, AttributeError, StopIteration) as error:
@@ -75,40 +79,37 @@ class Notebook(Script):
         values = ((start, *json.JSONDecoder().raw_decode(self._text, start)) for start in starts)
         for number, (kind, source) in enumerate(sources, 1):
             self._spans[number] = next((start, end) for start, value, end in values if value == source)
-            if kind == "code" and _PYTHON_CELL.match(code := "".join(source)):
+            if kind == "code":
                 try:
-                    self.modules[number] = self._cell(code)
-                except SyntaxError as error:
-                    self.notes.append(_unparsed(number, error))
+                    self._add_cell(number, Cell("".join(source)))
+                except (SyntaxError, ValueError, RecursionError) as error:
+                    self.notes.append(unparsed(number, error))
 
-    def _cell(self, code: str) -> cst.Module:
-        try:
-            return _parsed(code)
-        except SyntaxError:
-            return _parsed(_MAGIC.sub(self._masked, code))
+    def _add_cell(self, number: int, cell: Cell) -> None:
+        for line, magic in cell.unread:
+            self.notes.append(Note(number, line, f"The code behind `{magic}` was not rewritten.", True))
+        if cell.is_python:
+            self.modules[number], self._cells[number] = _parsed(cell.code), cell
 
-    def _masked(self, line: re.Match[str]) -> str:
-        """Put a name in place of a magic, on as many lines."""
-        indent, magic = line.groups()
-        name = f"__magic_{len(self._magics)}__"
-        if timed := _TIMED.match(magic):
-            self._magics.append(timed[0])
-            return f"{indent}{name}; {magic[timed.end() :]}"
-        if asked := re.fullmatch(r"([\w.]+)(\?+)", magic):
-            self._magics.append(asked[2])
-            return f"{indent}{asked[1]}; {name}"
-        self._magics.append(magic)
-        return indent + name + "(" + "\n" * magic.count("\n") + ")"
+    def programs(self) -> list[Modules]:
+        """The notebook's own cells, and those of each file that it writes, unless that has no imports."""
+        own: Modules = {}
+        groups, latest = [], dict[str, Modules]()
+        for number, module in self.modules.items():
+            name, appends = self._cells[number].program, self._cells[number].appends
+            if name is not None and not (appends and name in latest):
+                latest[name] = own
+                if re.search(r"(?m)^\s*(?:from \S+ )?import ", module.code):
+                    latest[name] = {}
+                    groups.append(latest[name])
+            (own if name is None else latest[name])[number] = module
+        return [own, *groups]
 
-    def holding(self, modules: dict[int, cst.Module]) -> bytes:
+    def holding(self, modules: Modules) -> bytes:
         text = self._text if modules else ""
         for number in sorted(modules, reverse=True):
             if modules[number].code != self.modules[number].code:
-                code = re.sub(
-                    r"(?:; )?__magic_(\d+)__(; |\(\s*\))?",
-                    lambda name: self._magics[int(name[1])],
-                    modules[number].code,
-                )
+                code = self._cells[number].restored(modules[number].code)
                 start, end = self._spans[number]
                 text = text[:start] + _as_json(code, text[start:end]) + text[end:]
         return text.encode() or self.data

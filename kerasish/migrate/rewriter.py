@@ -8,7 +8,7 @@ from typing import Any
 import libcst as cst
 from libcst.metadata import CodeRange
 
-from kerasish.migrate import constructors, file_names, methods, names, strings, syntax, table
+from kerasish.migrate import constructors, file_names, magics, methods, names, strings, syntax, table
 from kerasish.migrate.bindings import imports_in, names_bound
 from kerasish.migrate.context import Context
 from kerasish.migrate.syntax import Call, dotted
@@ -175,6 +175,8 @@ class Rewriter(cst.CSTTransformer):
         function = updated_node.func
         if isinstance(function, cst.Attribute) and function.attr.value in methods.UNMISTAKABLE:
             return methods.translate(context, call, function)
+        if isinstance(function, cst.Attribute) and function.attr.value.endswith("magic"):
+            self._note_exported_magic(updated_node)
         if not self.survey.uses_keras:
             return updated_node
         name = dotted(function).rpartition(".")[2]
@@ -193,6 +195,12 @@ class Rewriter(cst.CSTTransformer):
                 constructors.translate_keywords(context, call, names.today(base or "") or "")
             return methods.translate(context, call, function)
         return call.node()
+
+    def _note_exported_magic(self, node: cst.Call) -> None:
+        """nbconvert writes `%time f()` as `get_ipython().run_line_magic("time", "f()")`."""
+        pattern = rf"get_ipython\(\)\.\w+\(\s*u?['\"]({magics.TAKES_PYTHON})\b"
+        if found := re.match(pattern, syntax.code(node)):
+            self.context.leave(f"The code behind `%{found[1]}` is in a string, and was not rewritten.")
 
     def _keras_call(self, call: Call, old: str, new: str) -> cst.BaseExpression:
         if table.VALUES.get(new, "").endswith("set_random_seed") and self._enclosing(

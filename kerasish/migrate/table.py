@@ -375,4 +375,4 @@ OLD_OPTIMIZERS = {
     "Nadam": {"learning_rate": 0.002},
 }
 OLD_L1_L2 = 0.01
-HARD_SIGMOID = "`hard_sigmoid` now has a slope of 1/6. `backend.hard_sigmoid` has Keras 2's, of 0.2."
+HARD_SIGMOID = "`hard_sigmoid` now has a slope of 1/6. `legacy_hard_sigmoid` has Keras 2's, of 0.2."

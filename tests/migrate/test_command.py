@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -109,6 +110,103 @@ def test_a_notebook_changes_only_in_its_code(tmp_path, capsys, as_lines, options
     assert "a.ipynb:cell 3:7: by hand: kerasish has no `layers.Highway`" in report and "cell 6:1" in report
 
 
+def cells_after(sources, tmp_path):
+    (path := tmp_path / "a.ipynb").write_bytes(notebook(sources, True))
+    status = migrate(path)
+    return status, ["".join(cell["source"]) for cell in json.loads(path.read_bytes())["cells"][1:]]
+
+
+BEHIND_MAGICS = [
+    "o = %time CODE",
+    "a.b, c[0] = %time CODE, 1  # Why?",
+    "t = %timeit -n 1 -r2 -o CODE",
+    "t = %timeit -o x += CODE",
+    "%prun -s cumulative -l 5 CODE;",
+    "%lprun -f train train(CODE)",
+    "%unheard_of --fast CODE",
+    "%time %memit CODE",
+    "%time for i in range(3): CODE",
+    "%timeit -n 1 \\\n  f(1, \\\n  CODE)",
+    "for i in x:\n\tif i:\n\t\t%time CODE\n\telse:\n\t\t!echo it's (\n",
+    "%time CODE\r\n!ls \\\r\n -l\r\nCODE\r\n",
+    "%time !pip install tensorflow.keras\n%time\n%cd ..\n%env A=b\nCODE",
+    "Adam?\n??Adam\nnp.*load*?\n%time?\nx = Adam?\n?\nCODE",
+    "!ls\nx = ('%d'\n%CODE)\ny = '''\n%time Adam(lr=1)\n'''",
+    "\n%%capture out --no-stderr\n%%time\nCODE",
+    "%%timeit -n 1 o = CODE\nCODE",
+    "%%timeit -o\nCODE",
+    "#@title Train\n%%time\nCODE",
+    "%%unheard_of 3\nCODE",
+    "%%writefile -a 'my file.py'\nCODE",
+    "%%file $path\nCODE",
+    "%%script python3\nCODE",
+]
+
+
+def test_code_behind_magics_is_rewritten(tmp_path):
+    old, new = (
+        [f"from {library}.optimizers import Adam", *(cell.replace("CODE", code) for cell in BEHIND_MAGICS)]
+        for library, code in (("keras", "Adam(lr=0.1)"), ("kerasish", "Adam(learning_rate=0.1)"))
+    )
+    assert cells_after(old, tmp_path) == (0, new)
+    assert cells_after(new, tmp_path) == (0, new)
+
+
+def test_a_statement_behind_a_magic_is_read_like_any_other(tmp_path):
+    old = [
+        "import keras, numpy as np\nm = %time keras.Sequential()",
+        "%time m.add(keras.layers.LSTM(2, batch_input_shape=(1, 2, 3)))\n%time np.argmax(m(x))",
+    ]
+    _, (_, with_magics) = cells_after(old, tmp_path)
+    _, (_, without) = cells_after([cell.replace("%time ", "") for cell in old], tmp_path)
+    assert with_magics.replace("%time ", "") == without and "Input" in without and "to_numpy" in without
+    assert "%time m.add(keras.layers.LSTM(2))" in with_magics
+
+
+def test_a_written_file_gets_its_own_imports_and_helpers(tmp_path):
+    old = [
+        "import tensorflow as tf\ntf.keras.Sequential()",
+        "%%writefile a.py\nimport tensorflow as tf\n",
+        "%%writefile -a a.py\nm = tf.keras.Sequential([tf.keras.layers.Dense(2)])\n"
+        "classes = m.predict_classes([[0.0]], verbose=0)",
+    ]
+    status, (_, *parts) = cells_after(old, tmp_path)
+    exec("".join(part.partition("\n")[2] for part in parts), variables := {})
+    assert status == 0 and variables["classes"].tolist() == [0] and "tf" not in variables
+
+
+def test_code_that_stays_hidden_is_named(tmp_path, capsys):
+    old = [
+        "import keras\n!pip install keras\n!python -c 'import keras'",
+        "%%time\n%%bash\npython - <<END\nfrom keras import layers\nEND",
+        "%%cython\ncdef int x",
+        "%%writefile requirements.txt\nkeras",
+        "get_ipython().run_line_magic('time', 'm.fit(nb_epoch=1)')",
+        "%time m.fit(x nb_epoch=1)",
+    ]
+    assert cells_after(old, tmp_path)[1][1:] == old[1:]
+    named = re.findall(r"cell (\d:\d): by hand: The code behind `(.*?)`", capsys.readouterr().out)
+    assert named == [
+        ("2:3", "!python"),
+        ("3:1", "%%bash"),
+        ("4:1", "%%cython"),
+        ("6:1", "%time"),
+        ("7:1", "%time"),
+    ]
+
+
+def test_every_worksheet_of_an_old_notebook_is_read(tmp_path):
+    text = json.dumps({"worksheets": [{"cells": [{"cell_type": "code", "input": ["import keras"]}]}] * 2})
+    (path := tmp_path / "a.ipynb").write_text(text)
+    assert migrate(path) == 0 and path.read_text() == text.replace("keras", "kerasish as keras")
+
+
+def test_a_long_chain_of_calls_is_rewritten(tmp_path):
+    chain = "\nx = m" + ".f(1)" * 170
+    (path := tmp_path / "a.py").write_text("import keras" + chain)
+    assert migrate(path) == 0 and path.read_text() == "import kerasish as keras" + chain
+
+
 def test_misuse_is_explained(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "libcst", None)
     for path, message in ((tmp_path / "no.py", "does not exist"), (tmp_path, "'migrate' extra")):
@@ -118,7 +216,7 @@ def test_misuse_is_explained(tmp_path, capsys, monkeypatch):
 
 
 def test_a_very_long_sum_does_not_stop_the_other_files(tmp_path, capsys):
-    (tmp_path / "a.py").write_text(long := "import keras\nx = 1" + " + 1" * 1200)
+    (tmp_path / "a.py").write_text(long := "import keras\nx = 1" + " + 1" * 2000)
     (tmp_path / "b.py").write_bytes(OLD.encode())
     assert migrate(tmp_path) == 1
     assert "by hand" in capsys.readouterr().out
