@@ -50,9 +50,9 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
             raise
         except Exception as error:
             raise ValueError(
-                f"torch cannot export model '{model.name}', for the reason above. Your own layers must not "
-                "branch on values or use NumPy. If they need fixed sizes, give those in `input_signature`. "
-                "For an operation that ONNX lacks, use `format='torch'`."
+                f"torch cannot export model '{model.name}', for the reason above. Your own layers and "
+                "`predict_step` must not branch on values or use NumPy. If they need fixed sizes, give those in "
+                "`input_signature`. For an operation that ONNX lacks, use `format='torch'`."
             ) from error
         for inputs in (traced, *others):
             _compare(flat, run, inputs)
@@ -88,8 +88,6 @@ def _require_exportable(model: Any, signature: Tree) -> None:
             f"Model '{model.name}' takes text, and an exported model takes only numbers. Export the layers "
             "after the one that turns text into numbers."
         )
-    if model.overrides("predict_step"):
-        warnings.warn("`export` writes the model's `call`, without your `predict_step`.", stacklevel=6)
     if not all(getattr(module, "built", True) for module in model.modules()) and not model.weights:
         raise ValueError(f"Model '{model.name}' has no weights yet. Train it, or call it on data first.")
     for module in model.modules():
@@ -108,9 +106,13 @@ class _Flat(nn.Module):
         super().__init__()
         self.model, self.signature = model, signature
         self.specs: list[Spec] = tree.flatten(signature)
+        self._has_own_step = model.overrides("predict_step")
 
     def forward(self, *inputs: Tensor) -> Tree:
-        return self.model(tree.pack_as(self.signature, inputs))
+        x = tree.pack_as(self.signature, inputs)
+        if self._has_own_step:
+            return self.model.predict_step(tree.map_structure(torch.clone, x))
+        return self.model(x)
 
     def sample(self, batch: int, length: int) -> list[Tensor]:
         """Zeros and ones are in every layer's range, and make some steps padding."""

@@ -57,11 +57,11 @@ def test_your_own_ways_to_build_and_compile(tmp_path):
     assert_equal(loaded.predict(X), expected)
 
 
-def test_export_says_that_it_leaves_out_your_predict_step(tmp_path):
-    (model := Net()).predict(X)
-    with pytest.warns(UserWarning, match="without your `predict_step`") as caught:
-        model.export(tmp_path / "net.pt2", input_signature=X)
-    assert caught[0].filename == __file__
+def test_export_writes_your_predict_step(tmp_path):
+    expected = (model := Net()).predict(X)
+    model.export(tmp_path / "net.pt2", input_signature=X)
+    exported = torch.export.load(tmp_path / "net.pt2").module()(torch.tensor(X).float())
+    torch.testing.assert_close(exported, torch.tensor(expected))
 
 
 def test_a_list_as_an_index_and_a_class_as_a_type(tmp_path):
