@@ -1,7 +1,7 @@
 """A classifier, a regressor and a transformer around a model."""
 
 import copy
-import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,6 +17,8 @@ from kerasish.losses import Loss
 from kerasish.models import Model
 
 _FEATURES: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True}
+# The weights that a wrapper has trained, by id.
+_trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Estimator(BaseEstimator):
@@ -25,7 +27,7 @@ class Estimator(BaseEstimator):
     Args:
         model: A function `model(X=..., y=..., **model_kwargs)` that returns a compiled model, or a compiled
             model, of which each `fit` trains a copy.
-        warm_start: Whether a second `fit` goes on from the first.
+        warm_start: Whether `fit` goes on from earlier training: its own, or that of a ready model.
         model_kwargs: Keywords for that function. A search can vary one as `model_kwargs__<name>`.
         fit_kwargs: Keywords for `Model.fit`. A search can vary one as `fit_kwargs__<name>`.
 
@@ -75,21 +77,31 @@ class Estimator(BaseEstimator):
         if isinstance(self.model, Model):
             if self.model_kwargs:
                 raise ValueError("`model_kwargs` needs a function as `model`, but got a ready model.")
+            optimizer = self.model.optimizer
+            has_learnt = self.model.history is not None or (
+                optimizer is not None and int(optimizer.iterations)
+            )
             model = copy.deepcopy(self.model)
-            if model.optimizer is not None and int(model.optimizer.iterations) and not self.warm_start:
-                warnings.warn(
-                    f"Each `fit` starts from the weights of '{model.name}', which is already trained. If it has "
-                    "seen these rows, scores will be too good: pass a function that makes a new model.",
-                    stacklevel=4,
-                )
         else:
             model = self.model(X=X, y=y, **(self.model_kwargs or {}))
+            has_learnt = isinstance(model, Model) and any(id(w) in _trained for w in model.trainable_weights)
         if not (isinstance(model, Model) and model.compiled):
             raise ValueError(f"`model` must be a compiled model or return one, but got {model!r:.80}.")
+        if has_learnt and not self.warm_start:
+            raise ValueError(
+                f"Model '{model.name}' is already trained, so it may have seen the rows that it will be scored "
+                "on. To start afresh, pass a function that makes a new model with new layers. To go on from "
+                "these weights, pass `warm_start=True`."
+            )
         return model
 
     def _train(self, model: Model, X: Any, y: np.ndarray, options: dict[str, Any]) -> Self:
+        if isinstance(held_out := options.get("validation_data"), (tuple, list)):
+            # The model sees no column names, so they are compared here.
+            rows = validate_data(self, held_out[0], reset=False, **_FEATURES)
+            options["validation_data"] = (rows, *held_out[1:])
         self.history_ = model.fit(X, y, **options)
+        _trained.update({id(weight): weight for weight in model.trainable_weights})
         self.model_: Model = model
         return self
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -90,8 +91,24 @@ def test_a_ready_model_is_copied_and_a_warm_start_goes_on():
     assert not model.built
     assert int(regressor.fit(X, X[:, 0]).fit(X, X[:, 0]).model_.optimizer.iterations) == 90
     assert int(regressor.set_params(warm_start=True).fit(X, X[:, 0]).model_.optimizer.iterations) == 180
-    with pytest.warns(UserWarning, match="already trained"):
-        SKLearnRegressor(regressor.model_).fit(X, X[:, 0], verbose=0)
+
+
+def test_earlier_training_does_not_leak_into_a_fold():
+    trained, shared = linear(X, X[:, :1]), linear(X, X[:, :1])
+    trained.fit(X, X[:, 0], verbose=0)
+    trained.compile("sgd", "mse")
+    for model in (trained, lambda X, y: shared):
+        regressor = SKLearnRegressor(model, fit_kwargs={"verbose": 0})
+        with pytest.raises(ValueError, match="already trained.*warm_start=True"):
+            cross_val_score(regressor, X, X[:, 0], cv=2, error_score="raise")
+    tuned = SKLearnRegressor(trained, warm_start=True).fit(X, X[:, 0], epochs=0, verbose=0)
+    np.testing.assert_array_equal(tuned.predict(X), trained.predict(X)[:, 0])
+
+
+def test_validation_columns_in_another_order_are_refused():
+    frame, y = pd.DataFrame(X, columns=["a", "b"]), X[:, 0]
+    with pytest.raises(ValueError, match="same order"):
+        SKLearnRegressor(linear).fit(frame, y, validation_data=(frame[["b", "a"]], y), verbose=0)
 
 
 def test_sample_weights_are_routed():
