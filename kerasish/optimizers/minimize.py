@@ -1,7 +1,8 @@
 """Any optimizer on a plain function."""
 
+import contextlib
+import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,19 +20,49 @@ from kerasish.tensors import to_tensor
 from kerasish.variable import Variable
 
 
+class _Differenced(torch.autograd.Function):
+    """`function(x)`, whose derivatives of every order are central differences."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        (x,) = ctx.saved_tensors
+        slopes = _Differenced.apply(functools.partial(_slopes, ctx.function), x)
+        return None, (slopes * gradient).reshape(x.numel(), -1).sum(1).view_as(x)
+
+
+def _slopes(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return the derivative for each element of x, along a new first axis."""
+    rows = []
+    for index, step in enumerate(1e-5 * x.abs().clamp(min=0.1).flatten()):
+        move = x.new_zeros(x.numel()).index_fill(0, torch.tensor(index, device=x.device), step).view_as(x)
+        rows.append((function(x + move) - function(x - move)) / (2 * step))
+    return torch.stack(rows)
+
+
 class FunctionSurface(Surface):
     """A function of one tensor that returns a number or, with `squares`, errors to square and add up."""
 
-    squares = False
+    squares = by_differences = False
 
     def __init__(self, function: Callable[[Tensor], Any], x0: npt.ArrayLike) -> None:
         self.x = Variable(to_tensor(x0, "float64").detach().clone(), name="x")
         super().__init__([self.x])
         self._function = function
 
+    def _value_at(self, x: Tensor) -> Tensor:
+        return to_tensor(call_on_tensors(self._function, x.clone()), "float64", x.device)
+
     def evaluate(self) -> Point:
         with torch.enable_grad():
-            value = to_tensor(call_on_tensors(self._function, self.x.clone()), "float64", self.x.device)
+            value = (
+                _Differenced.apply(self._value_at, self.x) if self.by_differences else self._value_at(self.x)
+            )
             if self.squares and value.ndim == 0:
                 raise ValueError(
                     "For LevenbergMarquardt, `f` must return the vector of errors, not one number."
@@ -46,11 +77,13 @@ class FunctionSurface(Surface):
     def stiffness(self, point: Point) -> Tensor:
         return point.loss.new_full((point.outputs[0].numel(),), 2.0)
 
-    def warn_of_missed_terms(self) -> None:
+    def autograd_misses_terms(self) -> bool:
         """Autograd silently skips `math.exp(x[0])` or `torch.tensor([x[0], x[1]])`, and differences do not."""
         start, losses = self.x.detach().clone(), []
         move = 1e-4 * start.abs().clamp(min=1e-2) * torch.arange(start.numel()).to(start).cos().view_as(start)
-        loss, (gradient,) = self()
+        with torch.enable_grad():
+            loss = self.evaluate().loss + 0 * self.x.sum()  # Autograd may miss all of it.
+        (gradient,), loss = torch.autograd.grad(loss, self.x), loss.detach()
         for side in (-1, 1, 0):
             self.x.assign(start + side * move)
             try:
@@ -58,16 +91,10 @@ class FunctionSurface(Surface):
             except (ValueError, RuntimeError):  # x0 may lie on the edge of f's domain.
                 losses.append(math.nan)
         behind, ahead, again = losses
-        assert gradient is not None
         found, terms = (ahead - behind) / 2, gradient * move
         # Kinks and curvature show as unequal changes to the two sides.
         doubt = 3 * abs(ahead + behind) + 1e-3 * float(terms.norm()) + 1e-6 * abs(float(loss)) + 1e-12
-        if again == 0 and abs(found - float(terms.sum())) > doubt:
-            warnings.warn(
-                "Autograd misses a part of `f`, so the path may not descend it. Look for `math`, NumPy, `float`, "
-                "`detach` or `torch.tensor([...])` on values of x, and use torch's functions or `torch.stack`.",
-                stacklevel=3,
-            )
+        return again == 0 and abs(found - float(terms.sum())) > doubt
 
 
 def minimize(
@@ -76,8 +103,9 @@ def minimize(
     """Descend `f` from `x0` in float64, and return the `steps + 1` points of the path, `x0` first.
 
     Args:
-        f: Takes a tensor of the shape of `x0` and returns a number, by torch operations. For
-            LevenbergMarquardt it returns errors, and the sum of their squares is minimised.
+        f: Takes a tensor of the shape of `x0` and returns a number. For LevenbergMarquardt it returns
+            errors, and the sum of their squares is minimised. If autograd misses a part of it, such as
+            `math.exp(x[0])`, the derivatives come from central differences, which is slower.
         x0: Where to start.
         optimizer: A name or an optimizer, or a class or function that makes a torch optimizer from a list of
             parameters, such as `torch.optim.LBFGS`.
@@ -92,10 +120,16 @@ def minimize(
         surface = FunctionSurface(f, x0)
         descender = _optimizer_for(optimizer, surface.x)
         surface.squares = isinstance(descender, LevenbergMarquardt)
-        with torch.random.fork_rng([]):
-            surface.warn_of_missed_terms()
+        # A missed term may be flat at `x0`, so look beside it too, where `f` need not be defined.
+        with torch.random.fork_rng([]), contextlib.suppress(Exception):
+            beside = FunctionSurface(f, surface.x.numpy() + 0.3 * np.maximum(abs(surface.x.numpy()), 1))
+            beside.squares = surface.squares
+            surface.by_differences = beside.autograd_misses_terms()
         path = [surface.x.numpy()]
         for step in range(steps):
+            if step.bit_count() < 2 and not surface.by_differences:  # At steps 0, 1, 2, 4, 8...
+                with torch.random.fork_rng([]):
+                    surface.by_differences = surface.autograd_misses_terms()
             loss = descender.minimize_closure(surface, surface.weights)
             if step == 0 and not loss.isfinite():
                 raise ValueError(f"`f` is {loss.item()} at `x0`. Start where it is finite.")

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 from kerasish import registry
 from kerasish.optimizers import SGD, LevenbergMarquardt, LossScaleOptimizer, Newton, minimize
+from kerasish.optimizers.minimize import FunctionSurface
 
 NEED_MORE = {"LevenbergMarquardt", "LossScaleOptimizer"}  # A vector of errors, and an inner optimizer.
 
@@ -75,7 +76,7 @@ def test_every_optimizer_descends(optimizer):
     [
         (lambda x: x, "sgd", "one number"),
         (bowl, LevenbergMarquardt(), "vector of errors"),
-        (lambda x: x.sum().item(), "sgd", "does not depend"),
+        (lambda x: x.round().sum().item(), "sgd", "does not depend"),
         (lambda x: (-x).log().sum(), "newton", "nan at `x0`"),
         (lambda x: x[0] ** 2, Newton(damped=False), "singular"),
         (lambda x: (x - 1).abs().sqrt().sum(), Newton(), "NaN or infinity in its derivatives"),
@@ -87,13 +88,23 @@ def test_bad_input(f, optimizer, message):
         minimize(f, [1.0, 1.0], optimizer)
 
 
-@pytest.mark.parametrize(
-    "f", [lambda x: math.exp(x[0]) + x[1] ** 2, lambda x: torch.tensor([x[0] - 1, x[1]]).norm() + x[0] ** 2]
-)
-def test_terms_that_autograd_misses_are_named(f):
-    with pytest.warns(UserWarning) as caught:
-        minimize(f, [1.0, 1.0], steps=1)
-    assert any("misses a part of `f`" in str(warning.message) for warning in caught)
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "newton", "levenberg_marquardt", torch.optim.LBFGS])
+@pytest.mark.parametrize("x0", [[1.0, 1.0], [0.0, 1.0]])
+def test_terms_that_autograd_misses_are_descended(optimizer, x0):
+    def path(cos):
+        def errors(x):
+            return [cos(x[0]) + x[0] / 2 - 2, x[1] - x[0], x[1] / 3]
+
+        f = errors if optimizer == "levenberg_marquardt" else lambda x: sum(e**2 for e in errors(x))
+        return minimize(f, x0, optimizer, 6)
+
+    assert_allclose(path(math.cos), path(torch.cos), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_a_function_that_autograd_misses_whole():
+    assert_allclose(minimize(lambda x: math.cos(x), 2.0, "newton", 9)[-1], math.pi)
 
 
 @pytest.mark.filterwarnings("error")
@@ -107,7 +118,7 @@ def test_kinks_noise_and_float32_are_not_taken_for_missed_terms(x0):
         torch.Tensor.float,
         lambda x: x + torch.randn(2),
     ):
-        assert minimize(lambda x, f=f: f(x).sum(), x0, steps=0).tolist() == [x0]
+        assert not FunctionSurface(lambda x, f=f: f(x).sum(), x0).autograd_misses_terms()
 
 
 def test_numpy_in_the_function_is_explained():
