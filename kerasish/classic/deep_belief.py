@@ -1,13 +1,14 @@
 """The deep belief network."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from kerasish import arguments, layers
-from kerasish.callbacks import CallbackList, History
+from kerasish import arguments, layers, tree
+from kerasish.callbacks import CallbackList, EarlyStopping, History
 from kerasish.callbacks.base import Logs
 from kerasish.callbacks.monitor import MonitorCallback
 from kerasish.classic.boltzmann import BoltzmannStack
@@ -40,9 +41,17 @@ class DBN(BoltzmannStack):
     def fit(self, x: Any, y: Any = None, *, epochs: int = 1, **options: Any) -> History:
         """Train each machine in turn for `epochs` epochs. The logs describe the one numbered `level`.
 
-        The other arguments are those of `Network.fit`.
+        EarlyStopping watches the top machine's turn. The other arguments are those of `Network.fit`.
         """
-        return super().fit(x, y, epochs=arguments.integer("epochs", epochs, 0) * len(self.units), **options)
+        epochs = arguments.integer("epochs", epochs, 0)
+        given = options.get("callbacks")
+        with contextlib.ExitStack() as stack:
+            # Until then the stack's measures say nothing, and a stop would leave random machines in it.
+            for hook in given if isinstance(given, CallbackList) else tree.flatten(given):
+                if isinstance(hook, EarlyStopping):
+                    stack.callback(setattr, hook, "start_from_epoch", hook.start_from_epoch)
+                    hook.start_from_epoch = max(hook.start_from_epoch, epochs * (len(self.units) - 1))
+            return super().fit(x, y, epochs=epochs * len(self.units), **options)
 
     def _require_trainable(self, hooks: CallbackList) -> None:
         super()._require_trainable(hooks)
@@ -77,8 +86,8 @@ class DBN(BoltzmannStack):
         if last < len(self.units) - 1:
             warnings.warn(
                 f"Training stopped at machine {last} of the DBN, so this `fit` left those above it untrained. "
-                "A callback such as EarlyStopping ends the whole `fit`, not one machine's turn.",
-                stacklevel=4,
+                "`stop_training` ends the whole `fit`, not one machine's turn.",
+                stacklevel=5,
             )
 
     def measure(self, x: Tensor, y: None) -> Logs:

@@ -24,7 +24,6 @@ def damage(
     Units fail at that share in each layer. `layers` is as in `prune`.
     """
     _fail(model, share, of, layers, random.SeedGenerator(seed))
-    plasticity.warn_of_unsaved_masks(model)
 
 
 def _fail(model: Model, share: float, of: str, layers: Chosen, stream: random.SeedGenerator) -> None:

@@ -4,7 +4,6 @@ What is pruned is held at zero by a `constraints.Pruned` on its weight. So `fit`
 optimizer and with recorded steps, and a saved model keeps its masks.
 """
 
-import warnings
 from collections.abc import Sequence
 
 import numpy.typing as npt
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.prune import L1Unstructured
 
-from kerasish import arguments, random, registry
+from kerasish import arguments, random
 from kerasish.classic.wiring import (
     Chosen,
     Synapses,
@@ -83,7 +82,6 @@ def prune(
         masks = [_strongest(_strengths(wiring), wiring.living(), share) for wiring in wirings]
         for wiring, mask in zip(wirings, masks, strict=True):
             hold_units(wiring, mask)
-    warn_of_unsaved_masks(model)
 
 
 def _strengths(wiring: Wiring) -> Tensor:
@@ -120,21 +118,6 @@ def hold_units(wiring: Wiring, mask: Tensor) -> None:
         hold(reader, "kernel", alive(reader.kernel) & rows[:, None])
 
 
-def warn_of_unsaved_masks(model: Model) -> None:
-    """A user's constructor makes its layers afresh when a model is loaded."""
-    for owner in model.modules():
-        is_users = isinstance(owner, Layer) and not registry.is_builtin(type(owner).__init__)
-        if is_users and any(
-            isinstance(one, Synapses) and not alive(one.kernel).all() for one in owner.modules()
-        ):
-            warnings.warn(
-                f"{type(owner).__name__} makes its own layers, so a saved copy keeps the zeros but does not "
-                "hold them. Call `prune` again after loading, which finds the same zeros.",
-                stacklevel=3,
-            )
-            return
-
-
 def kill_units(model: Model, layer: Layer | str, units: npt.ArrayLike) -> None:
     """Hold dead the units of a hidden layer that have these indices. The model acts as if it lacked them."""
     wiring = wiring_of(model, *synapses_of(model, [layer]))
@@ -143,7 +126,6 @@ def kill_units(model: Model, layer: Layer | str, units: npt.ArrayLike) -> None:
     if len(indices) and not (is_whole and 0 <= indices.min() <= indices.max() < wiring.units):
         raise ValueError(f"`units` must be indices from 0 to {wiring.units - 1}, but got {units!r}.")
     hold_units(wiring, wiring.living().index_fill(0, indices.long(), False))
-    warn_of_unsaved_masks(model)
 
 
 def kill_weights(model: Model, layer: Layer | str, where: npt.ArrayLike) -> None:
@@ -156,7 +138,6 @@ def kill_weights(model: Model, layer: Layer | str, where: npt.ArrayLike) -> None
             f"but got {dead.dtype} of shape {tuple(dead.shape)}."
         )
     hold_weights([found], ~dead.flatten())
-    warn_of_unsaved_masks(model)
 
 
 def sparsity(model: Model) -> dict[str, float]:

@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 from sklearn.neural_network import BernoulliRBM
 
 from kerasish import layers
-from kerasish.callbacks import EarlyStopping, LearningRateScheduler
+from kerasish.callbacks import EarlyStopping, LambdaCallback, LearningRateScheduler
 from kerasish.classic import DBN, RBM
 from tests.layers.contract import assert_close
 
@@ -124,10 +124,20 @@ def test_large_float32_products_give_the_float64_weights():
     assert network.float()(x).requires_grad
 
 
+def test_early_stopping_leaves_no_machine_of_a_dbn_untrained():
+    stopping = EarlyStopping("val_reconstruction_error", 1, restore_best_weights=True)
+    stopped, whole = DBN((4, 3), seed=0), DBN((4, 3), seed=0)
+    history = stopped.fit(X, epochs=5, verbose=0, validation_data=X, callbacks=[stopping])
+    whole.fit(X, epochs=5, verbose=0)
+    assert history.history["level"] == [0] * 5 + [1] * 2 and stopping.start_from_epoch == 0
+    assert torch.equal(stopped.machines[0].kernel, whole.machines[0].kernel)
+
+
 def test_a_dbn_that_is_stopped_early_says_what_is_untrained():
-    stopping = EarlyStopping("val_reconstruction_error", 1)
+    network = DBN((4, 3))
+    stopping = LambdaCallback(on_epoch_end=lambda *_: setattr(network, "stop_training", True))
     with pytest.warns(UserWarning, match="stopped at machine 0") as caught:
-        DBN((4, 3)).fit(X, epochs=5, verbose=0, validation_data=X, callbacks=[stopping])
+        network.fit(X, epochs=5, verbose=0, callbacks=[stopping])
     assert caught[0].filename == __file__
 
 

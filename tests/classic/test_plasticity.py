@@ -171,7 +171,7 @@ def test_units_that_cannot_be_told_apart_are_refused():
             call(stack())
 
 
-def test_a_subclass_is_told_that_files_lose_its_masks():
+def test_a_subclass_keeps_its_masks_in_a_file(tmp_path):
     class Own(Model):
         def __init__(self):
             super().__init__()
@@ -181,5 +181,11 @@ def test_a_subclass_is_told_that_files_lose_its_masks():
             return self.inner(x)
 
     (model := Own())(X)
-    with pytest.warns(UserWarning, match="again after loading"):
-        classic.prune(model, 0.5)
+    classic.prune(model, 0.5)
+    zeros = model.get_weights()[0] == 0
+    for _ in range(2):
+        model.save(tmp_path / "a.keras")
+        model = kerasish.models.load_model(tmp_path / "a.keras", {"Own": Own})
+        model.compile("sgd", "mse")
+        model.fit(X, X[:, :3], verbose=0)
+        assert zeros.sum() == 6 and np.array_equal(model.get_weights()[0] == 0, zeros)
