@@ -14,6 +14,7 @@ from kerasish.saving import fingerprint, values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
 from kerasish.saving.weights import put_group, stored_groups
+from kerasish.tensors import to_numpy
 from kerasish.training.columns import note_columns, remembered_by
 from kerasish.training.feed import Position, RunState
 from kerasish.training.resuming import Loaded, OptimizerLoan, steps_of, unwrapped
@@ -88,12 +89,9 @@ def restore_optimizers(layout: Layout, contents: Contents) -> None:
                 _restore_from_keras(layout, path, part, groups[path])
             except ValueError as error:
                 # Slots fill again within a few steps, but a schedule would start over.
-                if (
-                    isinstance(part, Optimizer)
-                    and not groups[path][0].ndim
-                    and groups[path][0].dtype.kind == "i"
-                ):
-                    part.iterations = groups[path][0]
+                count = to_numpy(groups[path][0])
+                if isinstance(part, Optimizer) and not count.ndim and count.dtype.kind == "i":
+                    part.iterations = count
                 warnings.warn(
                     f"The state of '{path}' was not loaded, apart from its step count. {error}", stacklevel=3
                 )
