@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 _MOST_IN_A_LIST = 64  # Longer lists are data, such as a vocabulary.
 
@@ -37,7 +37,8 @@ class FollowsVariables:
         def __getattr__(self, name: str) -> Any:
             if name in (settings := vars(self).get("_followed", ())):
                 return _afresh(settings[name])
-            return getattr(super(), "__getattr__", self.__getattribute__)(name)
+            # The second asks again, for Python's own error or that of a property.
+            return super().__getattr__(name) if isinstance(self, nn.Module) else self.__getattribute__(name)
 
 
 def followed(owner: object) -> dict[str, Any]:
