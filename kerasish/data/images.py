@@ -21,18 +21,20 @@ COLOR_MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 # pillow knows these formats, but they hold no pixels that it can read by itself.
 _NO_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF")
 _SAMPLE_FORMAT = 339  # A tag of TIFF, in which 1 means unsigned.
+_ANNOTATIONS = (".csv", ".json", ".npy", ".txt", ".xml")  # Often one for each image, and slow to try.
 _NEED_A_PLUGIN = (".avif", ".heic", ".heif", ".jxl")
 
 
 def image_files(paths: list[str]) -> list[str]:
     """Return the files that are images by their suffix, or else by their first bytes."""
     pillow = arguments.import_extra("PIL.Image", "images")
+    pillow.preinit()  # Formats are tried in the order in which they were loaded, so the common ones go first.
     formats = pillow.registered_extensions()
 
     def is_image(path: str) -> bool:
         suffix = os.path.splitext(path)[1].lower()
-        if suffix in formats:
-            return formats[suffix] not in _NO_PICTURES
+        if suffix in formats or suffix in _ANNOTATIONS:
+            return suffix in formats and formats[suffix] not in _NO_PICTURES
         try:
             with pillow.open(path) as image:
                 return image.format not in _NO_PICTURES

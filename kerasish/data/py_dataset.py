@@ -138,6 +138,12 @@ class RowDataset(PyDataset):
 _worker_dataset: PyDataset
 
 
+def worker_seed() -> int | None:
+    """Return the seed of this process if it is a worker of a DataLoader or a PyDataset."""
+    is_worker = "_worker_dataset" in globals() or torch.utils.data.get_worker_info() is not None
+    return torch.initial_seed() if is_worker else None
+
+
 def _start_worker(dataset: PyDataset) -> None:
     global _worker_dataset
     _worker_dataset = dataset

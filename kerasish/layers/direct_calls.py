@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,18 +22,24 @@ class Scope(threading.local):
         # Whether a model's first call is running, which may be meant only to make its weights.
         self.builds = False
 
-    @contextlib.contextmanager
-    def having(self, name: str, value: bool) -> Iterator[None]:
+    def having(self, name: str, value: bool) -> contextlib.AbstractContextManager[None]:
         """Set an attribute inside a `with` block."""
-        if torch.compiler.is_compiling():
-            yield
-            return
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
+        return (
+            contextlib.nullcontext() if torch.compiler.is_compiling() else _Setting(vars(self), name, value)
+        )
+
+
+class _Setting:
+    """Cheaper than a generator, which every `predict` would pay for."""
+
+    def __init__(self, state: dict[str, Any], name: str, value: bool) -> None:
+        self._state, self._name, self._value, self._before = state, name, value, state[name]
+
+    def __enter__(self) -> None:
+        self._state[self._name] = self._value
+
+    def __exit__(self, *error: object) -> None:
+        self._state[self._name] = self._before
 
 
 scope = Scope()

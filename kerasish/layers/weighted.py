@@ -224,17 +224,18 @@ class WeightedModule(Configurable, nn.Module):
     def in_mode(self, training: bool) -> Iterator[None]:
         """Use training or eval mode inside a `with` block, then put each module's own mode back."""
         modes = [(module, module.training) for module in all_modules(self)]
-        own_mode, switches = self.training, any(mode != training for _, mode in modes)
         with direct_calls.scope.having("mode", training):
-            if switches:
-                self.train(training)
+            if all(mode == training for _, mode in modes):
+                yield
+                return
+            own_mode = self.training
+            self.train(training)
             try:
                 yield
             finally:
-                if switches:
-                    self.train(own_mode)  # Reaches children that were made in the meantime.
-                    for module, mode in modes:
-                        vars(module)["training"] = mode
+                self.train(own_mode)  # Reaches children that were made in the meantime.
+                for module, mode in modes:
+                    vars(module)["training"] = mode
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._refresh()

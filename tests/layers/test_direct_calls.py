@@ -97,3 +97,20 @@ def test_augmentation_that_a_model_calls_but_does_not_hold(run_eagerly):
 def test_an_export_does_not_augment(tmp_path):
     functional().export(tmp_path / "m.pt2")
     assert torch.export.load(tmp_path / "m.pt2").module()(X).equal(X)
+
+
+class Pairs(torch.utils.data.Dataset):
+    def __init__(self):
+        self.turns = [layers.RandomRotation(0.4, seed=1) for _ in range(2)]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return [turn(X[0]) for turn in self.turns]
+
+
+def test_seeded_layers_stay_paired_in_workers_and_do_not_repeat():
+    loader = torch.utils.data.DataLoader(Pairs(), num_workers=2)
+    images, masks = map(torch.cat, zip(*loader, *loader, strict=True))
+    assert images.equal(masks) and len(images.unique(dim=0)) == 8

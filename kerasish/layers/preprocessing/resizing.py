@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, config, random
+from kerasish.data.py_dataset import worker_seed
 from kerasish.layers.calling import context
 from kerasish.layers.layer import Layer
 from kerasish.layers.symbolic import is_symbolic
@@ -59,12 +60,19 @@ class ImageLayer(Layer):
 class RandomImageLayer(ImageLayer):
     """Acts in training, and also when it is called outside a network without `training`."""
 
+    seed: int | None
+    _worker_seed: int | None = None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not (kwargs or self.training or context.mode is False or is_symbolic(args[0])):
             kwargs["training"] = None  # The short way through a call would not ask for the default.
         return super().__call__(*args, **kwargs)
 
     def call(self, inputs: Tensor, training: bool = True) -> Tensor:
+        if self.seed is not None and not torch.compiler.is_compiling() and worker_seed() != self._worker_seed:
+            # Each worker's copy of the stream would repeat the same draws, in every epoch.
+            self._worker_seed = worker_seed()
+            self.seed_generator = random.SeedGenerator((self.seed + (self._worker_seed or 0)) % 2**63)
         return super().call(inputs, training)
 
 
