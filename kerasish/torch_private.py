@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # An aten operation, such as `torch.ops.aten.add.Tensor`.
@@ -32,6 +33,24 @@ def inside_func_transform() -> bool:
 def operations_are_intercepted() -> bool:
     """Whether the caller is being recorded or traced by a dispatch mode, or transformed by `torch.func`."""
     return torch._C._len_torch_dispatch_stack() > 0 or inside_func_transform()
+
+
+# How many torch function modes are active in this thread.
+count_modes = torch._C._len_torch_function_stack
+
+
+def insert_mode(mode: TorchFunctionMode, depth: int) -> None:
+    """Start a mode as if that had been done when only `depth` were active, so that later ones end first."""
+    later = [torch._C._pop_torch_function_stack() for _ in range(count_modes() - depth)]
+    for each in (mode, *reversed(later)):
+        torch._C._push_on_torch_function_stack(each)
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """End a mode, wherever it lies among the active ones."""
+    for each in reversed([torch._C._pop_torch_function_stack() for _ in range(count_modes())]):
+        if each is not mode:
+            torch._C._push_on_torch_function_stack(each)
 
 
 def scan(advance: Any, start: list[Tensor], sequences: list[Tensor]) -> tuple[list[Tensor], Tensor]:

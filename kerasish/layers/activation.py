@@ -28,6 +28,10 @@ def _dtype_of(activation: Callable[[Tensor], Tensor]) -> str:
     return dtype_name(next((weight.dtype for weight in weights if weight.is_floating_point()), None))
 
 
+def _lines_up_last(mask: Tensor, inputs: Tensor) -> bool:
+    return all(size in (1, full) for size, full in zip(mask.shape[::-1], inputs.shape[::-1], strict=False))
+
+
 def masked_softmax(scores: Tensor, allowed: Tensor, axis: Axes = -1) -> Tensor:
     """The softmax over the allowed entries. The others are zero, also where none is allowed."""
     return activations.softmax(torch.where(allowed, scores, torch.finfo(scores.dtype).min), axis) * allowed
@@ -44,6 +48,10 @@ class Activation(Elementwise):
     @property
     def leaves_inputs_alone(self) -> bool:  # type: ignore[override]
         return is_builtin(self.activation)
+
+    @property
+    def mixes_steps(self) -> bool:  # type: ignore[override]
+        return not is_builtin(self.activation)
 
     def call(self, inputs: Tensor) -> Tensor:
         return self.activation(inputs)
@@ -156,6 +164,8 @@ class Softmax(Elementwise):
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         padding, allowed = tags.get_mask(inputs), None
+        if "last_axes" in self.mask_rules and padding is not None and _lines_up_last(padding, inputs):
+            padding = None
         if mask is not None and mask is not padding:
             allowed = fitted_mask(mask if mask.dtype is torch.bool else mask > 0.5, inputs.shape)
         # Padding that takes whole rows changes no other row, and the loss will leave it out.

@@ -53,6 +53,7 @@ class BaseAttention(Layer):
             weights = masked_softmax(scores, allowed)
         else:
             weights = scores.softmax(-1)
+        weights = weights.to(value.dtype)
         kept = random.dropout(weights, self.dropout, seed=self.seed_generator) if training else weights
         return kept @ value, weights, kept
 
@@ -64,6 +65,14 @@ class BaseAttention(Layer):
         if self._knows_output_shape and given.get("return_attention_scores"):
             return outputs, symbolic.specs_for(self._scores_shape(given), self.compute_dtype)
         return outputs
+
+
+def dot_scores(query: Tensor, key: Tensor) -> Tensor:
+    """Return query · key for each pair. In float16 that would overflow, so it is taken in float32."""
+    if query.dtype is not torch.float16:
+        return query @ key.mT
+    with torch.autocast(query.device.type, enabled=False):
+        return query.float() @ key.float().mT
 
 
 def _allowed(masks: list[Tensor], causal: bool, queries: int, keys: int) -> Tensor:
@@ -134,7 +143,7 @@ class Attention(BaseAttention):
 
     def _scores(self, query: Tensor, key: Tensor) -> Tensor:
         if self.score_mode == "dot":
-            return self._scaled(query) @ key.mT
+            return dot_scores(self._scaled(query), key)
         return _pairwise_tanh(self._scaled(query), self._scaled(key)).sum(-1) * self.concat_score_weight
 
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tensor | None:

@@ -20,6 +20,8 @@ class Buildable(WeightedModule):
     """The part of a layer that works on shapes and symbolic tensors."""
 
     supports_masking: bool = False
+    # A layer from an older file treats masks as it did when it was trained. docs/saving.md lists the rules.
+    mask_rules: tuple[str, ...] = ()
     # Whether integer inputs become floats too, as they must for a layer that does arithmetic on them.
     casts_integers: ClassVar[bool] = False
 
@@ -27,6 +29,7 @@ class Buildable(WeightedModule):
     _build_signature: ClassVar[Signature | None] = None
     _knows_output_shape: ClassVar[bool] = False
     _is_builtin: ClassVar[bool] = False
+    _runs_user_code: ClassVar[bool] = False
 
     # Layer's constructor sets these.
     built: bool
@@ -143,7 +146,15 @@ class Buildable(WeightedModule):
         input_dtype = next(t.dtype for t in tree.flatten((args, kwargs)) if symbolic.is_symbolic(t))
         outputs = symbolic.specs_for(output_shapes, self.compute_output_dtype(input_dtype))
         mask = self._call_signature.by_name(args, kwargs).get("mask")
-        return probing.with_inferred_masks(self, args[0], outputs, mask) if self.supports_masking else outputs
+        if self.supports_masking:
+            return probing.with_inferred_masks(self, args[0], outputs, mask)
+        is_masked = any(calling.mask_rank(leaf) is not None for leaf in tree.flatten(args))
+        if is_masked and not self._runs_user_code:  # Only a run tells where the mask goes.
+            for output, found in zip(
+                *map(tree.flatten, (outputs, probing.probe(self, args, kwargs))), strict=True
+            ):
+                output.mask_rank = found.mask_rank
+        return outputs
 
     def get_build_config(self) -> dict[str, Tree] | None:
         """Return the shapes that the layer was built for, as Keras's files hold them."""

@@ -1,6 +1,5 @@
 """What `Layer.__call__` needs to know about a call: the signature, the arguments and the calls around it."""
 
-import functools
 import inspect
 import numbers
 import threading
@@ -10,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from kerasish import tags, tree
+from kerasish import propagation, tags, torch_private, tree
+from kerasish.propagation import rules
 from kerasish.tensors import Shape, to_tensor
 
 _ELEMENTWISE = frozenset(
@@ -112,50 +112,74 @@ def mask_rank(value: object) -> int | None:
 
 
 def is_elementwise(function: Callable[..., Any]) -> bool:
-    """Whether a function of a graph is known to treat each element on its own."""
+    """Whether a function of a graph is known by its name to treat each element on its own."""
     return getattr(function, "__name__", "") in _ELEMENTWISE
 
 
 def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tree.Tree:
-    """Call a function of a graph. An elementwise one keeps its inputs' padding, as a merge layer does."""
-    result = function(*args, **kwargs)
-    if isinstance(result, Tensor) and is_elementwise(function):
-        tensors = [
-            leaf for leaf in tree.flatten(args) if isinstance(leaf, Tensor) and leaf.ndim == result.ndim
-        ]
-        masks = [
-            m for m in map(tags.get_mask, tensors) if m is not None and m.shape == result.shape[: m.ndim]
-        ]
-        if masks:
-            return tags.with_mask(result, functools.reduce(torch.logical_or, masks))
-    return result
+    """Call a function of a graph, and carry masks and logits through it."""
+    if not any(tags.is_padded(leaf) or tags.has_own_logits(leaf) for leaf in tree.flatten((args, kwargs))):
+        return function(*args, **kwargs)
+    if is_elementwise(function):
+        return rules.stepwise((args, kwargs), function(*args, **kwargs))
+    return propagation.call(function, args, kwargs)
 
 
 def call_layer(layer: Any, /, *args: Any, **kwargs: Any) -> tree.Tree:
     """Call a member of a model, which may be a torch module that knows nothing of masks."""
-    outputs = layer(*args, **kwargs)
-    if args and not hasattr(type(layer), "compute_mask") and loses_mask(masks_of(args[0]), outputs):
-        warn_of_lost_mask(layer)
+    if hasattr(type(layer), "compute_mask"):
+        return layer(*args, **kwargs)
+    follows_masks = "literal" not in getattr(layer, "mask_rules", ())
+    outputs = propagation.call(layer, args, kwargs, follows_masks, module=layer)
+    if args and follows_masks:
+        warn_if_mask_is_lost(layer, masks_of(args[0]), outputs)
     return outputs
 
 
-def loses_mask(masks: tree.Tree, outputs: tree.Tree) -> bool:
-    """Whether an output still has the steps of the first mask, but no mask."""
-    mask = next((mask for mask in tree.flatten(masks) if mask is not None), None)
-    if mask is None or torch.compiler.is_compiling() or masks_of(outputs) is not None:
-        return False
-    return any(getattr(out, "shape", ())[:-1][: mask.ndim] == mask.shape for out in tree.flatten(outputs))
-
-
-def warn_of_lost_mask(layer: Any) -> None:
-    """Say that padding counts as data from this layer on."""
-    if context.probed_buffers is None and not torch.compiler.is_compiling():
+def warn_if_mask_is_lost(layer: Any, masks: tree.Tree, outputs: tree.Tree) -> None:
+    """Speak up if an output is as long as the first mask, but could not be traced to its steps."""
+    mask, leaves = (
+        next((mask for mask in tree.flatten(masks) if mask is not None), None),
+        tree.flatten(outputs),
+    )
+    is_trial = context.probed_buffers is not None or torch.compiler.is_compiling()
+    if mask is None or is_trial or mask.ndim < 2 or mask.shape[1] == 1 or any(map(tags.is_padded, leaves)):
+        return
+    if any(getattr(out, "shape", ())[:-1][: mask.ndim] == mask.shape for out in leaves):
         warnings.warn(
-            f"Layer '{layer.name}' ({type(layer).__name__}) does not support masking, so it and the layers "
-            "after it treat padding as data. To pass the mask on, use a Layer of your own that sets "
-            "`self.supports_masking = True`.",
+            f"The output of layer '{layer.name}' ({type(layer).__name__}) has as many steps as its masked "
+            "input, but was not made from them step for step, so later layers treat padding as data. Set "
+            "`self.supports_masking = True` in a Layer to pass the mask on, or write `compute_mask`.",
             stacklevel=1,
         )
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is a NumPy array or a pandas object, whose memory a tensor would share."""
+    return not isinstance(value, Tensor) and hasattr(value, "__array__") and hasattr(value, "copy")
+
+
+def may_write(module: nn.Module) -> bool:
+    """Whether a module runs any code that could change an input in place."""
+    return not all(getattr(part, "leaves_inputs_alone", False) for part in module.modules())
+
+
+def call_on_copies(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tree.Tree, bool]:
+    """Call a member of a graph, whose inputs others may read too. Also say if the copies were needless."""
+    if not may_write(layer):
+        return call_layer(layer, *args, **kwargs), True
+    given = tree.flatten((args, kwargs))
+    # One copy of a tensor that is given twice, so that attention still sees its query as its key.
+    copies = {
+        id(x): tags.cloned(x) for x in given if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
+    }
+    args, kwargs = tree.map_structure(lambda x: copies.get(id(x), x), (args, kwargs))
+    outputs = call_layer(layer, *args, **kwargs)
+    for x in given:  # Under the rule "consume", a layer takes its inputs' masks away.
+        if id(x) in copies and not tags.is_padded(copies[id(x)]):
+            tags.drop_mask(x)
+    is_known = not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
+    return outputs, is_known and not any(map(torch_private.version, copies.values()))
 
 
 def is_written_out(value: object) -> bool:
@@ -184,4 +208,4 @@ def as_input(
     device = placement.device if value.is_cpu else value.device
     if value.dtype is dtype and value.device == device:
         return value
-    return tags.with_mask(tags.converted(value, device, dtype), tags.get_mask(value))
+    return tags.converted(value, device, dtype)

@@ -29,6 +29,7 @@ class _Wrapper(Layer):
     """Takes its output's shape from `output_shape` if that is given, and otherwise runs on zeros."""
 
     output_shape: Tree
+    _runs_user_code = True
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.output_shape is None or not all(getattr(m, "built", True) for m in self.children()):
@@ -77,8 +78,6 @@ class Lambda(_Wrapper):
     def call(self, inputs: Tree, mask: Tree = None, training: bool = False) -> Tree:
         extras = {"mask": mask, "training": training}
         keywords = {name: extras[name] for name in self._extras} | self.arguments
-        if mask is not None and not (self.supports_masking or self._modules or "mask" in self._extras):
-            calling.warn_of_lost_mask(self)
         is_trial = torch.compiler.is_compiling() or calling.context.probed_buffers is not None
         if is_trial or training in self._vetted_modes:
             return self.function(inputs, **keywords)
@@ -90,6 +89,9 @@ class Lambda(_Wrapper):
         if not strays:  # Frozen ones may be thawed later.
             self._vetted_modes.add(training)
         return outputs
+
+    def _gives_mask_to_user(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return "mask" in self._extras
 
     def _refuse_trainable(self, weights: list[Tensor]) -> None:
         names = sorted(getattr(w, "path", str(tuple(w.shape))) for w in weights if w.requires_grad)

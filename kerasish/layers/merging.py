@@ -8,12 +8,14 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from kerasish import ops
+from kerasish import ops, propagation
 from kerasish.layers import calling, probing, symbolic
 from kerasish.layers.broadcasting import common_shape, where_real, with_trailing_axes
 from kerasish.layers.layer import Layer
+from kerasish.layers.precision import widened
 from kerasish.layers.spec import Spec
 from kerasish.ops.dispatch import axes_of
+from kerasish.propagation.masks import combined, derived
 from kerasish.registry import register
 from kerasish.tensors import Shape, dtype_name
 from kerasish.tree import Tree
@@ -25,7 +27,7 @@ class Merge(Layer):
     """Combines tensors element by element.
 
     Sizes of 1 broadcast, and an input of lower rank gains axes after its batch axis. A step of the result is
-    padding if it is padding in every input.
+    padding if it is padding in every input that has a mask.
     """
 
     takes_two: ClassVar[bool] = False
@@ -57,7 +59,19 @@ class Merge(Layer):
         return common
 
     def compute_mask(self, inputs: Sequence[Tensor], previous_mask: Masks | None = None) -> Tensor | None:
-        return _union(_lined_up_masks(inputs, previous_mask or [None]))
+        return self._combined(_lined_up_masks(inputs, previous_mask or [None]), inputs)
+
+    def _combined(self, masks: Masks, inputs: Sequence[Tensor]) -> Tensor | None:
+        present = [mask for mask in masks if mask is not None]
+        if "intersect" in self.mask_rules:
+            return functools.reduce(torch.logical_and, present) if present else None
+        rank = max([0, *(mask.ndim for mask in present)])
+        # A mask of whole rows, or of a single step that is broadcast, says nothing about the other inputs.
+        is_one_step = all(math.prod(mask.shape[1:]) == 1 for mask in present)
+        is_broadcast = is_one_step and any(math.prod(x.shape[1:rank]) > 1 for x in _lined_up(inputs))
+        if "literal" in self.mask_rules or rank < 2:
+            return _union(masks)
+        return None if is_broadcast else combined([derived(with_trailing_axes(m, rank), m) for m in present])
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if not self._knows_output_shape:
@@ -65,8 +79,8 @@ class Merge(Layer):
         shape = self.compute_output_shape(calling.shapes_of(args[0]))
         if not self.built:
             self.build_for(args, kwargs)
-        # The type and the mask depend on all inputs but not on their sizes, so one element of each tells.
-        tiny = [Spec((1,) * x.ndim, dtype_name(x.dtype), calling.mask_rank(x)) for x in args[0]]
+        # The type and the mask depend on all inputs but not on their sizes, so tiny ones tell.
+        tiny = [Spec((2,) * x.ndim, dtype_name(x.dtype), calling.mask_rank(x)) for x in args[0]]
         sample = probing.probe(self, (tiny,), {})
         return symbolic.KerasTensor(Spec(shape, sample._dtype, sample.mask_rank))
 
@@ -89,7 +103,7 @@ def _lined_up(inputs: Sequence[Tensor]) -> list[Tensor]:
 def _lined_up_masks(inputs: Sequence[Tensor], masks: Masks) -> Masks:
     rank = max([x.ndim for x in inputs])
     return [
-        None if mask is None else mask.reshape(_widened(mask.shape, rank - x.ndim)).bool()
+        None if mask is None else derived(mask.reshape(_widened(mask.shape, rank - x.ndim)).bool(), mask)
         for x, mask in zip(inputs, masks, strict=False)
     ]
 
@@ -133,7 +147,9 @@ class Average(Merge):
     casts_integers = True
 
     def _merge(self, inputs: Sequence[Tensor], masks: Masks) -> Tensor:
-        return functools.reduce(torch.add, _lined_up(inputs)) / len(inputs)
+        dtype = functools.reduce(torch.promote_types, [x.dtype for x in inputs])
+        mean = functools.reduce(torch.add, map(widened, _lined_up(inputs))) / len(inputs)
+        return mean.to(dtype) if dtype.is_floating_point else mean
 
 
 @register("layers")
@@ -183,7 +199,7 @@ class Concatenate(Merge):
         self.rows_are_independent = self.axis not in (0, -len(self.compute_output_shape(input_shape)))
 
     def _merge(self, inputs: Sequence[Tensor], masks: Masks) -> Tensor:
-        return torch.cat(list(inputs), self.axis)
+        return propagation.keeping_logits(torch.cat, list(inputs), self.axis)
 
     def _merged_shape(self, shapes: list[Shape]) -> Shape:
         (axis,) = axes_of(self.axis, len(shapes[0]))
@@ -197,7 +213,7 @@ class Concatenate(Merge):
         masks, axis = previous_mask or [None], self.axis % inputs[0].ndim
         rank = max([0 if mask is None else mask.ndim for mask in masks])
         if axis >= rank:
-            return _union(masks)
+            return self._combined(masks, inputs)
         parts = [
             x.new_ones(x.shape[:rank], dtype=torch.bool)
             if mask is None
@@ -219,6 +235,7 @@ class Dot(Merge):
 
     takes_two = True
     casts_integers = True
+    mixes_steps = True
 
     def __init__(self, axes: int | Sequence[int], normalize: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)

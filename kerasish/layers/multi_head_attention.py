@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, initializers
-from kerasish.layers.attention import BaseAttention
+from kerasish.layers.attention import BaseAttention, dot_scores
 from kerasish.layers.broadcasting import common_shape, fitted_mask, padding_mask, stored_axes
 from kerasish.layers.key_value_cache import KeyValueCache
 from kerasish.layers.layer import Layer
@@ -178,7 +178,7 @@ class MultiHeadAttention(BaseAttention):
         if not return_attention_scores and self._can_fuse(q, training):
             heads = self._attend_fused((q, k, v), scale, masks, use_causal_mask, training)
         else:
-            heads, weights, _ = self._attend((q * scale) @ k.mT, v, masks, use_causal_mask, training)
+            heads, weights, _ = self._attend(dot_scores(q * scale, k), v, masks, use_causal_mask, training)
         if "average" in self.mask_rules and masks and not return_attention_scores:
             allowed = functools.reduce(torch.logical_and, masks)
             if use_causal_mask:

@@ -1,15 +1,17 @@
 """Maxima and means of windows, or of whole sequences, images and volumes."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from kerasish import config
+from kerasish import config, tags
 from kerasish.layers.spatial import Spatial
 from kerasish.ops import windows
 from kerasish.ops.windows import Sizes
+from kerasish.propagation import masks
 from kerasish.registry import register
 from kerasish.tensors import Shape
 
@@ -44,6 +46,12 @@ class _Pooling(Spatial):
     def call(self, inputs: Tensor) -> Tensor:
         x = self.checked(inputs)
         return windows.pool(x, self.pool_size, self.strides, self.padding, self.data_format, self._averages)
+
+    def _of_real_steps(self, run: Callable[[Tensor], Tensor], x: Tensor, real: Tensor) -> Tensor:
+        share = self.call(real.expand(x.shape).to(x.dtype))
+        if self._averages:
+            return run(masks.filled(x, real)) / masks.filled(share, share > 0, 1)
+        return masks.filled(run(masks.filled(x, real, -math.inf)), share > 0)
 
 
 @register("layers", "MaxPool1D")
@@ -111,15 +119,22 @@ class _GlobalPooling(Spatial):
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         x, axes = self.checked(inputs), self.spatial_axes
-        if mask is None:
-            return x.mean(axes, self.keepdims) if self._averages else x.amax(axes, self.keepdims)
         is_real = self._aligned(mask, x)
-        count = is_real.sum(axes, self.keepdims)
+        if is_real is None:
+            return x.mean(axes, self.keepdims) if self._averages else x.amax(axes, self.keepdims)
+        sizes = [full if axis in axes else is_real.shape[axis] for axis, full in enumerate(x.shape)]
+        count = is_real.expand(sizes).sum(axes, self.keepdims)
         if self._averages:
-            return torch.where(is_real, x, 0).sum(axes, self.keepdims) / count.clamp_min(1)
+            wide = torch.promote_types(x.dtype, torch.float32)
+            return (torch.where(is_real, x, 0).sum(axes, self.keepdims, dtype=wide) / count.clamp_min(1)).to(
+                x.dtype
+            )
         return torch.where(count > 0, torch.where(is_real, x, -math.inf).amax(axes, self.keepdims), 0)
 
-    def _aligned(self, mask: Tensor, x: Tensor) -> Tensor:
+    def _aligned(self, mask: Tensor | None, x: Tensor) -> Tensor | None:
+        is_own = mask is tags.get_mask(x)
+        if mask is None or (is_own and (self.channel_axis == -1 or masks.is_irregular(x))):
+            return masks.real_in(x)
         expected = (x.shape[0], *[x.shape[axis] for axis in self.spatial_axes])
         if tuple(mask.shape) != expected:
             raise ValueError(

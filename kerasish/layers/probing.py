@@ -1,7 +1,11 @@
 """Shape inference for any code: run it on zeros of two sizes, and see which output sizes move."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from kerasish import config, tags, tree
 from kerasish.layers import precision
-from kerasish.layers.calling import context, masks_of
+from kerasish.layers.calling import call_layer, context, masks_of
 from kerasish.layers.spec import Spec
 from kerasish.layers.weighted import WeightedModule, all_modules
 from kerasish.random import SeedGenerator
@@ -22,37 +26,104 @@ from kerasish.tree import Tree
 BATCHES = (2, 3)
 # Later pairs serve code that needs short inputs (a table of positions) or long ones (many poolings).
 LENGTHS = ((32, 64), (4, 8), (192, 256), (1, 2))
+_SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
+# How many other sizes are tried for a function and for a module, and the most elements that an input may have.
+_TRIES_FOR_FUNCTION, _TRIES_FOR_MODULE, _LARGEST = 400, 40, 2**24
+
+Sizes = tuple[int, ...]
 
 
 def probe(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return a Spec for each tensor that `operation` makes from arguments that hold Specs."""
-    specs = [leaf for leaf in tree.flatten((args, kwargs)) if isinstance(leaf, Spec)]
+    leaves = tree.flatten((args, kwargs))
+    specs = [leaf for leaf in leaves if isinstance(leaf, Spec)]
     has_free_length = any(None in spec._shape[1:] for spec in specs)
+    # A slice must take a second step in the larger run.
+    reach = max([0, *(2 * abs(leaf.step) for leaf in leaves if isinstance(leaf, slice) and leaf.step)])
     errors = []
+
+    def run(sizes: Sizes) -> list[Tree]:
+        """The result in a list, which is empty if the sizes do not fit."""
+        try:
+            return [run_on_zeros(operation, args, kwargs, *sizes)]
+        except _SHAPE_ERRORS as error:
+            errors.append(error)
+            return []
+
     with leaving_no_trace(operation):
-        for lengths in LENGTHS if has_free_length else LENGTHS[:1]:
-            try:
-                runs = [
-                    run_on_zeros(operation, args, kwargs, *sizes)
-                    for sizes in zip(BATCHES, lengths, strict=True)
-                ]
-            except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-                errors.append(error)
-            else:
-                return tree.map_structure(_common_spec, *runs)
-    errors[0].add_note("This call ran on zeros to find its output shape. `compute_output_shape` avoids that.")
-    raise errors[0]
+        for short, long in LENGTHS if has_free_length else LENGTHS[:1]:
+            first = run((BATCHES[0], short))
+            if second := first and run((max(BATCHES[1], reach), max(long, reach))):
+                break
+        else:
+            is_module = isinstance(operation, nn.Module)
+            tries = _TRIES_FOR_MODULE if is_module else _TRIES_FOR_FUNCTION
+            first, second = _search(run, itertools.islice(_choices(leaves, str(errors[0])), tries), is_module)
+    if not second:
+        errors[0].add_note(
+            "This call ran on zeros to find its output shape. `compute_output_shape` avoids that."
+        )
+        raise errors[0]
+    return tree.map_structure(_common_spec, *first, *second)
+
+
+def _search(
+    run: Callable[[Sizes], list[Tree]], choices: Iterable[Sizes], needs_any_batch: bool
+) -> tuple[list[Tree], list[Tree]]:
+    """Run code that needs certain sizes, and then again with each doubled that is not tied to its value."""
+    for sizes in choices:
+        if first := run(sizes):
+            break
+    else:
+        return [], []
+    if second := run(tuple(2 * size for size in sizes)):
+        return first, second
+    for axis in range(len(sizes)):
+        larger = (*sizes[:axis], 2 * sizes[axis], *sizes[axis + 1 :])
+        if result := run(larger):
+            second, sizes = result, larger
+        elif needs_any_batch and axis == 0:
+            return [], []
+    return first, second or first
+
+
+def _choices(leaves: list[Any], complaint: str) -> Iterator[Sizes]:
+    """Yield sizes made from the numbers in a call's arguments and in its complaint, the fewest changes first."""
+    specs = [leaf for leaf in leaves if isinstance(leaf, Spec)]
+    axes = sorted({axis for spec in specs for axis, size in enumerate(spec._shape) if size is None})
+    # A batch as large as another axis would let through code that mixes the two up.
+    batches = _candidates(
+        n
+        for leaf in leaves
+        for n in (leaf._shape[:1] if isinstance(leaf, Spec) else getattr(leaf, "shape", [leaf]))
+    )
+    known = [size for spec in specs for size in spec._shape]
+    lengths = _candidates([*map(int, re.findall(r"\d+", complaint)), *known, *batches[:-2]])
+    usual = next(n for n in itertools.count(2) if n not in lengths), *[LENGTHS[0][0]] * max([1, *axes])
+    for count in range(1, len(axes) + 1):
+        for changed in itertools.combinations(reversed(axes), count):
+            for values in itertools.product(*[lengths if axis else batches for axis in changed]):
+                change = dict(zip(changed, values, strict=True))
+                sizes = tuple(change.get(axis, size) for axis, size in enumerate(usual))
+                if all(math.prod(spec.sized(*sizes)) <= _LARGEST for spec in specs):
+                    yield sizes
+
+
+def _candidates(values: Iterable[object]) -> list[int]:
+    """The sizes among `values`, then one that all of them divide, and one beyond them all."""
+    sizes = [value for value in dict.fromkeys(v for v in values if type(v) is int) if value > 1]
+    return [*sizes, math.lcm(*sizes), 2 * max(sizes)] if sizes else []
 
 
 def run_on_zeros(
-    operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch: int, length: int
+    operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *sizes: int
 ) -> Tree:
-    """Call `operation` with zeros in place of each Spec."""
+    """Call `operation` with zeros in place of each Spec, and these numbers for its unknown sizes."""
     try:
-        return _run(operation, args, kwargs, batch, length)
+        return _run(operation, args, kwargs, sizes)
     except torch.linalg.LinAlgError:
         with _Invertible():
-            return _run(operation, args, kwargs, batch, length)
+            return _run(operation, args, kwargs, sizes)
 
 
 class _Invertible(TorchFunctionMode):
@@ -68,18 +139,17 @@ class _Invertible(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _run(
-    operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], batch: int, length: int
-) -> Tree:
+def _run(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Tree:
     device = _device_of(operation)
     args, kwargs = tree.map_structure(
-        lambda leaf: leaf.zeros(batch, length, device) if isinstance(leaf, Spec) else leaf, (args, kwargs)
+        lambda leaf: leaf.zeros(sizes, device) if isinstance(leaf, Spec) else leaf, (args, kwargs)
     )
     types = {getattr(leaf, "dtype", None) for leaf in tree.flatten(args)} & {torch.float16, torch.bfloat16}
+    run = functools.partial(call_layer, operation) if isinstance(operation, nn.Module) else operation
     if not types or isinstance(operation, WeightedModule):
-        return operation(*args, **kwargs)
+        return run(*args, **kwargs)
     with precision.computing_in(types.pop(), device):  # As the mixed model around it will run it.
-        return operation(*args, **kwargs)
+        return run(*args, **kwargs)
 
 
 def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree, mask: Tree = None) -> Tree:
@@ -87,7 +157,9 @@ def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree, mask: Tree = No
     specs = [leaf for leaf in tree.flatten(inputs) if isinstance(leaf, Spec)]
     if layer.makes_mask or mask is not None or any(spec.mask_rank is not None for spec in specs):
         zeros, mask = tree.map_structure(
-            lambda leaf: leaf.zeros(2, 4, layer.device, placeholder=True) if isinstance(leaf, Spec) else leaf,
+            lambda leaf: (
+                leaf.zeros((2, 4), layer.device, placeholder=True) if isinstance(leaf, Spec) else leaf
+            ),
             (inputs, mask),
         )
         masks = layer.compute_mask(zeros, masks_of(zeros) if mask is None else mask)
@@ -106,7 +178,8 @@ def _device_of(operation: Any) -> torch.device:
 def _common_spec(first: Any, second: Any) -> Any:
     if not isinstance(first, (Tensor, np.ndarray)):
         return first
-    shape = tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
+    # An axis that is empty in both runs waits for longer inputs, or for other values than zeros.
+    shape = tuple(a if a == b != 0 else None for a, b in zip(first.shape, second.shape, strict=True))
     is_text = isinstance(first, np.ndarray) and first.dtype.kind in "USO"
     mask = tags.get_mask(first)
     return Spec(shape, "string" if is_text else dtype_name(first.dtype), None if mask is None else mask.ndim)
@@ -139,7 +212,6 @@ def leaving_no_trace(operation: object) -> Iterator[None]:
     finally:
         for buffer, value in reversed(saved):
             buffer.data.copy_(value)
-        context.probed_buffers = outer if outer is None else outer + saved
         for stream, state in zip(streams, stream_states, strict=True):
             stream.set_state(state)
         module.train(own_mode)
@@ -147,3 +219,4 @@ def leaving_no_trace(operation: object) -> Iterator[None]:
             member.training = mode
         for member in all_modules(module):
             vars(member).get("_added_losses", []).clear()
+        context.probed_buffers = outer if outer is None else outer + saved

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kerasish import arguments, config, tags
+from kerasish import arguments, config, propagation
 from kerasish.layers.layer import Layer
 from kerasish.registry import register
 from kerasish.tensors import Shape
@@ -21,7 +21,7 @@ class Flatten(Layer):
         self.data_format = config.resolve_data_format(data_format)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return tags.rearranged(self._flatten, inputs)
+        return propagation.keeping_logits(self._flatten, inputs)
 
     def _flatten(self, inputs: Tensor) -> Tensor:
         if inputs.ndim == 1:
@@ -49,7 +49,7 @@ class Reshape(Layer):
 
     def call(self, inputs: Tensor) -> Tensor:
         shape: Any = self._reshaped(inputs.shape)
-        return tags.rearranged(lambda x: x.reshape(shape), inputs)
+        return propagation.keeping_logits(lambda x: x.reshape(shape), inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self.require_rank(input_shape, minimum=1)
@@ -82,7 +82,7 @@ class Permute(Layer):
         self.require_rank(input_shape, len(self.dims) + 1)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return tags.rearranged(lambda x: x.permute(0, *self.dims), inputs)
+        return propagation.keeping_logits(lambda x: x.permute(0, *self.dims), inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self.require_rank(input_shape, len(self.dims) + 1)
@@ -101,7 +101,7 @@ class RepeatVector(Layer):
         if inputs.ndim != 2:
             self.require_rank(tuple(inputs.shape), 2)
         # A copy, since a later layer may change one step in place.
-        return tags.rearranged(lambda x: x[:, None].expand(-1, self.n, -1).clone(), inputs)
+        return propagation.keeping_logits(lambda x: x[:, None].expand(-1, self.n, -1).clone(), inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self.require_rank(input_shape, 2)

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import tags, tree
-from kerasish.layers import calling, containers, precision, symbolic
+from kerasish import propagation, tags, tree
+from kerasish.layers import calling, containers, direct_calls, precision, symbolic
 from kerasish.layers.building import Buildable
 from kerasish.layers.calling import context
 from kerasish.layers.weighted import all_modules
+from kerasish.propagation import masks
 from kerasish.tensors import to_tensor
 from kerasish.tree import Tree
 
@@ -24,8 +25,8 @@ class Runnable(Buildable):
     makes_mask: ClassVar[bool] = False
     # False for users' layers and for those that run users' functions, which may change an input in place.
     leaves_inputs_alone: ClassVar[bool] = False
-    # Where Keras treats masks otherwise, a layer from its files does too. docs/saving.md lists the rules.
-    mask_rules: tuple[str, ...] = ()
+    # Whether `call` may combine the steps of a sequence although the layer passes masks on.
+    mixes_steps: bool = False
     # Whether a subclass's `**kwargs` are given what this class's `call` takes, such as the mask.
     _hands_down_arguments: ClassVar[bool] = True
 
@@ -45,9 +46,11 @@ class Runnable(Buildable):
                 and inputs.dtype is self._placement.dtype
                 and inputs.is_cpu is self._placement.is_cpu
                 and not (self._modules or self.makes_mask or self.activity_regularizer is not None)
-                and tags.get_mask(inputs) is None
+                and not tags.is_padded(inputs)
             ):
-                return self._call_in_full(args, kwargs)
+                return propagation.apart(self._call_in_full, args, kwargs)
+            if self._runs_user_code:
+                return self._call_module(args, {"training": self.training}, "literal" not in self.mask_rules)
             if "training" in self._call_signature.names:
                 return _call_module(self, inputs, training=self.training)
             return _call_module(self, inputs)
@@ -63,6 +66,10 @@ class Runnable(Buildable):
             return symbolic.trace(self, args, kwargs)
         if args and calling.is_written_out(args[0]):
             args = (np.asarray(args[0]), *args[1:])
+        if any(map(calling.is_array, tree.flatten((args, kwargs)))) and calling.may_write(self):
+            args, kwargs = tree.map_structure(
+                lambda x: x.copy() if calling.is_array(x) else x, (args, kwargs)
+            )
         args = (*tree.map_structure(self._as_input, args[:1]), *tree.map_structure(self._as_extra, args[1:]))
         kwargs = tree.map_structure(self._as_extra, kwargs)
         if is_first := not self.built:
@@ -71,6 +78,8 @@ class Runnable(Buildable):
             args = (*calling.masked(args[:1], [None]), *args[1:])
         given = self._call_signature.by_name(args, kwargs)
         training = given.get("training")
+        if training is None and not self.training:
+            training = direct_calls.default_mode(self)
         kwargs.pop("training", None)
         if "training" in names[len(args) :]:
             kwargs["training"] = self.training if training is None else training
@@ -119,25 +128,52 @@ class Runnable(Buildable):
         with_stand_ins = self._start_pass() if outer_mode is None else []
         if self._modules:
             self._honour_foreign_flags()
+        is_padded = any(map(tags.is_padded, tree.flatten((args, kwargs))))
+        is_followed = self._is_followed(args, is_padded)
         switches = outer_mode is not self.training
         if switches:  # Otherwise nothing is written, which an exported loop forbids in torch 2.11.
             context.mode = self.training
         try:
             if self._narrow is None is context.narrow:
-                outputs = _call_module(self, *args, **kwargs)
+                outputs = self._call_module(args, kwargs, is_followed)
             else:
-                outputs = self._call_mixed(args, kwargs)
+                outputs = self._call_mixed(args, kwargs, is_followed)
         finally:
             if switches:
                 context.mode = outer_mode
             for layer in with_stand_ins:
                 containers.put_back(layer)
+        if mask is not None or self.makes_mask:
+            outputs = self._with_masks(outputs, args, kwargs, mask, is_followed)
         if self.activity_regularizer is not None:
             for output in tree.flatten(outputs):
-                self.add_loss(self.activity_regularizer(precision.widened(output)) / output.shape[0])
-        return (
-            outputs if mask is None and not self.makes_mask else self._with_masks(outputs, args, kwargs, mask)
-        )
+                real = None if "literal" in self.mask_rules else masks.real_in(output)
+                activity = masks.filled(precision.widened(output), real)
+                self.add_loss(self.activity_regularizer(activity) / output.shape[0])
+        return outputs
+
+    def _is_followed(self, args: tuple[Any, ...], is_padded: bool) -> bool:
+        """Whether masks are carried through the operations of `call`, as it does not look after them."""
+        if "literal" in self.mask_rules or not (is_padded or self._runs_user_code):
+            return False
+        if self._runs_user_code or self.mixes_steps:
+            return True
+        reads_mask = any(name.endswith("mask") for name in self._call_signature.names)
+        if not self.supports_masking:
+            return not reads_mask
+        is_plain = not (self.makes_mask or (reads_mask and self._modules))
+        return is_plain and any(map(masks.is_irregular, tree.flatten(args)))
+
+    def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
+        if not (is_followed or self._runs_user_code):
+            return _call_module(self, *args, **kwargs)
+        fills = not (self._runs_user_code and self._gives_mask_to_user(args, kwargs))
+        return propagation.call(_call_module, (self, *args), kwargs, is_followed, fills, self)
+
+    def _gives_mask_to_user(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Code that is given a mask is trusted with it, and computes exactly what it says."""
+        given = self._call_signature.by_name(args, kwargs)
+        return any(given[name] is not None for name in given if name.endswith("mask"))
 
     def _start_pass(self) -> list["Runnable"]:
         """Bring every layer up to date for an outermost call. Return those whose lists now hold stand-ins."""
@@ -152,25 +188,26 @@ class Runnable(Buildable):
                         with_stand_ins.append(layer)
         return with_stand_ins
 
-    def _with_masks(self, outputs: Tree, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Tree:
+    def _with_masks(
+        self, outputs: Tree, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree, is_followed: bool
+    ) -> Tree:
         if "keep" in self.mask_rules or "drop" in self.mask_rules:
-            masks = [mask if "keep" in self.mask_rules else None, *[None] * len(tree.flatten(outputs))]
-            return calling.masked(outputs, masks)
+            kept = [mask if "keep" in self.mask_rules else None, *[None] * len(tree.flatten(outputs))]
+            return calling.masked(outputs, kept)
         if not self.supports_masking:
-            reads_mask = any(name.endswith("mask") for name in (*self._call_signature.names, *kwargs))
-            if not reads_mask and (not self._modules or calling.loses_mask(mask, outputs)):
-                calling.warn_of_lost_mask(self)
+            if is_followed and not any(name.endswith("mask") for name in kwargs):
+                calling.warn_if_mask_is_lost(self, mask, outputs)
             return outputs
-        passes_on = (
-            self._modules and not self._is_builtin and type(self).compute_mask is Runnable.compute_mask
-        )
-        if passes_on and calling.masks_of(outputs) is not None:  # Its children know better.
+        if is_followed and not (self._runs_user_code or self.makes_mask):
             return outputs
+        passes_on = not self._is_builtin and type(self).compute_mask is Runnable.compute_mask
+        if passes_on and (is_followed or self._modules) and calling.masks_of(outputs) is not None:
+            return outputs  # Its operations and its children know better.
         return calling.masked(outputs, self.compute_mask(args[0], mask))
 
-    def _call_mixed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    def _call_mixed(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
         with precision.computing_in(self._narrow, self.device):
-            outputs = _call_module(self, *args, **kwargs)
+            outputs = self._call_module(args, kwargs, is_followed)
         # Autocast leaves some results in float32. A user's code may mean that, and ours does not.
         if self.leaves_inputs_alone and (narrow := self._own_narrow()):
             return tree.map_structure(lambda output: precision.as_type(output, narrow), outputs)

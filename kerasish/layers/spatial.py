@@ -1,17 +1,20 @@
 """The base of layers over sequences, images and volumes, and those that repeat, pad or crop them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments, config, tags
+from kerasish import arguments, config, propagation
 from kerasish.layers.layer import Layer
 from kerasish.ops import image, windows
 from kerasish.ops.windows import Sizes
+from kerasish.propagation import masks
 from kerasish.registry import register
 from kerasish.tensors import Shape
+from kerasish.tree import Tree
 
 Sides = int | Sequence[int | Sequence[int]]
 
@@ -70,6 +73,30 @@ class Spatial(Layer):
             self.require_rank(tuple(inputs.shape), self.rank + 2)
         return inputs
 
+    def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
+        """Windows for "same" lie where the length puts them, so masked steps are made up to whole strides."""
+        run, strides = super()._call_module, getattr(self, "strides", ())
+        is_same = is_followed and getattr(self, "padding", None) == "same" and not self._runs_user_code
+        real = masks.real_in(self.checked(args[0])) if is_same else None
+        if real is None or any(
+            self.output_size(*pair) > 1 for pair in enumerate(strides)
+        ):  # It is transposed.
+            return run(args, kwargs, is_followed)
+        x, before = args[0], real
+        steps = {axis: n for axis, n in zip(self.spatial_axes, strides, strict=True) if real.shape[axis] != 1}
+        margins = [
+            (0, -x.shape[axis] % steps[axis] if steps.get(axis, 1) > 1 else 0) for axis in range(x.ndim)
+        ]
+        x, real = windows.with_margins(x, margins), windows.with_margins(real, margins)
+        y = self._of_real_steps(lambda inputs: run((inputs,), kwargs, False), x, real)
+        real = real.any(self.channel_axis, keepdim=True)
+        for axis, stride in steps.items():
+            real = real.index_select(axis, torch.arange(y.shape[axis], device=y.device) * stride)
+        return masks.attach(y, masks.remaining(x, before, real, y))
+
+    def _of_real_steps(self, run: Callable[[Tensor], Tensor], x: Tensor, real: Tensor) -> Tensor:
+        return run(masks.filled(x, real))
+
 
 class _UpSampling(Spatial):
     size: Sizes
@@ -82,7 +109,7 @@ class _UpSampling(Spatial):
         return size * self._factors[index]
 
     def call(self, inputs: Tensor) -> Tensor:
-        return tags.rearranged(self._repeat, self.checked(inputs))
+        return propagation.keeping_logits(self._repeat, self.checked(inputs))
 
     def _repeat(self, x: Tensor) -> Tensor:
         if self.rank > 1 and x.is_floating_point():  # One kernel, but only for these.
@@ -208,7 +235,7 @@ class _Cropping(Spatial):
         return f"Use larger inputs, or less `cropping` than {self.cropping}."
 
     def call(self, inputs: Tensor) -> Tensor:
-        return tags.rearranged(self._crop, inputs)
+        return propagation.keeping_logits(self._crop, inputs)
 
     def _crop(self, x: Tensor) -> Tensor:
         shape: Any = self._resized(x.shape)

@@ -13,17 +13,18 @@ class Spec:
     def __init__(self, shape: Shape, dtype: str, mask_rank: int | None = None) -> None:
         self._shape, self._dtype, self.mask_rank = tuple(shape), dtype, mask_rank
 
-    def sized(self, batch: int, length: int) -> tuple[int, ...]:
-        """Return the shape with these numbers for an unknown first size and for other unknown sizes."""
+    def sized(self, *sizes: int) -> tuple[int, ...]:
+        """Return the shape with these numbers for unknown sizes, by axis. The last serves all later axes."""
         return tuple(
-            (length if axis else batch) if size is None else size for axis, size in enumerate(self._shape)
+            sizes[min(axis, len(sizes) - 1)] if size is None else size
+            for axis, size in enumerate(self._shape)
         )
 
     def zeros(
-        self, batch: int, length: int, device: torch.device, placeholder: bool = False
+        self, sizes: tuple[int, ...], device: torch.device, placeholder: bool = False
     ) -> torch.Tensor | np.ndarray:
         """Return a real tensor of this kind. A placeholder takes no memory, and cannot be written to."""
-        shape = self.sized(batch, length)
+        shape = self.sized(*sizes)
         if self._dtype == "string":
             return np.full(shape, "", object)
         tensor = torch.zeros((), dtype=torch_dtype(self._dtype), device=device).expand(shape)

@@ -25,6 +25,7 @@ def prepare(cls: type[Runnable]) -> None:
     if cls._hands_down_arguments and not cls._is_builtin:
         cls._call_signature = cls._call_signature.overriding(inherited)
     cls.leaves_inputs_alone = own.get("leaves_inputs_alone", cls._is_builtin)
+    cls._runs_user_code = own.get("_runs_user_code", cls._runs_user_code or not is_builtin(cls.forward))
     if "compute_output_shape" in own:
         cls._knows_output_shape = own.get("_knows_output_shape", True)
     elif redefines_call and not cls._is_builtin:

@@ -133,6 +133,8 @@ class Node:
 
     def __init__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], specs: Tree) -> None:
         self.operation = operation
+        # The modes in which the call has been seen to leave its inputs alone.
+        self.harmless_modes: set[bool] = set()
         # A copy, since people go on to change the list that they passed.
         self.args, self.kwargs = tree.map_structure(lambda leaf: leaf, (args, kwargs))
         self.inputs = [leaf for leaf in tree.flatten((args, kwargs)) if is_symbolic(leaf)]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import tags, tree
+from kerasish import propagation, tags, tree
 from kerasish.layers import calling, symbolic
 from kerasish.layers.layer import Layer
 from kerasish.layers.spec import Spec
@@ -55,7 +55,9 @@ class TimeDistributed(Layer):
             results = [self._apply_layer(*step) for step in zip(inputs.unbind(1), masks, strict=True)]
             outputs = tree.map_structure(_stacked, *results)
         else:
-            folded = inputs.reshape(leading[0] * leading[1], *inputs.shape[2:])
+            folded = propagation.keeping_logits(
+                Tensor.reshape, inputs, (leading[0] * leading[1], *inputs.shape[2:])
+            )
             result = self._apply_layer(folded, None if inner is None else inner.flatten(0, 1))
             outputs = tree.map_structure(lambda output: _unfolded(output, leading), result)
         if mask is None:
@@ -125,10 +127,6 @@ def _unfolded(output: Tensor, leading: torch.Size) -> Tensor:
 
 
 def _stacked(*outputs: Tensor) -> Tensor:
-    result = torch.stack(outputs, 1)
-    logits = [found for found in map(tags.get_logits, outputs) if found is not None]
-    if len(logits) == len(outputs):
-        scores = torch.stack([found.scores for found in logits], 1)
-        result = tags.with_logits(result, tags.Logits(scores, logits[0].activation))
+    result = propagation.keeping_logits(torch.stack, outputs, 1)
     masks = [mask for mask in map(tags.get_mask, outputs) if mask is not None]
     return tags.with_mask(result, torch.stack(masks, 1) if masks else None)

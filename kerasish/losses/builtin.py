@@ -55,8 +55,8 @@ class BuiltinLoss(Loss):
 
     def _operands(self, y_true: Tensor, y_pred: Tensor, split: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the formula's arguments and their mask. `split` makes a sample of each single output."""
-        logits = None if self.from_logits else tags.get_logits(y_pred)
-        if logits and (logits.activation != self._activation or not self._logits_hold(y_pred)):
+        logits = None if self.from_logits else tags.get_logits(y_pred, self.class_axis)
+        if logits and logits.activation != self._activation:
             logits = None
         outputs = self._as_float(logits.scores if logits else y_pred)
         if split:
@@ -66,9 +66,6 @@ class BuiltinLoss(Loss):
             y_true, outputs = self._aligned(y_true, outputs.shape), _last(outputs, self.class_axis)
         y_true, mask = self._targets(y_true, outputs, tags.get_mask(y_pred))
         return y_true, self._scores(outputs, self.from_logits or logits is not None, mask), mask
-
-    def _logits_hold(self, y_pred: Tensor) -> bool:
-        return self._activation == "sigmoid" or self.class_axis in (-1, y_pred.ndim - 1)
 
     def _splits(self, y_pred: Tensor, weight: Tensor | None) -> bool:
         """Whether the outputs' last axis runs over samples: rows, or steps with their own mask or weight."""

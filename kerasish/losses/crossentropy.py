@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kerasish import arguments, config, registry
+from kerasish import arguments, config, registry, tags
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, function_of
 from kerasish.losses.loss import MEAN, TargetKind
 from kerasish.losses.weighting import as_labels, blanked, both
+from kerasish.propagation.logits import as_sigmoid
+from kerasish.propagation.masks import as_choices
 from kerasish.tensors import DType
 
 # A common recipe for GANs adds noise to labels, which takes them a little outside [0, 1].
@@ -61,6 +63,11 @@ class BinaryLoss(Crossentropy):
         "'sparse_categorical_crossentropy' with labels or 'categorical_crossentropy' with one-hot rows."
     )
 
+    def _operands(self, y_true: Tensor, y_pred: Tensor, split: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        if (logits := tags.get_logits(y_pred, None)) and logits.activation == "softmax":
+            y_pred = tags.with_logits(tags.cloned(y_pred), tags.Logits(as_sigmoid(y_pred, logits), "sigmoid"))
+        return super()._operands(y_true, y_pred, split)
+
     def _scores(self, outputs: Tensor, are_logits: bool, mask: Tensor | None) -> Tensor:
         outputs = blanked(outputs, mask)
         return outputs if are_logits else outputs.logit(config.epsilon())
@@ -86,6 +93,13 @@ class CategoricalLoss(Crossentropy):
     def _aligned(self, y_true: Tensor, shape: tuple[int, ...]) -> Tensor:
         self._require_classes(shape)
         return super()._aligned(y_true, shape)
+
+    def _operands(self, y_true: Tensor, y_pred: Tensor, split: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        return super()._operands(y_true, as_choices(y_pred, self.axis, self.from_logits), split)
+
+    def _check_targets(self, y_true: Tensor, shape: tuple[int, ...], mask: Tensor | None, row: int) -> None:
+        is_choice = mask is not None and mask.ndim == len(shape)
+        super()._check_targets(y_true, shape, None if is_choice else mask, row)
 
     def _require_classes(self, shape: tuple[int, ...]) -> None:
         if shape[self.axis] == 1:

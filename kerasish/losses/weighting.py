@@ -57,8 +57,7 @@ def copied(value: Any) -> Any:
     """Return a tensor or an array in memory of its own, with its mask and logits."""
     if not isinstance(value, Tensor):
         return value.copy() if isinstance(value, np.ndarray) else value
-    twin, logits = value.clone(), tags.get_logits(value)
-    return tags.with_mask(twin if logits is None else tags.with_logits(twin, logits), tags.get_mask(value))
+    return tags.cloned(value)
 
 
 def paired(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,16 +11,20 @@ from kerasish.losses import checks
 from kerasish.losses.weighting import as_labels, blanked, shaped_like
 from kerasish.metrics.reduction import SampleMean
 from kerasish.metrics.task import Task, best_class, has_class_axis
+from kerasish.propagation.masks import as_choices
 from kerasish.tensors import DType, to_tensor, torch_dtype
 
 
 class _Matches(SampleMean):
     higher_is_better = True
+    _form = "categorical"
 
     def _matches(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _values(self, y_true: Tensor, y_pred: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self._form in ("sparse", "categorical"):
+            y_pred = as_choices(y_pred, self._task.axis)
         return self._matches(y_true, y_pred), self._task.mask(y_true, y_pred)
 
 
@@ -128,6 +132,7 @@ class BinaryAccuracy(_Matches):
     """How often y_pred > `threshold` agrees with a label 0 or 1."""
 
     has_threshold = True
+    _form = "binary"
 
     def __init__(
         self, name: str | None = "binary_accuracy", dtype: DType | None = None, threshold: float = 0.5

@@ -12,6 +12,7 @@ from kerasish.layers import symbolic
 from kerasish.layers.layer import Layer
 from kerasish.models.model import Model
 from kerasish.models.sequential import Sequential
+from kerasish.saving import keras_masks
 
 
 def clone_model(
@@ -34,6 +35,8 @@ def clone_model(
                 clones[layer] = clone_graph(layer, None, function, call_function if recursive else None)
             else:
                 clones[layer] = (function or _fresh)(layer)
+                if type(clones[layer]) is type(layer):
+                    _copy_all_mask_rules(layer, clones[layer])
         return clones[layer]
 
     def clone_graph(source: Model, inputs: tree.Tree, function: Any, connect: Any) -> Model:
@@ -68,6 +71,7 @@ def clone_model(
                 f"Model '{source.name}' has no graph, so it can only be cloned without further arguments."
             )
         vars(twin)["_trainable"] = source.trainable
+        _copy_mask_rules(source, twin)
         return twin
 
     if not (_has_structure(model) or clone_function or call_function) and input_tensors is None:
@@ -88,11 +92,21 @@ def _fresh(layer: Any) -> Any:
         for made, _ in read.objects[start:]:  # A config hands torch modules on as copies.
             if isinstance(made, nn.Module) and not isinstance(made, Layer):
                 _redrawn(made)
+    _copy_all_mask_rules(layer, twin)
+    return twin
+
+
+def _copy_all_mask_rules(layer: nn.Module, twin: nn.Module) -> None:
     parts = dict(twin.named_modules())
     for path, part in layer.named_modules():
-        if path in parts and (rules := getattr(part, "mask_rules", ())):
-            parts[path].mask_rules = rules
-    return twin
+        if path in parts:
+            _copy_mask_rules(part, parts[path])
+
+
+def _copy_mask_rules(layer: nn.Module, twin: nn.Module) -> None:
+    if rules := getattr(layer, "mask_rules", ()):
+        vars(twin)["mask_rules"] = rules
+        keras_masks.spread_rules(twin)
 
 
 def _redrawn(module: Any) -> Any:

@@ -132,7 +132,12 @@ class Model(Persistence):
         if key is None:
             return calling.call_function(node.operation, args, kwargs)
         layer: Any = self._modules[key]  # Not `node.operation`: torch's tools replace children by key.
-        return calling.call_layer(layer, *args, **kwargs)
+        if self.training in node.harmless_modes:
+            return calling.call_layer(layer, *args, **kwargs)
+        outputs, is_harmless = calling.call_on_copies(layer, args, kwargs)
+        if is_harmless and not torch.compiler.is_compiling():
+            node.harmless_modes.add(self.training)
+        return outputs
 
     def _conformed(self, graph: Graph, inputs: Tree, mask: Tree = None) -> list[Any]:
         values = declared.matched(inputs, graph, self.name)

@@ -15,6 +15,7 @@ from kerasish.models import graph_config
 from kerasish.models.graph import Graph, is_input
 from kerasish.models.model import Model
 from kerasish.registry import register
+from kerasish.saving import keras_masks
 from kerasish.tree import Tree
 
 _MAY_TAKE_SEVERAL = (BaseAttention, Identity, Lambda, Merge, Model)
@@ -79,6 +80,7 @@ class Sequential(Model):
             self._connect([*stages, symbolic.trace(layer, (stages[-1],), {})])
         self._modules[str(self._length)] = layer
         self._length += 1
+        keras_masks.spread_rules(self)
         return None
 
     def pop(self) -> nn.Module:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kerasish import tree
 from kerasish.ops.dispatch import Operand, as_tensor, operation
+from kerasish.propagation import keeping_logits
 from kerasish.registry import register
 from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
 
@@ -30,7 +31,7 @@ def convert_to_numpy(x: Operand) -> np.ndarray:
 @operation
 def cast(x: Operand, dtype: DType) -> Tensor:
     """Return x in another type."""
-    return convert_to_tensor(x, torch_dtype(dtype))
+    return keeping_logits(convert_to_tensor, x, torch_dtype(dtype))
 
 
 @operation

@@ -45,6 +45,11 @@ def as_floats(value: Operand, device: torch.device | None = None) -> Tensor:
     return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.to(torch_dtype(None))
 
 
+def widened(x: Tensor) -> Tensor:
+    """Return 16-bit floats as float32, for sums that would overflow."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def promoted(*values: Operand, device: torch.device | None = None) -> list[Tensor]:
     """Return tensors of one type. A Python number widens that type only if it would not fit otherwise."""
     device = _device_among(values) or device or config.default_device()
@@ -106,8 +111,8 @@ def sizes_of(sizes: Operand) -> tuple[int, ...]:
     result: tuple[Any, ...] = (sizes,) if isinstance(sizes, (int, np.integer, torch.SymInt)) else tuple(sizes)
     if any(size is None for size in result):
         raise ValueError(
-            f"The sizes {result} include an unknown one. In `reshape`, write -1 for it. Otherwise use "
-            "`zeros_like` or its kin on the symbolic tensor, or put this code in a layer's `call`."
+            f"The sizes {result} include an unknown one. Use `zeros_like` or its kin on the symbolic tensor, "
+            "or put this code in a layer's `call`."
         )
     return result
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import fusion, tags
-from kerasish.ops.dispatch import Axes, Floats, axes_of, operation
+from kerasish import fusion, propagation, tags
+from kerasish.ops.dispatch import Axes, Floats, axes_of, operation, widened
 
 
 @operation
@@ -25,7 +25,7 @@ def sigmoid(x: Floats, beta: float = 1.0) -> Tensor:
     """1 / (1 + exp(-beta * x))."""
     if beta != 1:
         x = x * beta
-    return tags.with_logits(torch.sigmoid(x), tags.Logits(x, "sigmoid"))
+    return propagation.notice(tags.with_logits(torch.sigmoid(x), tags.Logits(x, "sigmoid")))
 
 
 @operation
@@ -41,7 +41,9 @@ def softmax(x: Floats, axis: Axes = -1) -> Tensor:
         axes = axes_of(axis, x.ndim)
         return softmax(x, axes[0]) if len(axes) == 1 else log_softmax(x, axes).exp()
     y = torch.softmax(x, axis)
-    return tags.with_logits(y, tags.Logits(x, "softmax")) if axis == -1 or axis == x.ndim - 1 else y
+    if tags.has_own_logits(y):  # Those without the padding.
+        return y
+    return propagation.notice(tags.with_logits(y, tags.Logits(x, "softmax"), axis))
 
 
 @operation
@@ -60,8 +62,8 @@ def sparsemax(x: Floats, axis: int = -1) -> Tensor:
     x = (x - x.detach().amax(axis, keepdim=True)).movedim(axis, -1)
     counts = torch.arange(1, x.shape[-1] + 1, device=x.device)
     # Each count of leading entries proposes a cut that makes them sum to 1. The right one is the highest.
-    cut = ((x.sort(descending=True).values.cumsum(-1) - 1) / counts).amax(-1, keepdim=True)
-    return torch.relu(x - cut).movedim(-1, axis)
+    cut = ((widened(x).sort(descending=True).values.cumsum(-1) - 1) / counts).amax(-1, keepdim=True)
+    return torch.relu(x - cut).to(x.dtype).movedim(-1, axis)
 
 
 @operation
@@ -123,7 +125,7 @@ def softplus(x: Floats) -> Tensor:
 @operation
 def squareplus(x: Floats, b: float = 4) -> Tensor:
     """(x + sqrt(x² + b)) / 2."""
-    return (x + (x.square() + b).sqrt()) / 2
+    return ((x + (widened(x).square() + b).sqrt()) / 2).to(x.dtype)
 
 
 @operation

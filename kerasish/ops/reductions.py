@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish.ops.dispatch import Axes, Floats, Operand, axes_of, operation, promoted
+from kerasish.ops.dispatch import Axes, Floats, Operand, axes_of, operation, promoted, widened
 from kerasish.tensors import DType, torch_dtype
 
 
@@ -64,7 +64,7 @@ def _position(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _variance(x: Tensor, dim: tuple[int, ...], keepdim: bool) -> Tensor:
     """Two passes, which are many times faster on a CPU than torch's single one."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     return (wide - wide.mean(dim, keepdim=True)).square().mean(dim, keepdim).to(x.dtype)
 
 
@@ -74,7 +74,9 @@ sum = _reduction("sum", "the sum", lambda x, **where: x.sum(**where, dtype=_tota
 mean = _reduction("mean", "the mean", torch.mean, Floats)
 var = _reduction("var", "the biased variance", _variance, Floats)
 std = _reduction("std", "the root of `var`", lambda x, **where: x.std(**where, correction=0), Floats)
-median = _reduction("median", "the median", _on_last_axis(lambda x: x.quantile(0.5, -1)), Floats)
+median = _reduction(
+    "median", "the median", _on_last_axis(lambda x: widened(x).quantile(0.5, -1).to(x.dtype)), Floats
+)
 logsumexp = _reduction("logsumexp", "log(sum(exp(x))) without overflow", torch.logsumexp, Floats)
 all = _reduction("all", "whether every element is true", lambda x, **where: x.bool().all(**where))
 any = _reduction("any", "whether some element is true", lambda x, **where: x.bool().any(**where))
@@ -108,7 +110,7 @@ def average(x: Floats, axis: Axes = None, weights: Operand = None) -> Tensor:
                 f"nor its axis {axis}."
             )
         weights = weights[(...,) + (None,) * (x.ndim - len(axes))].movedim(tuple(range(len(axes))), axes)
-    return sum(x * weights, axis) / sum(weights, axis)
+    return (sum(widened(x) * weights, axis) / sum(widened(weights), axis)).to(x.dtype)
 
 
 @operation

@@ -10,18 +10,30 @@ from torch.nn import functional
 
 from kerasish import arguments
 from kerasish.ops.dispatch import Axes, Operand, as_tensor, axes_of, operation, promoted, sizes_of
+from kerasish.propagation import keeping_logits
 
 
 @operation
-def reshape(x: Tensor, newshape: Sequence[int] | int) -> Tensor:
-    """Return the same elements in another shape, of which one size may be -1."""
-    return x.reshape(sizes_of(newshape))
+def reshape(x: Tensor, newshape: Sequence[int | None] | int) -> Tensor:
+    """Return the same elements in another shape, of which one size may be -1.
+
+    None, as `shape` gives for a symbolic tensor, stands for -1 too. Beside another unknown size, a leading None
+    keeps the size of its axis.
+    """
+    if isinstance(newshape, (list, tuple)) and any(size is None for size in newshape):
+        sizes = [-1 if size is None else size for size in newshape]
+        for axis in range(min(sizes.count(-1) - 1, x.ndim)):
+            if newshape[axis] is not None:
+                break
+            sizes[axis] = x.shape[axis]
+        newshape = sizes
+    return keeping_logits(Tensor.reshape, x, sizes_of(newshape))
 
 
 @operation
 def ravel(x: Tensor) -> Tensor:
     """Return the elements as a vector."""
-    return x.flatten()
+    return keeping_logits(Tensor.flatten, x)
 
 
 @operation
@@ -60,8 +72,10 @@ def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
 
 
 @operation
-def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Stretch axes of size 1, and add leading ones, to reach a shape."""
+def broadcast_to(x: Tensor, shape: Sequence[int | None]) -> Tensor:
+    """Stretch axes of size 1, and add leading ones, to reach a shape. None keeps the size of its axis."""
+    if isinstance(shape, (list, tuple)):
+        shape = [-1 if size is None else size for size in shape]
     return x.expand(sizes_of(shape))
 
 
@@ -69,7 +83,11 @@ def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
 def concatenate(xs: Sequence[Operand], axis: int | None = 0) -> Tensor:
     """Join tensors along one of their axes. None flattens them first."""
     parts = promoted(*xs)
-    return torch.cat([part.flatten() for part in parts]) if axis is None else torch.cat(parts, axis)
+    return (
+        torch.cat([part.flatten() for part in parts])
+        if axis is None
+        else keeping_logits(torch.cat, parts, axis)
+    )
 
 
 @operation
@@ -81,19 +99,19 @@ def append(x1: Operand, x2: Operand, axis: int | None = None) -> Tensor:
 @operation
 def stack(x: Sequence[Operand], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
-    return torch.stack(promoted(*x), axis)
+    return keeping_logits(torch.stack, promoted(*x), axis)
 
 
 @operation
 def hstack(xs: Sequence[Operand]) -> Tensor:
     """Join tensors along their second axis, or vectors end to end."""
-    return torch.hstack(promoted(*xs))
+    return keeping_logits(torch.hstack, promoted(*xs))
 
 
 @operation
 def vstack(xs: Sequence[Operand]) -> Tensor:
     """Join tensors along their first axis, with vectors as rows."""
-    return torch.vstack(promoted(*xs))
+    return keeping_logits(torch.vstack, promoted(*xs))
 
 
 @operation
@@ -133,7 +151,7 @@ def repeat(x: Tensor, repeats: Operand, axis: int | None = None) -> Tensor:
 @operation
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     """Reverse the given axes, or all of them."""
-    return x.flip(axes_of(axis, x.ndim))
+    return keeping_logits(Tensor.flip, x, axes_of(axis, x.ndim))
 
 
 @operation

@@ -1,4 +1,4 @@
-"""Where Keras treats a padding mask otherwise than we do, a model from its files keeps to Keras's way."""
+"""A model from Keras's files, or from our older ones, treats padding masks as it did when it was trained."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,11 @@ from typing import Any
 from torch import nn
 
 from kerasish import layers
-from kerasish.saving import limits, operations
+from kerasish.layers import calling
+from kerasish.layers.merging import Merge
+from kerasish.saving import operations
+from kerasish.saving.containers import Contents
+from kerasish.saving.layout import Layout
 
 _IGNORING = (
     layers.GlobalAveragePooling2D,
@@ -19,35 +23,54 @@ _IGNORING = (
 _OVER_STEPS = (layers.RNN, layers.Bidirectional, layers.TimeDistributed)
 
 
-def mark_operations(record: Any) -> None:
-    """Note on each function in the record of a graph that its result has no mask."""
-    for level in limits.levels(record):
-        for member in level:
-            if isinstance(member, dict) and "inbound_nodes" in member and operations.is_operation(member):
-                member["drops_mask"] = True
+def take_rules(layout: Layout, contents: Contents) -> None:
+    """Give each layer the `mask_rules` that a file's weights were trained under, beside those that it has."""
+    version = tuple(map(int, re.findall(r"\d+", contents.keras_version)[:2]))
+    for path, layer in layout.layers.items():
+        if not contents.extra:
+            rules = ["literal", *_keras_rules(layer, version)]
+        else:
+            rules = [*map(str, contents.extra["layers"].get(path, {}).get("mask_rules", ()))]
+            rules += ["literal"] if contents.extra["format_version"] == 1 else []
+        if rules:
+            vars(layer)["mask_rules"] = tuple(dict.fromkeys([*getattr(layer, "mask_rules", ()), *rules]))
+        spread_rules(layer)
 
 
-def set_rules(model: nn.Module, keras_version: str) -> None:
-    """Give each layer the `mask_rules` that it was trained under."""
-    version = tuple(map(int, re.findall(r"\d+", keras_version)[:2]))
-    for layer in model.modules():
-        if rules := tuple(_rules(layer, version)):
-            vars(layer)["mask_rules"] = rules
+def spread_rules(model: Any) -> None:
+    """Hand a model's rules on to its functions and torch modules, which keep them in any model made from it."""
+    rules = getattr(model, "mask_rules", ())
+    if "literal" not in rules:
+        return
+    for child in model.children():
+        if not isinstance(child, layers.Layer):
+            vars(child)["mask_rules"] = ("literal",)
+    for node in getattr(model, "_node_keys", ()):
+        keeps_mask = calling.is_elementwise(node.operation) and "drop_in_functions" not in rules
+        if not (keeps_mask or isinstance(node.operation, (nn.Module, operations.MaskDropping))):
+            node.operation = operations.MaskDropping(node.operation)
 
 
-def _rules(layer: nn.Module, version: tuple[int, ...]) -> Iterator[str]:
-    if isinstance(layer, _IGNORING):
+def _keras_rules(layer: nn.Module, version: tuple[int, ...]) -> Iterator[str]:
+    """A file of weights alone has no version, so its layers get only the rules that all of Keras 3 shares."""
+    if hasattr(layer, "_node_keys"):
+        yield "drop_in_functions"
+    elif isinstance(layer, _IGNORING):
         yield "ignore"
     # 3.16 sets `supports_masking = False` on the layers over steps, where earlier versions set True.
     elif isinstance(layer, layers.RMSNormalization) or (
         isinstance(layer, _OVER_STEPS) and version == (3, 16)
     ):
         yield "drop"
-    elif isinstance(layer, layers.RNN) and layer.go_backwards and layer.return_sequences:
+    elif isinstance(layer, layers.RNN) and layer.go_backwards and layer.return_sequences and version:
         yield "keep"
+    elif isinstance(layer, Merge) and version[:1] == (2,):
+        yield "intersect"
+    elif isinstance(layer, layers.Softmax):
+        yield "last_axes"
     elif isinstance(layer, (layers.Attention, layers.AdditiveAttention)):
         yield "ignore_keys"
-    elif isinstance(layer, layers.MultiHeadAttention):
+    elif isinstance(layer, layers.MultiHeadAttention) and version:
         if version >= (3, 8):
             yield "consume"
         # From 3.10 its Softmax gives zeros for a query that sees nothing, but only dropout makes it use that.

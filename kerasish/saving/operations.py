@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from kerasish import keras_only, registry, torch_names
+from kerasish import keras_only, propagation, registry, torch_names
 from kerasish.config import resolve_data_format
 from kerasish.naming import suggestion
 from kerasish.tensors import dtype_name
@@ -57,13 +57,13 @@ _CONTROL_FLOW = ("cond", "fori_loop", "vectorized_map", "while_loop")
 
 
 class MaskDropping:
-    """A function of a graph from Keras, where no function hands a padding mask on."""
+    """A function of a graph from an older file, which treats padding as data and hands no mask on."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__, self.__name__ = function, function.__name__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        return propagation.call(self.__wrapped__, args, kwargs, follows_masks=False)
 
 
 def _class_name(function: Callable[..., Any]) -> str:

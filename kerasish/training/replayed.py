@@ -39,12 +39,20 @@ class Prediction(NamedTuple):
     values: Tensor
     activation: str | None
     mask: Tensor | None
+    class_axis: int
 
     def joined(self) -> Tensor:
         """Return the output of all steps, from tensors that have a first axis for the step."""
         values = self.values.flatten(0, 1)
-        output = values if self.activation is None else activations.get(self.activation)(values)
+        output = activated(values, self.activation, self.class_axis)
         return output if self.mask is None else tags.with_mask(output, self.mask.flatten(0, 1))
+
+
+def activated(values: Tensor, activation: str | None, class_axis: int) -> Tensor:
+    """Apply a final sigmoid or softmax again, which notes its logits."""
+    if activation is None:
+        return values
+    return activations.softmax(values, class_axis) if activation == "softmax" else activations.sigmoid(values)
 
 
 class ReplayedStep:
@@ -110,8 +118,10 @@ def _untagged(outputs: Tree, keeps_logits: bool) -> Tree:
     def untag(output: Any) -> Prediction:
         if not (isinstance(output, Tensor) and output.ndim):
             raise replay.Unrecordable("an output has no batch axis")
-        values, activation = (keeps_logits and tags.get_logits(output)) or (output, None)
-        return Prediction(values, activation, tags.get_mask(output) if keeps_logits else None)
+        values, activation = (keeps_logits and tags.get_logits(output, None)) or (output, None)
+        return Prediction(
+            values, activation, tags.get_mask(output) if keeps_logits else None, tags.class_axis(output)
+        )
 
     return tree.map_structure(untag, outputs)
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import activations, processes, settings, tags, tree
+from kerasish import processes, settings, tags, tree
 from kerasish.data import Block
 from kerasish.layers.weighted import all_modules
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.random import SeedGenerator
 from kerasish.torch_private import foreach_copy_
 from kerasish.training.objective import Measurement
+from kerasish.training.replayed import activated
 from kerasish.training.splitting import STATISTICS, added_losses, cut, row_count
 from kerasish.training.steps import Steps
 from kerasish.tree import Tree
@@ -164,8 +165,9 @@ def _gathered(output: Tensor, own: slice, rows: int) -> Tensor:
         whole = torch.cat([above, part, below])
         return processes.summed(whole.int()) != 0 if part.dtype is torch.bool else processes.summed(whole)
 
-    logits, mask = tags.get_logits(output), tags.get_mask(output)
-    whole = gather(output) if logits is None else activations.get(logits.activation)(gather(logits.scores))
+    logits, mask = tags.get_logits(output, None), tags.get_mask(output)
+    values, activation = logits or (output, None)
+    whole = activated(gather(values), activation, tags.class_axis(output))
     return whole if mask is None else tags.with_mask(whole, gather(mask))
 
 

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,8 +19,7 @@ def test_mask_and_training_reach_a_function_that_takes_them():
     output = layer(tags.with_mask(x, mask), training=True)
     assert (output.tolist(), tags.get_mask(output).tolist()) == ([[2, 1]], [[False, True]])
     assert tags.get_mask(layers.Lambda(doubled, mask=lambda x, _: x > 0)(x)).all()
-    with pytest.warns(UserWarning, match="does not support masking"):
-        layers.Lambda(torch.exp)(tags.with_mask(x, mask))
+    assert tags.get_mask(layers.Lambda(torch.exp)(tags.with_mask(x, mask))).equal(mask)
 
 
 @pytest.mark.parametrize("output_shape", [(3,), [3], lambda shape: (shape[0], 3)])
@@ -73,3 +73,21 @@ def test_a_wrapped_module_follows_the_mode_and_freezes():
     layer.trainable = False
     layer(x, training=True)
     assert module.num_batches_tracked == 1 and not layer.trainable_weights
+
+
+def doubled_in_place(x):
+    x *= 2
+    return x
+
+
+def test_code_that_works_in_place_leaves_the_callers_array_alone():
+    array = np.ones((1, 2), "float32")
+    for layer in (layers.Lambda(doubled_in_place), Sequential([layers.Identity(), nn.Threshold(5, 2, True)])):
+        assert layer(array).tolist() == [[2, 2]]
+        assert array.tolist() == [[1, 1]]
+
+
+def test_code_that_works_in_place_leaves_a_skip_connection_alone():
+    x = Input((2,))
+    model = Model(x, layers.Add()([x, layers.Lambda(doubled_in_place)(layers.Reshape((2,))(x))]))
+    assert [model(torch.ones(1, 2)).tolist() for _ in range(2)] == [[[3, 3]]] * 2

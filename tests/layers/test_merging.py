@@ -14,7 +14,7 @@ ELEMENTWISE = ["add", "subtract", "multiply", "average", "maximum", "minimum"]
     ("name", "settings"),
     [*((name, {}) for name in [*ELEMENTWISE, "concatenate"]), ("concatenate", {"axis": 1})],
 )
-def test_masks_merge_as_in_keras(keras, name, settings, has_masks):
+def test_masks_merge_as_in_keras_but_an_input_without_one_has_no_say(keras, name, settings, has_masks):
     ours, theirs = [], []
     for has_mask in has_masks[: 2 if name == "subtract" else 3]:
         x, mask = torch.randn(4, 6, 3), torch.rand(4, 6) < 0.5 if has_mask else None
@@ -24,8 +24,10 @@ def test_masks_merge_as_in_keras(keras, name, settings, has_masks):
         getattr(L, name)(xs, **settings) for L, xs in ((layers, ours), (keras.layers, theirs))
     )
     assert_close(actual, expected)
-    masks = [tags.get_mask(output) for output in (actual, expected)]
-    assert torch.equal(*(torch.ones(actual.shape[:2]) > 0 if mask is None else mask for mask in masks))
+    if not (all(has_masks) or settings):
+        masked = [x for x in theirs if tags.get_mask(x) is not None]
+        expected = keras.layers.add(masked * 2)
+    assert torch.equal(tags.get_mask(actual), tags.get_mask(expected))
 
 
 @given(st.integers(2, 4), st.integers(2, 4), st.booleans(), st.data())
@@ -74,8 +76,10 @@ def test_one_tensor_is_never_read_as_a_list():
         layer(x)
 
 
-def test_dot_ends_a_mask():
-    x = layers.Masking()(torch.randn(2, 3, 4))
+def test_dot_keeps_the_mask_of_the_steps_that_remain():
+    mask = torch.tensor([[True, True, False], [True, False, False]])
+    x = tags.with_mask(torch.randn(2, 3, 4), mask)
     product = layers.dot([x, x], 2)
     assert_close(product, x @ x.mT)
-    assert tags.get_mask(product) is None
+    assert tags.get_mask(product).equal(mask)
+    assert tags.get_mask(layers.dot([x, x], 1)) is None

@@ -32,7 +32,7 @@ def test_logits_and_the_mask_survive(activation, penalty):
     outputs = layer(tags.with_mask(x, MASK))
     losses = sum(layer.losses, torch.zeros(()))
     assert torch.equal(tags.get_mask(outputs), MASK)
-    assert_close(tags.get_logits(outputs).scores, tags.get_logits(dense(x)).scores)
+    assert_close(tags.get_logits(outputs).scores, tags.get_logits(dense(tags.with_mask(x, MASK))).scores)
     assert_close(losses, sum(dense.losses, torch.zeros(())))
 
 

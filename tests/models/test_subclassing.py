@@ -105,9 +105,9 @@ class Residual(layers.Layer):
 
 
 @pytest.mark.parametrize("make", [Residual, lambda: nn.Linear(3, 3)])
-def test_a_lost_mask_is_reported(make):
-    with pytest.warns(UserWarning, match="treat padding as data"):
-        Sequential([layers.Embedding(6, 3, mask_zero=True), make()])(TOKENS)
+def test_a_mask_passes_code_that_knows_nothing_of_it(make):
+    outputs = Sequential([layers.Embedding(6, 3, mask_zero=True), make()])(TOKENS)
+    assert tags.get_mask(outputs).tolist() == (TOKENS > 0).tolist()
 
 
 def test_a_mask_made_by_a_child_is_kept():

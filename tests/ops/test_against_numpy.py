@@ -129,7 +129,6 @@ def test_attention_joins_bias_mask_and_causality():
         (lambda: ops.slice(X, (0, 2, 0), (1, 3, 1)), "does not fit"),
         (lambda: ops.pad(X, [(1, 1), (1, 1)]), "each of 3 axes"),
         (lambda: ops.pad(X, 1, "reflect", 1), "constant_values"),
-        (lambda: ops.reshape(X, (None, 5)), "write -1"),
         (lambda: ops.zeros((None, 5)), "zeros_like"),
         (lambda: ops.where(X > 0, X), "both"),
         (lambda: ops.top_k(X, 6), "top 6"),

@@ -1,13 +1,15 @@
-"""A model from a Keras file predicts on padded rows what it did in Keras."""
+"""A model from a Keras file, or from an older one of ours, predicts on padded rows what it was trained to."""
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kerasish
 from tests.layers.contract import assert_close
+from tests.saving.files import make_masks_version_1 as version_1
 from tests.saving.helpers import reloaded, with_json_edited
 
 pytestmark = [
@@ -16,6 +18,7 @@ pytestmark = [
 ]
 IDS = np.array([[1, 2, 0, 0, 0], [0, 3, 4, 1, 0], [1, 2, 3, 4, 2]])
 STEPS = {"return_sequences": True}
+FILES = Path(__file__).parent / "files"
 
 
 def embedding(keras):
@@ -87,3 +90,47 @@ def test_training_goes_on_under_the_same_rules(keras, tmp_path):
 def test_our_own_files_keep_our_rules(tmp_path):
     model = reloaded(stack(kerasish), tmp_path)
     assert_close(model(np.array([[1, 2, 0, 0, 0]])), model(np.array([[0, 0, 1, 0, 2]])))
+
+
+def test_version_1_predicts_and_trains_as_it_did(tmp_path):
+    before, after = np.load(FILES / "masks_version_1.npy")
+    with kerasish.utils.custom_object_scope(version_1.custom_objects()):
+        loaded = kerasish.models.load_model(FILES / "masks_version_1.keras")
+        clone, again = kerasish.models.clone_model(loaded), reloaded(loaded, tmp_path)
+    clone.set_weights(loaded.get_weights())
+    loaded.save_weights(tmp_path / "new.weights.h5")
+    built, rebuilt, fresh = (version_1.model() for _ in range(3))
+    built.load_weights(FILES / "masks_version_1.weights.h5")
+    rebuilt.load_weights(tmp_path / "new.weights.h5")
+    cut = kerasish.Model(again.input, again.output)
+    for model in (loaded, clone, again, built, rebuilt, cut, copy.deepcopy(loaded)):
+        assert_close(model.predict(IDS, verbose=0), before)
+    fresh.set_weights(loaded.get_weights())
+    assert np.abs(fresh.predict(IDS, verbose=0) - before).max() > 0.1
+    loaded.train_on_batch(IDS, np.zeros_like(before))
+    assert_close(loaded.predict(IDS, verbose=0), after)
+
+
+def literal(keras):
+    L, ids = keras.layers, keras.Input((5,), dtype="int32")
+    x, plain = embedding(keras)(ids), L.Embedding(5, 4)(ids)
+    sequences = [
+        *(L.Add()([x, plain]), L.Concatenate()([x, plain]), L.Dot(2)([x, x]), x * 2, x[:, 1:]),
+        *(L.Conv1D(2, 3, padding="same")(x), L.MaxPooling1D()(x), L.GroupNormalization(2)(x)),
+    ]
+    return keras.Model(ids, [L.GlobalAveragePooling1D()(sequence) for sequence in sequences])
+
+
+def test_weights_from_keras_bring_its_rules_to_a_model_built_in_code(keras, tmp_path):
+    saved, built = literal(keras), literal(kerasish)
+    saved.save_weights(tmp_path / "theirs.weights.h5")
+    saved.save(tmp_path / "theirs.keras")
+    built.load_weights(tmp_path / "theirs.weights.h5")
+    for model in (built, kerasish.models.load_model(tmp_path / "theirs.keras")):
+        assert_close(model.predict(IDS, verbose=0), saved(IDS))
+
+
+def test_softmax_lines_a_mask_up_as_keras_did(keras, tmp_path):
+    saved = keras.Sequential([keras.Input((4,), dtype="int32"), embedding(keras), keras.layers.Softmax()])
+    saved.save(tmp_path / "model.keras")
+    assert_close(kerasish.models.load_model(tmp_path / "model.keras")(IDS[:1, :4]), saved(IDS[:1, :4]))
