@@ -39,6 +39,8 @@ def without_inert(owner: Any, config: dict[str, Any]) -> dict[str, Any]:
                 f"{owner.__name__} does not support Keras's `{key}={config[key]!r}`. "
                 f"Save the model from Keras with `{key}={_INERT[key][0]!r}`."
             )
+    if "value_range" in config and "value_range" not in _parameters(owner):
+        lacking.append("value_range")  # Keras 3.0 to 3.5 write it for layers that never read it.
     return with_plain_dtype({key: value for key, value in config.items() if key not in lacking})
 
 

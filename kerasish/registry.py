@@ -16,6 +16,7 @@ import torch
 
 from kerasish import keras_only, torch_names
 from kerasish.naming import suggestion
+from kerasish.settings import FollowsVariables, Reading
 from kerasish.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
 
 Named = TypeVar("Named", bound=Callable[..., Any])
@@ -168,6 +169,8 @@ def serialize(value: object) -> Any:
     """Describe a value with plain data that `deserialize` turns back."""
     if value is None or type(value) in (bool, int, float, str) or isinstance(value, Record):
         return value
+    if isinstance(value, Reading):
+        return float(value)
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, (list, tuple)):
@@ -347,7 +350,7 @@ def _torch_module(record: dict[str, Any], source: Any) -> torch.nn.Module:
 
 
 @functools.cache
-def _constructor_names(kind: type) -> tuple[str, ...]:
+def constructor_names(kind: type) -> tuple[str, ...]:
     """The keywords of a built-in class: its constructor's, and its bases' as far as `**kwargs` reaches."""
     names: list[str] = []
     for base in kind.__mro__:
@@ -359,7 +362,7 @@ def _constructor_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys(names) if name not in getattr(kind, "not_in_config", ()))
 
 
-class Configurable:
+class Configurable(FollowsVariables):
     """A class whose config is read from its constructor's signature.
 
     A built-in keeps each argument in the attribute of the same name; `not_in_config` lists exceptions. A
@@ -383,7 +386,7 @@ class Configurable:
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make an equal object."""
         kind: Any = type(self)
-        config = {name: getattr(self, self.stored_as.get(name, name)) for name in _constructor_names(kind)}
+        config = {name: getattr(self, self.stored_as.get(name, name)) for name in constructor_names(kind)}
         if is_builtin(kind.__init__) or not is_builtin(kind.get_config):
             return serialize(config)
         spec = inspect.getfullargspec(inspect.unwrap(kind.__init__))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kerasish import registry, tree
+from kerasish import ops, registry, tree
 from kerasish.layers import symbolic
 from kerasish.layers.input import InputLayer
 from kerasish.layers.symbolic import KerasTensor, Node
@@ -147,7 +147,13 @@ class _Reader:
         operation, call = self.layers.get(name), (tuple(args), kwargs)
         if operation is None:
             operation, call = operations.rebuild(self.records[name], call)
-        self.results[name].append(in_keras_order(symbolic.trace(operation, *call)))
+        if self.records[name].get("attends_across_rows") and args and all(len(x.shape) == 2 for x in args[0]):
+            # Given vectors, Keras's attention takes the batch for one sequence.
+            results = symbolic.trace(operation, ([ops.expand_dims(x, 0) for x in args[0]], *args[1:]), kwargs)
+            results = tree.map_structure(lambda result: ops.squeeze(result, 0), results)
+        else:
+            results = symbolic.trace(operation, *call)
+        self.results[name].append(in_keras_order(results))
         return True
 
     def _argument(self, value: Any) -> Any:

@@ -38,13 +38,21 @@ class Persistence(Loops):
         """Write the weights and the state of training to a `.weights.h5` file. This works for any model."""
         model_files.save_weights(self, filepath, overwrite)
 
-    def load_weights(self, filepath: PathLike, skip_mismatch: bool = False, *, by_name: bool = False) -> None:
-        """Take the weights of a `.weights.h5`, `.keras` or legacy `.h5` file, and the optimizer's if they fit.
+    def load_weights(
+        self,
+        filepath: PathLike,
+        skip_mismatch: bool = False,
+        *,
+        by_name: bool = False,
+        ignore_config: bool = False,
+    ) -> None:
+        """Take the weights of a `.weights.h5`, `.keras` or legacy `.h5` file. `initial_epoch` continues its run.
 
         Nothing changes unless every layer fits. With `skip_mismatch`, those that do not are left as they are.
-        `by_name` takes from a legacy file only the layers whose names match.
+        `by_name` takes from a legacy file only the layers whose names match. With `ignore_config`, a layer may
+        have other settings, such as another activation, than the file's.
         """
-        model_files.load_weights(self, filepath, skip_mismatch, by_name=by_name)
+        model_files.load_weights(self, filepath, skip_mismatch, by_name=by_name, ignore_config=ignore_config)
 
     def export(self, filepath: PathLike, format: str | None = None, *, input_signature: Tree = None) -> None:
         """Write what `predict` computes, for use without kerasish. The earlier file stays whole if this fails.

@@ -78,8 +78,9 @@ class Layout:
                     name = (
                         "container" if isinstance(member, _CONTAINERS) else snake_case(type(member).__name__)
                     )
-                    self._visit(join(path, f"{name}_{uses[name]}" if uses[name] else name), member)
-                    uses[name] += 1
+                    number = uses[name]
+                    uses[name] += self._numbers_taken(path, member)
+                    self._visit(join(path, f"{name}_{number}" if number else name), member)
         elif isinstance(part, nn.Module):
             self.torch_modules[path] = part
         elif isinstance(part, _TRAINERS):
@@ -97,18 +98,21 @@ class Layout:
         for name, weights in (groups | {"": own}).items():
             if weights:
                 self.groups[join(path, name)] = layer, list(weights)
-        for name, child in _children(layer):
+        for name, child in self._children(layer):
             self._visit(join(path, name), child)
 
+    def _numbers_taken(self, path: str, member: Any) -> int:
+        """How far a member of the list at `path` advances the count of its class."""
+        return 1
 
-def _children(layer: Any) -> Iterator[tuple[str, Any]]:
-    found = {key: child for key, child in layer._modules.items() if key not in layer._from_containers}
-    kinds = _TRAINERS if registry.is_builtin(layer) else (*_TRAINERS, *_CONTAINERS)
-    found |= {k: v for k, v in vars(layer).items() if isinstance(v, kinds) and k not in _NOT_CHILDREN}
-    if hasattr(type(layer), "get_layer"):
-        # Keras reaches a model's `layers` first in a graph or a stack, and otherwise in alphabetical order.
-        found["layers"] = layer.layers
-        if hasattr(layer, "_node_keys") or hasattr(layer, "_stages"):
-            yield "layers", found["layers"]
-    yield from sorted(found.items(), key=lambda item: (item[0].startswith("_"), item[0]))
-    yield from layer._modules.items()
+    def _children(self, layer: Any) -> Iterator[tuple[str, Any]]:
+        found = {key: child for key, child in layer._modules.items() if key not in layer._from_containers}
+        kinds = _TRAINERS if registry.is_builtin(layer) else (*_TRAINERS, *_CONTAINERS)
+        found |= {k: v for k, v in vars(layer).items() if isinstance(v, kinds) and k not in _NOT_CHILDREN}
+        if hasattr(type(layer), "get_layer"):
+            # Keras reaches a model's `layers` first in a graph or a stack, and otherwise in alphabetical order.
+            found["layers"] = layer.layers
+            if hasattr(layer, "_node_keys") or hasattr(layer, "_stages"):
+                yield "layers", found["layers"]
+        yield from sorted(found.items(), key=lambda item: (item[0].startswith("_"), item[0]))
+        yield from layer._modules.items()

@@ -1,16 +1,17 @@
-"""Reading the legacy `.h5` format, in which each layer lists its arrays by name."""
+"""Reading what other versions of Keras wrote, and the `.h5` format, in which each layer lists its arrays."""
 
 import contextlib
 import itertools
 import posixpath
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor, nn
 
 from kerasish.layers import foreign
-from kerasish.saving import legacy_config, limits, weights
+from kerasish.saving import legacy_config, limits, old_layers, outlines, weights
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
 from kerasish.saving.legacy_graph import plain_name
@@ -25,15 +26,45 @@ def _json(contents: Contents, key: str) -> Any:
     return limits.parse_json("".join(contents.legacy[""][key]).encode())
 
 
-def model_record(contents: Contents, compile: bool) -> dict[str, Any]:
-    """Return the model's description as a `.keras` file would have it."""
+def written_record(contents: Contents) -> Any:
+    """Return the model's description as it stands in a file of any kind, or None if there is none."""
     if contents.config is not None:
         return limits.parse_json(contents.config)
-    record = legacy_config.model_record(_json(contents, "model_config"), contents.keras_version)
-    if compile and "training_config" in contents.legacy[""]:
-        training = _json(contents, "training_config")
-        record["compile_config"] = legacy_config.compile_arguments(training, contents.keras_version)
+    if "model_config" not in contents.legacy.get("", ()):
+        return None
+    record = _json(contents, "model_config")
+    # Before Keras 2.2.3 the config of a Sequential was a bare list, without its name.
+    members = record["config"] if isinstance(record["config"], list) else record["config"].get("layers", ())
+    names = _listed(contents, "model_weights", "layer_names")
+    for member, name in zip(reversed(members), reversed(names), strict=False):
+        if isinstance(member, dict) and isinstance(member.get("config"), list):
+            member["config"] = {"name": member.get("name", name), "layers": member["config"]}
     return record
+
+
+def model_record(contents: Contents, compile: bool) -> dict[str, Any]:
+    """Return the model's description in a file of any kind, as today's `.keras` files have it."""
+    record, version = written_record(contents), contents.keras_version
+    if contents.extra:
+        return record
+    if _is_from_another_backend(contents, record):
+        old_layers.refuse_bicubic(record)
+    if contents.legacy or version.startswith("2."):
+        record = legacy_config.model_record(record, version)
+    if compile and "training_config" in contents.legacy.get("", ()):
+        record["compile_config"] = legacy_config.compile_arguments(
+            _json(contents, "training_config"), version
+        )
+    old_layers.make_loadable(record, version)
+    return record
+
+
+def _is_from_another_backend(contents: Contents, record: dict[str, Any]) -> bool:
+    """An archive does not name its backend, but on torch its optimizer comes from a module of its own."""
+    if contents.legacy or contents.keras_version.startswith("2."):
+        return contents.legacy.get("", {}).get("backend") != ["torch"]
+    optimizer = (record.get("compile_config") or {}).get("optimizer")
+    return isinstance(optimizer, dict) and optimizer.get("module") == "keras.optimizers"
 
 
 def _listed(contents: Contents, group: str, key: str) -> list[str]:
@@ -52,28 +83,10 @@ def _stored(contents: Contents, group: str) -> Stored:
     return found
 
 
-def add_optimizer_state(model: Any, contents: Contents) -> None:
-    """Put the optimizer's arrays where, and in the order in which, a `.keras` file has them."""
-    arrays: list[Any] = [array for _, array in _stored(contents, "optimizer_weights")]
-    if not arrays or not getattr(model, "compiled", False):
-        return
-    if not contents.keras_version.startswith("3."):
-        optimizer, count, slots = model.optimizer, len(model.trainable_weights), arrays[1:]
-        kind = type(optimizer).__name__
-        in_blocks = _json(contents, "training_config")["optimizer_config"]["config"].get(
-            "is_legacy_optimizer", True
-        )
-        if in_blocks and kind in ("Adam", "Adamax", "Adadelta") and len(slots) >= 2 * count:
-            pairs = zip(slots[:count], slots[count : 2 * count], strict=True)
-            slots = [*itertools.chain.from_iterable(pairs), *slots[2 * count :]]
-        if kind == "SGD" and not optimizer.momentum:
-            slots = []
-        arrays = [
-            arrays[0],
-            *optimizer.state_in_keras_order([])[1 : 1 + (optimizer._schedule is None)],
-            *slots,
-        ]
-    contents.arrays = {f"optimizer/vars/{index}": array for index, array in enumerate(arrays)}
+def optimizer_state(contents: Contents) -> tuple[list[Any], bool]:
+    """Return the optimizer's arrays, and whether it is of the kind that came before Keras 2.11's."""
+    arrays = [array for _, array in _stored(contents, "optimizer_weights")]
+    return arrays, '"use_ema"' not in "".join(contents.legacy[""].get("training_config", ()))
 
 
 def _weights_of(layer: nn.Module) -> list[Tensor]:
@@ -89,18 +102,46 @@ def _leaves(layer: Any) -> Iterator[nn.Module]:
         yield layer
 
 
-def _paired(layer: nn.Module, stored: Stored) -> list[tuple[Tensor, np.ndarray]] | None:
+def _leaf_names(outline: outlines.Outline) -> Iterator[str]:
+    if "calls" not in outline:
+        yield outline["name"]
+    for part in outline["parts"].values() if "calls" in outline else ():
+        yield from _leaf_names(part)
+
+
+def _renumbered(names: list[str], stored: set[str]) -> list[str]:
+    """For default names, those that the same code gave in the run that wrote the file."""
+
+    def numbers(name: str) -> list[int]:
+        return list(map(int, re.findall(r"_(\d+)", name)))
+
+    renamed: dict[str, str] = {}
+    for stem in {re.sub(r"_\d+$", "", name) for name in names}:
+        is_like = re.compile(rf"{re.escape(stem)}(_\d+)*").fullmatch
+        ours, theirs = (sorted(filter(is_like, side), key=numbers) for side in (names, stored))
+        renamed |= zip(ours, theirs, strict=True) if len(ours) == len(theirs) else {}
+    return [renamed.get(name, name) for name in names]
+
+
+def _paired(
+    layer: nn.Module, stored: Stored, described: Sequence[str] = ()
+) -> list[tuple[Tensor, np.ndarray]] | None:
     """Find the weight for each array, or return None.
 
     A file lists first what was trainable *when it was written*. So the layers inside a nested model are found
-    by name if they can be, and otherwise in the first likely order that fits.
+    by name if they can be: their own, or those that are `described` in their places, or their default names
+    with other numbers. Otherwise they come in the first likely order that fits.
     """
     leaves = list(dict.fromkeys(_leaves(layer)))
-    shares = [[entry for entry in stored if getattr(leaf, "name", None) in entry[0][:-1]] for leaf in leaves]
-    if len(leaves) > 1 and sorted(map(id, itertools.chain(*shares))) == sorted(map(id, stored)):
-        parts = list(map(_paired, leaves, shares))
-        if None not in parts:
-            return [pair for part in parts for pair in part or ()]
+    own, scopes = [getattr(leaf, "name", "") for leaf in leaves], {s for path, _ in stored for s in path[:-1]}
+    for names in (own, [name for name in described if name in scopes], _renumbered(own, scopes)):
+        shares = [[entry for entry in stored if name in entry[0][:-1]] for name in names]
+        if len(names) == len(leaves) > 1 and sorted(map(id, itertools.chain(*shares))) == sorted(
+            map(id, stored)
+        ):
+            parts = list(map(_paired, leaves, shares))
+            if None not in parts:
+                return [pair for part in parts for pair in part or ()]
     members = _weights_of(layer)
     as_they_are = sorted(members, key=lambda weight: not weight.requires_grad)
     thawed = sorted(members, key=lambda weight: getattr(weight, "is_state", False))
@@ -119,7 +160,7 @@ class Assignment(weights.Assignment):
     """A legacy file's layers matched to a model's: those with weights in order, or all by name."""
 
     def __init__(self, model: Any, contents: Contents, by_name: bool) -> None:
-        self.pairs, self.mismatches = [], []
+        self.model, self.contents, self.pairs, self.mismatches = model, contents, [], []
         root = "model_weights" if "model_weights" in contents.legacy else ""
         groups = {
             plain_name(name): stored
@@ -143,8 +184,13 @@ class Assignment(weights.Assignment):
                 f"It has {len(groups)} layers with weights, but the model has {len(layers)}. To load those whose "
                 "names match, pass `by_name=True`."
             )
+        self.by_name, self.unused = by_name, groups.keys() - {name for _, name in matches}
+        self.partners = {layer.name: name for layer, name in matches}
+        record = written_record(contents)
+        parts = outlines.of_record(record, contents.keras_version)["parts"].values() if record else ()
+        described = {part["name"]: list(_leaf_names(part)) for part in parts}
         for layer, name in matches:
-            self._take(layer, groups[name], name)
+            self._take(layer, groups[name], name, described.get(name, ()))
         own = nn.Module()  # The model without its layers.
         for index, weight in enumerate(foreign.own_weights(model)):
             own.register_buffer(str(index), weight)
@@ -152,8 +198,8 @@ class Assignment(weights.Assignment):
         if stored or not by_name:
             self._take(own, stored, "top_level_model_weights")
 
-    def _take(self, layer: nn.Module, stored: Stored, name: str) -> None:
-        if (pairs := _paired(layer, stored)) is not None:
+    def _take(self, layer: nn.Module, stored: Stored, name: str, described: Sequence[str] = ()) -> None:
+        if (pairs := _paired(layer, stored, described)) is not None:
             self.pairs += pairs
             return
         wanted = [tuple(weight.shape) for weight in _weights_of(layer)]
@@ -169,8 +215,13 @@ class Assignment(weights.Assignment):
 
 
 def require_complete(layout: Layout, assignment: weights.Assignment) -> None:
-    """Refuse a model for some of whose weights its own file has nothing."""
+    """Refuse a model whose own file has nothing for some of its weights, or has more."""
     given = {id(weight) for weight, _ in assignment.pairs}
     missing = [getattr(weight, "path", "unnamed") for weight in layout.weights if id(weight) not in given]
     if missing and not assignment.mismatches:
         raise DamagedFileError(f"It lacks the weights {missing[:5]} of the model that it describes.")
+    if unused := sorted(getattr(assignment, "unused", ())):
+        raise ValueError(
+            f"The model that it describes has no place for the weights of {unused[:5]}, as when its input's "
+            "shape is not given. Build the model in code, and call its `load_weights`."
+        )

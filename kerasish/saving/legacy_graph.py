@@ -18,24 +18,31 @@ _MERGES = ("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "S
 _OPERATION_LAYERS = ("TFOpLambda", "SlicingOpLambda")
 # TensorFlow's functions, by the last part of their names, that are the operation of the same name.
 _NAMESAKES = """
-    abs add cast cos divide exp expand_dims log maximum minimum multiply negative relu relu6 reshape sigmoid
-    sin softmax softplus sqrt square squeeze stack subtract tanh transpose
+    abs add cast cos divide elu exp expand_dims gelu leaky_relu log matmul maximum minimum multiply negative relu
+    relu6 reshape selu sigmoid silu sin softmax softplus sqrt square squeeze stack subtract tanh transpose
 """
 _OPERATIONS = {name: name for name in _NAMESAKES.split()} | {
+    "bias_add": "add",
     "clip_by_value": "clip",
     "concat": "concatenate",
     "getitem": "get_item",
+    "identity": "copy",
     "pow": "power",
     "truediv": "divide",
     **{f"reduce_{name}": name for name in ("max", "mean", "min", "sum")},
 }
 _KEYWORDS = {
+    "alpha": "negative_slope",
+    "b": "x2",
+    "bias": "x2",
     "y": "x2",
     "shape": "newshape",
     "perm": "axes",
     "clip_value_min": "x_min",
     "clip_value_max": "x_max",
 }
+# Keywords at the values at which they do nothing.
+_INERT = [("conjugate", False), ("data_format", "NHWC"), ("data_format", None)]
 
 
 @registry.register("legacy")
@@ -86,6 +93,19 @@ def with_old_masks(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"module": "keras.legacy", "class_name": "IntersectingMerge", "config": config}
 
 
+def untagged(value: Any) -> Any:
+    """Return plain lists for the tuples, shapes and arrays that Keras 2 tags."""
+    if isinstance(value, dict):
+        if value.get("class_name") in ("__tuple__", "TensorShape") and "items" in value:
+            return untagged(value["items"])
+        if value.get("type") == "ndarray" and "value" in value:
+            return value["value"]
+        if value.get("class_name") == "__tuple__":
+            return untagged(value["config"])
+        return {key: untagged(item) for key, item in value.items()}
+    return [untagged(item) for item in value] if isinstance(value, list) else value
+
+
 def plain_name(name: str) -> str:
     """Return a layer's name without the slashes that Keras 2 allowed."""
     return name.replace("/", "_")
@@ -132,21 +152,38 @@ def _map_places(function: Callable[[list[Any]], Any], value: Any) -> Any:
     return [_map_places(function, item) for item in value] if isinstance(value, list) else value
 
 
-def _places_in(value: Any) -> list[list[Any]]:
+def places_in(value: Any) -> list[list[Any]]:
+    """Return each [layer, call, output] in a part of a graph's config, also those among a call's keywords."""
     found: list[list[Any]] = []
     _map_places(found.append, value)
-    return found
+    return [inner for place in found for inner in (place, *places_in(place[3:]))]
 
 
-def _only_member(value: Any) -> Any:
+def only_member(value: Any) -> Any:
+    """Return the member of a list of one, and anything else as it is."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _needed(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The records without those that only `add_loss` and `add_metric` read. An AddLoss stays, uncalled."""
+    records = config["layers"]
+    if not any(record["class_name"] in ("AddLoss", "AddMetric") for record in records):
+        return records
+    nodes = {record["name"]: record["inbound_nodes"] for record in records}
+    wanted = places_in([config[key] for key in ENDPOINTS])
+    for place in wanted:
+        wanted += places_in(nodes.pop(place[0], []))
+    return [
+        record | {"inbound_nodes": []} if record["name"] in nodes else record
+        for record in records
+        if record["name"] not in nodes or record["class_name"] == "AddLoss"
+    ]
 
 
 def connections(config: dict[str, Any]) -> dict[str, Any]:
     """Return the `layers`, `input_layers` and `output_layers` of a Keras 2 graph."""
-    records = config["layers"]
-    places = _places_in([[record["inbound_nodes"] for record in records], config["output_layers"]])
-    places += _places_in([place[3:] for place in places])
+    records = _needed(config)
+    places = places_in([[record["inbound_nodes"] for record in records], config["output_layers"]])
     # The making of a nested model may count as its first call, to which nothing then refers.
     models = {r["name"]: r for r in records if isinstance(r["config"], list) or "layers" in r["config"]}
     counts_from_one = models.keys() - {place[0] for place in places if place[1] == 0}
@@ -164,11 +201,15 @@ def connections(config: dict[str, Any]) -> dict[str, Any]:
         return [name, call + (place[0] in models and "output_layers" in models[place[0]]["config"]), output]
 
     def node(record: dict[str, Any], old: Any) -> dict[str, Any]:
-        first = _places_in(old)[0]
+        first = places_in(old)[0]
         inputs, kwargs = _map_places(tensor, old), _map_places(tensor, first[3] if len(first) == 4 else {})
         if record["class_name"] in _OPERATION_LAYERS:
-            return _operation_node(inputs, kwargs)
-        inputs = _only_member(inputs)
+            is_gelu = record["config"]["function"].endswith("gelu")  # TensorFlow's is exact by default.
+            return _operation_node(inputs, {"approximate": False} | kwargs if is_gelu else kwargs)
+        if record["class_name"] not in _MERGES:
+            inputs = only_member(inputs)
+        if record["class_name"].endswith("Attention") and record["config"].get("causal") is True:
+            kwargs["use_causal_mask"] = True
         if isinstance(inputs, list) and re.fullmatch(
             r"Bidirectional|.*(RNN|LSTM|GRU)(\dD)?", record["class_name"]
         ):
@@ -181,13 +222,15 @@ def connections(config: dict[str, Any]) -> dict[str, Any]:
         | {"inbound_nodes": [node(record, old) for old in record["inbound_nodes"]]}
         for record in records
     ]
-    return {"layers": layers} | {key: _map_places(endpoint, _only_member(config[key])) for key in ENDPOINTS}
+    return {"layers": layers} | {key: _map_places(endpoint, only_member(config[key])) for key in ENDPOINTS}
 
 
 def _operation_node(inputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     if "slice_spec" not in kwargs:
         given = {
-            _KEYWORDS.get(key, key): item for key, item in kwargs.items() if key not in ("name", "conjugate")
+            _KEYWORDS.get(key, key): item
+            for key, item in kwargs.items()
+            if key != "name" and (key, item) not in _INERT
         }
         return {"args": [inputs], "kwargs": given}
     parts = kwargs["slice_spec"] if isinstance(kwargs["slice_spec"], list) else [kwargs["slice_spec"]]

@@ -1,11 +1,12 @@
 """Objects to JSON and back, built and compiled as they were."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from kerasish import registry
-from kerasish.saving import legacy_config, limits
+from kerasish.saving import legacy_config, limits, old_layers
 
 
 def serialize_keras_object(obj: object) -> Any:
@@ -71,10 +72,22 @@ def build(members: registry.Members) -> None:
 def compile_all(members: registry.Members, from_keras: bool = False) -> None:
     """Compile the models that were, the innermost first."""
     for member, record in members:
-        if arguments := record.get("compile_config"):
-            # Keras writes what "auto" meant on its machine, for a compiler that is not ours.
-            is_replaced = from_keras and "jit_compile" in arguments
-            member.compile_from_config(arguments | ({"jit_compile": "auto"} if is_replaced else {}))
+        if not (arguments := record.get("compile_config")):
+            continue
+        if from_keras and "jit_compile" in arguments:
+            # Keras writes what "auto" meant on its machine, for a compiler that is not ours. It leaves the
+            # optimizer out once the model has been saved as .h5 too.
+            arguments = {"optimizer": None} | arguments | {"jit_compile": "auto"}
+        try:
+            member.compile_from_config(arguments)
+        except (ValueError, TypeError) as error:
+            if not from_keras:
+                raise
+            warnings.warn(
+                f"Model '{member.name}' was loaded uncompiled, so it can predict but needs `compile` before "
+                f"`fit` or `evaluate`. {error}",
+                stacklevel=4,
+            )
 
 
 def to_json(description: Any, **options: Any) -> str:
@@ -94,5 +107,6 @@ def model_from_json(json_string: str, custom_objects: Mapping[str, Any] | None =
     record = limits.parse_json(json_string.encode())
     if isinstance(record, dict) and "keras_version" in record:  # Only Keras 2 writes that.
         with registry.custom_object_scope(custom_objects):
-            record = legacy_config.model_record(record, record["keras_version"])
+            record = legacy_config.model_record(record, version := record["keras_version"])
+            old_layers.make_loadable(record, version)
     return deserialize_keras_object(record, custom_objects)

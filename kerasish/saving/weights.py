@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import registry
+from kerasish.constraints import Pruned
 from kerasish.layers import calling, foreign
-from kerasish.saving import values
+from kerasish.saving import old_layers, old_paths, outlines, values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
 from kerasish.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
@@ -36,10 +37,16 @@ def capture(layout: Layout) -> Contents:
     }
     extra = {
         "layers": {path: _facts(layer) for path, layer in layout.layers.items()},
+        "outline": outlines.of_layer(layout.layers[""]),
         "frozen_torch_modules": [
             path for path, module in layout.torch_modules.items() if not vars(module).get("trainable", True)
         ],
         "weights": [[dtype_name(weight.dtype), weight.requires_grad] for weight in layout.weights],
+        "pruned": {
+            str(index): constraint.bits
+            for index, weight in enumerate(layout.weights)
+            if isinstance(constraint := getattr(weight, "constraint", None), Pruned)
+        },
         "torch_modules": {path: module.state_dict() for path, module in layout.torch_modules.items()},
         "module_state": {
             path: layer.get_extra_state() for path, layer in layout.layers.items() if _has_extra_state(layer)
@@ -72,7 +79,7 @@ def put_group(arrays: dict[str, Any], path: str, members: list[Tensor]) -> None:
 def _stores(contents: Contents) -> dict[str, dict[str, np.ndarray]]:
     found: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for name, array in contents.arrays.items():
-        folder, key = posixpath.split(name.replace("_layer_checkpoint_dependencies", "layers"))
+        folder, key = posixpath.split(name)
         if posixpath.basename(folder) == "vars":
             found[posixpath.dirname(folder)][key] = array
     return found
@@ -119,13 +126,11 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
 
 
 def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
-    """Give the layers and weights the types, the frozen state and the mask rules that they were saved with."""
+    """Give the layers and weights the types and the frozen state that they were saved with."""
     for path, layer in layout.layers.items():
         facts = extra["layers"].get(path)
         if facts is not None:
             vars(layer)["_trainable"] = bool(facts["trainable"])
-            if rules := facts.get("mask_rules"):
-                vars(layer)["mask_rules"] = tuple(map(str, rules))
             if torch_dtype(facts["dtype"]) is not layer.torch_dtype:
                 layer.to(torch_dtype(facts["dtype"]))
     for path, module in layout.torch_modules.items():
@@ -136,17 +141,23 @@ def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
         for weight, (dtype, is_trainable) in zip(weights, extra["weights"], strict=True):
             weight.data = weight.data.to(torch_dtype(dtype))
             weight.requires_grad_(is_trainable)
+        for index, bits in extra.get("pruned", {}).items():
+            pruned: Any = weights[int(index)]
+            if not isinstance(pruned.constraint, Pruned):  # A user's constructor has made the layer afresh.
+                pruned.constraint = Pruned(pruned.shape, bits, pruned.constraint)
 
 
 class Assignment:
     """A file's weights matched to a model's. Making one changes nothing; `mismatches` says what is wrong."""
 
     def __init__(self, layout: Layout, contents: Contents) -> None:
-        self.layout, self.contents = layout, contents
+        self.layout, self.model, self.contents = layout, layout.layers[""], contents
         self.mismatches: list[str] = []
         self.pairs: list[tuple[Tensor, Any]] = []
         self._states: list[tuple[nn.Module, dict[str, Any]]] = []
         self._misfits: set[nn.Module] = set()
+        if not contents.extra:
+            old_paths.update(layout, contents)
         stored = stored_groups(contents)
         for path, (layer, weights) in layout.groups.items():
             arrays = stored.pop(path, [])
@@ -222,6 +233,8 @@ class Assignment:
         with torch.no_grad():
             for weight, array in self.pairs:
                 weight.copy_(to_tensor(array, weight.dtype, torch.device("cpu")))
+        if not self.contents.extra:
+            old_layers.accept_unadapted(self.model, {weight for weight, _ in self.pairs})
 
 
 def _shapes(state: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
