@@ -74,9 +74,9 @@ def has_own_logits(tensor: object) -> bool:
 
 def may_have_logits(tensor: object) -> bool:
     """Whether logits were noted on this tensor, or on the one that it is a view of."""
-    if has_own_logits(tensor) or type(tensor) is not Tensor or torch.compiler.is_compiling():
-        return has_own_logits(tensor)
-    return has_own_logits(torch_private.view_base(tensor))
+    if type(tensor) is Tensor and not torch.compiler.is_compiling():
+        return hasattr(tensor, "_logits") or hasattr(torch_private.view_base(tensor), "_logits")
+    return has_own_logits(tensor)
 
 
 def with_logits(probabilities: Tensor, logits: Logits, axis: int = -1) -> Tensor:

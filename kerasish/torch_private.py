@@ -41,16 +41,18 @@ count_modes = torch._C._len_torch_function_stack
 
 def insert_mode(mode: TorchFunctionMode, depth: int) -> None:
     """Start a mode as if that had been done when only `depth` were active, so that later ones end first."""
-    later = [torch._C._pop_torch_function_stack() for _ in range(count_modes() - depth)]
-    for each in (mode, *reversed(later)):
-        torch._C._push_on_torch_function_stack(each)
+    if count_modes() > depth:
+        later = torch._C._pop_torch_function_stack()
+        insert_mode(mode, depth)
+        mode = later
+    torch._C._push_on_torch_function_stack(mode)
 
 
 def remove_mode(mode: TorchFunctionMode) -> None:
     """End a mode, wherever it lies among the active ones."""
-    for each in reversed([torch._C._pop_torch_function_stack() for _ in range(count_modes())]):
-        if each is not mode:
-            torch._C._push_on_torch_function_stack(each)
+    if count_modes() and (later := torch._C._pop_torch_function_stack()) is not mode:
+        remove_mode(mode)
+        torch._C._push_on_torch_function_stack(later)
 
 
 def scan(advance: Any, start: list[Tensor], sequences: list[Tensor]) -> tuple[list[Tensor], Tensor]:

@@ -4,7 +4,7 @@ import inspect
 import numbers
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,8 +90,10 @@ def without_batch(shapes: tree.Tree) -> tree.Tree:
 
 def masks_of(value: tree.Tree) -> tree.Tree:
     """Replace each tensor by its mask, or return None if there is no mask at all."""
-    masks = tree.map_structure(tags.get_mask, value)
-    return masks if any(mask is not None for mask in tree.flatten(masks)) else None
+    if type(value) is Tensor:
+        return tags.get_mask(value)
+    masks = list(map(tags.get_mask, tree.flatten(value)))
+    return tree.pack_as(value, masks) if [mask for mask in masks if mask is not None] else None
 
 
 def masked(outputs: tree.Tree, masks: tree.Tree) -> tree.Tree:
@@ -118,7 +120,8 @@ def is_elementwise(function: Callable[..., Any]) -> bool:
 
 def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tree.Tree:
     """Call a function of a graph, and carry masks and logits through it."""
-    if not any(tags.is_padded(leaf) or tags.has_own_logits(leaf) for leaf in tree.flatten((args, kwargs))):
+    leaves = tree.flatten((*args, *kwargs.values()))
+    if not (any(map(tags.is_padded, leaves)) or any(map(tags.has_own_logits, leaves))):
         return function(*args, **kwargs)
     if is_elementwise(function):
         return rules.stepwise((args, kwargs), function(*args, **kwargs))
@@ -129,10 +132,10 @@ def call_layer(layer: Any, /, *args: Any, **kwargs: Any) -> tree.Tree:
     """Call a member of a model, which may be a torch module that knows nothing of masks."""
     if hasattr(type(layer), "compute_mask"):
         return layer(*args, **kwargs)
-    follows_masks = "literal" not in getattr(layer, "mask_rules", ())
-    outputs = propagation.call(layer, args, kwargs, follows_masks, module=layer)
-    if args and follows_masks:
-        warn_if_mask_is_lost(layer, masks_of(args[0]), outputs)
+    follows_masks = "literal" not in vars(layer).get("mask_rules", ())
+    outputs = propagation.call(layer, args, kwargs, follows_masks)
+    if args and follows_masks and tags.is_padded(args[0]):
+        warn_if_mask_is_lost(layer, tags.get_mask(args[0]), outputs)
     return outputs
 
 
@@ -156,17 +159,22 @@ def warn_if_mask_is_lost(layer: Any, masks: tree.Tree, outputs: tree.Tree) -> No
 
 def is_array(value: object) -> bool:
     """Whether `value` is a NumPy array or a pandas object, whose memory a tensor would share."""
-    return not isinstance(value, Tensor) and hasattr(value, "__array__") and hasattr(value, "copy")
+    return hasattr(type(value), "__array__") and hasattr(value, "copy") and not isinstance(value, Tensor)
 
 
-def may_write(module: nn.Module) -> bool:
-    """Whether a module runs any code that could change an input in place."""
-    return not all(getattr(part, "leaves_inputs_alone", False) for part in module.modules())
+def copied_if_array(value: Any) -> Any:
+    """Return an array in memory of its own, and anything else as it is."""
+    return value.copy() if is_array(value) else value
+
+
+def may_write(modules: Iterable[nn.Module]) -> bool:
+    """Whether any of these runs code that could change an input in place."""
+    return not all(getattr(module, "leaves_inputs_alone", False) for module in modules)
 
 
 def call_on_copies(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tree.Tree, bool]:
     """Call a member of a graph, whose inputs others may read too. Also say if the copies were needless."""
-    if not may_write(layer):
+    if not may_write(layer.modules()):
         return call_layer(layer, *args, **kwargs), True
     given = tree.flatten((args, kwargs))
     # One copy of a tensor that is given twice, so that attention still sees its query as its key.

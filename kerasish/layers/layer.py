@@ -25,7 +25,7 @@ class Layer(Runnable):
 
     Subclass it as in Keras: make weights in `build` with `add_weight`, and compute in `call` (or `forward`),
     which may use `add_loss`. A `call` that has a `training` or `mask` parameter is given the mode and the mask.
-    Set `supports_masking` or write `compute_mask` to pass a mask on. `compute_output_shape` is optional.
+    A mask is carried through `call`, unless `compute_mask` decides it. `compute_output_shape` is optional.
 
     >>> import torch
     >>> class Scale(Layer):

@@ -50,7 +50,10 @@ class Runnable(Buildable):
             ):
                 return propagation.apart(self._call_in_full, args, kwargs)
             if self._runs_user_code:
-                return self._call_module(args, {"training": self.training}, "literal" not in self.mask_rules)
+                follows_masks = "literal" not in self.mask_rules
+                return propagation.call(
+                    _call_module, (self, inputs), {"training": self.training}, follows_masks
+                )
             if "training" in self._call_signature.names:
                 return _call_module(self, inputs, training=self.training)
             return _call_module(self, inputs)
@@ -60,18 +63,21 @@ class Runnable(Buildable):
 
     def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         names = self._call_signature.names
-        if not args and names and names[0] in kwargs:
-            args = (kwargs.pop(names[0]),)
-        if symbolic.holds_symbolic((args, kwargs)):
-            return symbolic.trace(self, args, kwargs)
-        if args and calling.is_written_out(args[0]):
-            args = (np.asarray(args[0]), *args[1:])
-        if any(map(calling.is_array, tree.flatten((args, kwargs)))) and calling.may_write(self):
-            args, kwargs = tree.map_structure(
-                lambda x: x.copy() if calling.is_array(x) else x, (args, kwargs)
-            )
-        args = (*tree.map_structure(self._as_input, args[:1]), *tree.map_structure(self._as_extra, args[1:]))
-        kwargs = tree.map_structure(self._as_extra, kwargs)
+        if len(args) == 1 and type(args[0]) is Tensor and not kwargs:
+            args = (self._as_input(args[0]),)
+        else:
+            if not args and names and names[0] in kwargs:
+                args = (kwargs.pop(names[0]),)
+            others = [leaf for leaf in tree.flatten((*args, *kwargs.values())) if type(leaf) is not Tensor]
+            if others and symbolic.holds_symbolic(others):
+                return symbolic.trace(self, args, kwargs)
+            if others and any(map(calling.is_array, others)) and calling.may_write(all_modules(self)):
+                args, kwargs = tree.map_structure(calling.copied_if_array, (args, kwargs))
+            if others and args and calling.is_written_out(args[0]):
+                args = (np.asarray(args[0]), *args[1:])
+            converters = self._as_input, *[self._as_extra] * len(args)
+            args = tuple(map(tree.map_structure, converters, args))
+            kwargs = {name: tree.map_structure(self._as_extra, value) for name, value in kwargs.items()}
         if is_first := not self.built:
             self.build_for(args, kwargs)
         if "ignore" in self.mask_rules:
@@ -128,8 +134,7 @@ class Runnable(Buildable):
         with_stand_ins = self._start_pass() if outer_mode is None else []
         if self._modules:
             self._honour_foreign_flags()
-        is_padded = any(map(tags.is_padded, tree.flatten((args, kwargs))))
-        is_followed = self._is_followed(args, is_padded)
+        is_followed = self._is_followed(args)
         switches = outer_mode is not self.training
         if switches:  # Otherwise nothing is written, which an exported loop forbids in torch 2.11.
             context.mode = self.training
@@ -152,28 +157,29 @@ class Runnable(Buildable):
                 self.add_loss(self.activity_regularizer(activity) / output.shape[0])
         return outputs
 
-    def _is_followed(self, args: tuple[Any, ...], is_padded: bool) -> bool:
+    def _is_followed(self, args: tuple[Any, ...]) -> bool:
         """Whether masks are carried through the operations of `call`, as it does not look after them."""
-        if "literal" in self.mask_rules or not (is_padded or self._runs_user_code):
+        if self._runs_user_code or "literal" in self.mask_rules:
+            return "literal" not in self.mask_rules
+        inputs = tree.flatten(args)
+        if not any(map(tags.is_padded, inputs)):
             return False
-        if self._runs_user_code or self.mixes_steps:
-            return True
         reads_mask = any(name.endswith("mask") for name in self._call_signature.names)
-        if not self.supports_masking:
-            return not reads_mask
+        if self.mixes_steps or not self.supports_masking:
+            return self.mixes_steps or not reads_mask
         is_plain = not (self.makes_mask or (reads_mask and self._modules))
-        return is_plain and any(map(masks.is_irregular, tree.flatten(args)))
+        return is_plain and any(map(masks.is_irregular, inputs))
 
     def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
         if not (is_followed or self._runs_user_code):
             return _call_module(self, *args, **kwargs)
         fills = not (self._runs_user_code and self._gives_mask_to_user(args, kwargs))
-        return propagation.call(_call_module, (self, *args), kwargs, is_followed, fills, self)
+        return propagation.call(_call_module, (self, *args), kwargs, is_followed, fills)
 
     def _gives_mask_to_user(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Code that is given a mask is trusted with it, and computes exactly what it says."""
-        given = self._call_signature.by_name(args, kwargs)
-        return any(given[name] is not None for name in given if name.endswith("mask"))
+        given = self._call_signature.by_name(args, kwargs) if len(args) > 1 else kwargs
+        return bool(given) and any(given[name] is not None for name in given if name.endswith("mask"))
 
     def _start_pass(self) -> list["Runnable"]:
         """Bring every layer up to date for an outermost call. Return those whose lists now hold stand-ins."""
@@ -195,7 +201,7 @@ class Runnable(Buildable):
             kept = [mask if "keep" in self.mask_rules else None, *[None] * len(tree.flatten(outputs))]
             return calling.masked(outputs, kept)
         if not self.supports_masking:
-            if is_followed and not any(name.endswith("mask") for name in kwargs):
+            if is_followed and not self._gives_mask_to_user(args, kwargs):
                 calling.warn_if_mask_is_lost(self, mask, outputs)
             return outputs
         if is_followed and not (self._runs_user_code or self.makes_mask):

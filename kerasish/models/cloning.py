@@ -1,7 +1,6 @@
 """A model like another, with new weights."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -98,7 +97,7 @@ def _fresh(layer: Any) -> Any:
 
 def _copy_all_mask_rules(layer: nn.Module, twin: nn.Module) -> None:
     parts = dict(twin.named_modules())
-    for path, part in layer.named_modules():
+    for path, part in reversed([*layer.named_modules()]):  # A graph looks at its layers' rules.
         if path in parts:
             _copy_mask_rules(part, parts[path])
 
@@ -120,9 +119,9 @@ def _redrawn(module: Any) -> Any:
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if reset is not None:
         reset()
-    elif any(weight is not None for weight in module._parameters.values()):
-        warnings.warn(
-            f"{type(module).__name__} has no `reset_parameters`, so its clone starts from the same weights.",
-            stacklevel=1,
+    elif any(weight is not None and weight.requires_grad for weight in module._parameters.values()):
+        raise ValueError(
+            f"{type(module).__name__} has no `reset_parameters` method, so its clone cannot get new weights. "
+            "Give it one, or use `copy.deepcopy(model)` for a copy with the same weights."
         )
     return module

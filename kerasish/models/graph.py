@@ -32,7 +32,7 @@ class Graph:
         if len(set(map(id, self.flat_inputs))) < len(self.flat_inputs):
             raise ValueError(f"A model's inputs must all be different tensors, but got {self.flat_inputs}.")
         self._visits = self._collect_nodes()
-        self._plan()
+        self.plan()
 
     def _collect_nodes(self) -> list[Node]:
         """Fill `nodes`, parents first, and return every node in the order of a walk from the outputs."""
@@ -65,12 +65,16 @@ class Graph:
             dict.fromkeys([*(t.node for t in self.flat_inputs if t.node and t.node not in visits), *visits])
         )
 
-    def _plan(self) -> None:
-        """Number the tensors, and note when each is last read so that its memory can go."""
+    def plan(self) -> None:
+        """Order the calls, number the tensors, and note when each is last read so that its memory can go."""
+        nodes = self.nodes
+        if any(map(_needs_keras_order, nodes)):
+            depths, own = self._depths()[0], set(nodes)
+            nodes = sorted((node for node in depths if node in own), key=lambda node: -depths[node])
         slots = {id(tensor): index for index, tensor in enumerate(self.flat_inputs)}
         self._slot_count = len(slots)
         self._steps = []
-        for node in self.nodes:
+        for node in nodes:
             reads = [slots[id(tensor)] for tensor in node.inputs]
             for offset, output in enumerate(outputs := tree.flatten(node.outputs)):
                 slots.setdefault(id(output), self._slot_count + offset)
@@ -111,26 +115,38 @@ class Graph:
         )
         return Graph(tree.pack_as(self.inputs, inputs), outputs)
 
+    def _depths(self) -> tuple[dict[Node | None, int], dict[Any, int]]:
+        """How far each node, and each layer or function's node, lies from the outputs, as Keras counts it."""
+        node_depths: dict[Node | None, int] = collections.defaultdict(int)
+        depths: dict[Any, int] = collections.defaultdict(int)
+        for node in [*reversed(self.nodes), *(tensor.node for tensor in self.flat_inputs if tensor.node)]:
+            depth = node_depths[node] = depths[_identity(node)] = max(
+                node_depths[node], depths[_identity(node)]
+            )
+            for tensor in node.inputs:
+                node_depths[tensor.node] = max(node_depths[tensor.node], depth + 1)
+        return node_depths, depths
+
     @property
     def operations(self) -> list[Node]:
         """The first node of each layer, and each function's node: deepest first, then by first visit.
 
         Keras names the weights in its files by this order.
         """
-
-        def identity(node: Node) -> Any:
-            return node.operation if isinstance(node.operation, nn.Module) else node
-
-        node_depths: dict[Node | None, int] = collections.defaultdict(int)
-        depths: dict[Any, int] = collections.defaultdict(int)
-        for node in [*reversed(self.nodes), *(tensor.node for tensor in self.flat_inputs if tensor.node)]:
-            depth = depths[identity(node)] = max(node_depths[node], depths[identity(node)])
-            for tensor in node.inputs:
-                node_depths[tensor.node] = max(node_depths[tensor.node], depth + 1)
-        firsts: dict[Any, Node] = {}
+        depths, firsts = self._depths()[1], dict[Any, Node]()
         for node in self._visits:
-            firsts.setdefault(identity(node), node)
-        return sorted(firsts.values(), key=lambda node: -depths[identity(node)])
+            firsts.setdefault(_identity(node), node)
+        return sorted(firsts.values(), key=lambda node: -depths[_identity(node)])
+
+
+def _identity(node: Node) -> Any:
+    return node.operation if isinstance(node.operation, nn.Module) else node
+
+
+def _needs_keras_order(node: Node) -> bool:
+    """A layer that takes its inputs' masks away changes what the layers that run after it see."""
+    parts = node.operation.modules() if isinstance(node.operation, nn.Module) else ()
+    return any("keras_order" in vars(part).get("mask_rules", ()) for part in parts)
 
 
 def is_input(tensor: KerasTensor) -> bool:

@@ -1,7 +1,7 @@
 """The mode that sees torch's calls. It starts with the first tagged tensor, so other code runs at full speed."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kerasish import tags, torch_private, tree
-from kerasish.propagation import logits, rules
-from kerasish.propagation.calls import Call, name_of
-from kerasish.tree import Tree
+from kerasish.propagation import logits, masks, rules
+from kerasish.propagation.calls import JOINS, VIEWS, Call, name_of
 
 Result = TypeVar("Result")
 
@@ -29,6 +28,8 @@ class _Mode(TorchFunctionMode):
         try:
             result = rules.run(call) if is_masked else call.run()
             logits.carry(call, result)
+            if follower.has_masks:
+                follower.follow_loop(call, result)
         finally:
             _state.follower = follower
         return result
@@ -40,21 +41,47 @@ _MODE = _Mode()
 class _Follower:
     """What is known of the code that is being followed."""
 
-    def __init__(self, follows_masks: bool, fills: bool) -> None:
-        self.follows_masks, self.fills = follows_masks, fills
-        self.has_masks = self.is_active = False
-        self._depth = 0 if torch.compiler.is_compiling() else torch_private.count_modes()
+    has_masks = is_active = False
+    # The mask of the sequence that single steps were last taken from, and how many were taken in all.
+    looped: Tensor | None = None
+    steps_taken = 0
 
-    def notice(self, values: Tree) -> None:
-        leaves = tree.flatten(values)
-        self.has_masks = self.has_masks or (self.follows_masks and any(map(tags.is_padded, leaves)))
-        if self.has_masks or any(map(tags.may_have_logits, leaves)):
-            self.switch(True)
+    def __init__(self, follows_masks: bool, fills: bool, depth: int | None) -> None:
+        """`depth` is the number of modes around the code. With None, the mode is on throughout."""
+        self.follows_masks, self.fills, self.depth = follows_masks, fills, depth
+
+    def notice(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if not isinstance(value, Tensor):
+                if isinstance(value, (dict, list, tuple)):
+                    self.notice(tree.flatten(value))
+            elif self.follows_masks and tags.is_padded(value):
+                self.has_masks = True
+                self.switch(True)
+            elif tags.may_have_logits(value):
+                self.switch(True)
+
+    def follow_loop(self, call: Call, result: Any) -> None:
+        """After a loop over a sequence's steps, a stack of as many results has that sequence's mask."""
+        outs, first = tree.flatten(result), call.args[0] if call.args else None
+        if any(map(tags.is_padded, outs)):
+            return
+        if call.name in VIEWS and tags.get_mask(first) is not None:
+            self.looped, self.steps_taken = tags.get_mask(first), self.steps_taken + len(outs)
+        elif call.name in JOINS and self.looped is not None and self.looped.ndim == 2 <= result.ndim:
+            axis, steps = call.join_axis(result.ndim), len(first or ())
+            for mask in (self.looped, masks.derived(self.looped.T, self.looped)):
+                if (
+                    axis < 2
+                    and mask.shape == result.shape[:2]
+                    and 1 < steps == mask.shape[axis] <= self.steps_taken
+                ):
+                    return tags.set_masks(result, mask)
 
     def switch(self, is_active: bool) -> None:
-        if is_active is not self.is_active and not torch.compiler.is_compiling():
+        if is_active is not self.is_active and self.depth is not None:
             self.is_active = is_active
-            torch_private.insert_mode(_MODE, self._depth) if is_active else torch_private.remove_mode(_MODE)
+            torch_private.insert_mode(_MODE, self.depth) if is_active else torch_private.remove_mode(_MODE)
 
 
 class _State(threading.local):
@@ -71,30 +98,34 @@ def call(
     kwargs: dict[str, Any],
     follows_masks: bool = True,
     fills: bool = True,
-    module: Any = None,
 ) -> Result:
-    """Call `function`, and carry the tags of its arguments, and of what layers return to it, to its results.
+    """Call a function or a module, and carry to its results the tags of its arguments and of what layers return.
 
-    With `fills`, whatever combines steps, such as a sum or a softmax, leaves their padding out. `module` is
-    the one that runs, if any.
+    With `fills`, whatever combines steps, such as a sum or a softmax, leaves their padding out.
     """
+    if _state.follower is not None:
+        return apart(call, function, args, kwargs, follows_masks, fills)
     if not torch.compiler.is_compiling():
-        return apart(_followed, _Follower(follows_masks, fills), function, args, kwargs)
+        return _followed(_Follower(follows_masks, fills, torch_private.count_modes()), function, args, kwargs)
     # A compiler cannot start the mode halfway.
-    parts = () if module is None else module.modules()
-    may_mask = any(getattr(part, "makes_mask", False) and getattr(part, "mask_zero", True) for part in parts)
-    if not (follows_masks and (may_mask or any(map(tags.is_padded, tree.flatten((args, kwargs)))))):
+    leaves = tree.flatten((function, args, kwargs))
+    if not (follows_masks and any(tags.is_padded(leaf) or _makes_masks(leaf) for leaf in leaves)):
         return function(*args, **kwargs)
     if torch.compiler.is_dynamo_compiling():  # It shows a mode only some calls, so this part runs eagerly.
-        return torch.compiler.disable(call)(function, args, kwargs, follows_masks, fills, module)
+        return torch.compiler.disable(call)(function, args, kwargs, follows_masks, fills)
     with _MODE:
-        return apart(_followed, _Follower(follows_masks, fills), function, args, kwargs)
+        return _followed(_Follower(follows_masks, fills, None), function, args, kwargs)
+
+
+def _makes_masks(module: object) -> bool:
+    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+    return any(getattr(part, "makes_mask", False) and getattr(part, "mask_zero", True) for part in parts)
 
 
 def _followed(follower: _Follower, function: Callable[..., Result], args: Any, kwargs: Any) -> Result:
     _state.follower = follower
     try:
-        follower.notice((args, kwargs))
+        follower.notice((*args, *kwargs.values()))
         return function(*args, **kwargs)
     finally:
         follower.switch(False)
@@ -113,22 +144,21 @@ def apart(function: Callable[..., Result], *args: Any) -> Result:
     finally:
         _state.follower = outer
         outer.switch(was_active)
-    outer.notice(result)
+    outer.notice([result])
     return result
 
 
 def notice(tensor: Tensor) -> Tensor:
-    """Have the running code followed from this freshly tagged tensor on."""
+    """Have the running code followed from here on, since `tensor` has just been given logits."""
     if _state.follower is not None:
-        _state.follower.notice(tensor)
+        _state.follower.switch(True)
     return tensor
 
 
-def keeping_logits(function: Callable[..., Result], *args: Any) -> Result:
-    """Call a function that only moves, selects or joins elements, and keep their logits."""
-    follower = _state.follower
-    if (follower is not None and follower.is_active) or not any(
-        map(tags.may_have_logits, tree.flatten(args))
-    ):
-        return function(*args)
-    return call(function, args, {}, follows_masks=False)
+def keeping_logits(function: Callable[..., Result], x: Any, *args: Any) -> Result:
+    """Call a function that only moves, selects or joins the elements of `x`, and keep their logits."""
+    if tags.may_have_logits(x[0] if type(x) in (list, tuple) and x else x):
+        follower = _state.follower
+        if follower is None or not follower.is_active:
+            return call(function, (x, *args), {}, follows_masks=False)
+    return function(x, *args)

@@ -1,6 +1,5 @@
 """The functions behind torch's modules that combine steps: normalization, attention and recurrence."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from kerasish.propagation.calls import Call, varying_rank
 from kerasish.propagation.masks import attach, filled, real_in
 
 
-def _standardized(x: Tensor, real: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, ...]:
+def _standardized(x: Tensor, real: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Tensor, ...]:
     """Return x with mean 0 and variance 1 over its real elements, then their mean, variance and count."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     count = real.expand(x.shape).sum(axes, keepdim=True).clamp(min=1)
@@ -39,10 +38,9 @@ def _group_norm(call: Call, x: Tensor, real: Tensor) -> Tensor:
     if not call.fills:
         return attach(call.run(), real)
     shape = x.shape[0], call.argument(1, "num_groups"), -1
-    y = _standardized(
-        x.reshape(shape), real.expand(x.shape).reshape(shape), (2,), call.argument(4, "eps", 1e-5)
-    )
-    y = _affine(y[0].reshape(x.shape), call.argument(2, "weight"), call.argument(3, "bias"), x.ndim - 2)
+    groups, real_groups = x.reshape(shape), real.expand(x.shape).reshape(shape)
+    y = _standardized(groups, real_groups, (2,), call.argument(4, "eps", 1e-5))[0].reshape(x.shape)
+    y = _affine(y, call.argument(2, "weight"), call.argument(3, "bias"), x.ndim - 2)
     return attach(y.to(x.dtype), real)
 
 
@@ -51,7 +49,7 @@ def _batch_norm(call: Call, x: Tensor, real: Tensor) -> Tensor:
     given, is_instance = call.kwargs, call.name == "instance_norm"
     if not (call.fills and given.get("use_input_stats" if is_instance else "training")):
         return attach(call.run(), real)
-    axes = [*([] if is_instance else [0]), *range(2, x.ndim)]
+    axes = *([] if is_instance else [0]), *range(2, x.ndim)
     y, mean, variance, count = _standardized(x, real, axes, given["eps"])
     running = call.argument(1, "running_mean"), call.argument(2, "running_var")
     for old, new in zip(running, (mean, variance * count / (count - 1).clamp(min=1)), strict=True):

@@ -25,11 +25,10 @@ _NEUTRAL: dict[str, float | None] = {
     **dict.fromkeys("sum nansum mean var std count_nonzero any cumsum".split(), 0),
     **dict.fromkeys("norm linalg_norm linalg_vector_norm normalize cosine_similarity".split(), 0),
     **dict.fromkeys("prod all cumprod".split(), 1),
-    **dict.fromkeys(
-        "max amax argmax topk logsumexp softmax log_softmax cummax logcumsumexp".split(), -math.inf
-    ),
-    **dict.fromkeys("min amin argmin softmin cummin".split(), math.inf),
-    **dict.fromkeys("sort argsort median quantile kthvalue mode fft_fft fft_rfft".split(), None),
+    **dict.fromkeys("max amax argmax logsumexp softmax log_softmax".split(), -math.inf),
+    **dict.fromkeys("min amin argmin softmin".split(), math.inf),
+    **dict.fromkeys("sort argsort topk median quantile kthvalue mode".split(), None),
+    **dict.fromkeys("cummax cummin logcumsumexp fft_fft fft_rfft".split(), None),
 }
 _AXIS_THIRD = (
     "norm linalg_norm linalg_vector_norm normalize cosine_similarity topk quantile kthvalue fft_fft fft_rfft"
@@ -217,23 +216,21 @@ def warn_of_mixing(name: str) -> None:
 def _product(call: Call) -> Tensor:
     """Padding adds nothing to a sum of products. The same product of the masks is the result's."""
     start = int(call.name in ("addmm", "baddbmm", "einsum"))
-    operands = tree.flatten(call.args[start : None if call.name == "einsum" else start + 2])
-    if not all(isinstance(x, Tensor) for x in operands) or len(operands) < 2 - (call.name == "einsum"):
+    given = call.args[start : None if call.name == "einsum" else start + 2]
+    operands = tree.flatten(given)
+    reals = list(map(real_in, operands))
+    found = [(x, real) for x, real in zip(operands, reals, strict=True) if real is not None]
+    if not found or (len(operands) < 2 and call.name != "einsum"):
         return stepwise((call.args, call.kwargs), call.run())
-    reals, summed = list(map(real_in, operands)), _summed_axes(call, operands)
     values, marks = [], []
-    for x, real, axes in zip(operands, reals, summed, strict=True):
+    for x, real, axes in zip(operands, reals, _summed_axes(call, operands), strict=True):
         over_steps = real is not None and any(real.shape[axis] != 1 for axis in axes)
         values.append(filled(x, real) if over_steps and call.fills else x)
         mark = x.new_ones((1,) * x.ndim) if real is None else real.any(axes, keepdim=True) if axes else real
         marks.append(mark.float())
-    result = call.run(*call.args[:start], *values) if len(call.args) > len(operands) or not start else None
-    result = call.run(call.args[0], values) if result is None else result
-    found = [(x, real) for x, real in zip(operands, reals, strict=True) if real is not None]
-    if not found:
-        return stepwise((call.args, call.kwargs), result)
+    result = call.run(*call.args[:start], *tree.pack_as(given, values))
     if call.name in ("einsum", "tensordot"):
-        after = call.function(*call.args[:start], *marks, *call.args[start + len(marks) :], **call.kwargs)
+        after = call.run(*call.args[:start], *tree.pack_as(given, marks))
     else:
         after = functional.linear(*marks) if call.name == "linear" else marks[0] @ marks[1]
     return attach(result, remaining(*found[0], after > 0, result))

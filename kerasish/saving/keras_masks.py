@@ -34,6 +34,7 @@ def take_rules(layout: Layout, contents: Contents) -> None:
             rules += ["literal"] if contents.extra["format_version"] == 1 else []
         if rules:
             vars(layer)["mask_rules"] = tuple(dict.fromkeys([*getattr(layer, "mask_rules", ()), *rules]))
+    for layer in layout.layers.values():
         spread_rules(layer)
 
 
@@ -45,8 +46,14 @@ def spread_rules(model: Any) -> None:
     for child in model.children():
         if not isinstance(child, layers.Layer):
             vars(child)["mask_rules"] = ("literal",)
-    for node in getattr(model, "_node_keys", ()):
-        keeps_mask = calling.is_elementwise(node.operation) and "drop_in_functions" not in rules
+    if not hasattr(model, "_node_keys"):
+        return
+    model._graph.plan()
+    is_ours = "drop_in_functions" not in rules
+    for node in model._graph.nodes:
+        if is_ours:  # Format version 1 let code that works in place change what other layers read.
+            node.harmless_modes.update((False, True))
+        keeps_mask = is_ours and calling.is_elementwise(node.operation)
         if not (keeps_mask or isinstance(node.operation, (nn.Module, operations.MaskDropping))):
             node.operation = operations.MaskDropping(node.operation)
 
@@ -72,7 +79,7 @@ def _keras_rules(layer: nn.Module, version: tuple[int, ...]) -> Iterator[str]:
         yield "ignore_keys"
     elif isinstance(layer, layers.MultiHeadAttention) and version:
         if version >= (3, 8):
-            yield "consume"
+            yield from ("consume", "keras_order")
         # From 3.10 its Softmax gives zeros for a query that sees nothing, but only dropout makes it use that.
         if version < (3, 10) or not layer.dropout:
             yield "average"

@@ -94,11 +94,20 @@ def in_place(x):
     return y.relu_()
 
 
+def loop(x):
+    totals = [0]
+    for step in range(x.shape[1]):
+        totals.append(0.5 * totals[-1] + x[:, step])
+    return torch.stack(totals[1:], 1)
+
+
 PARTS = {
     **FUNCTIONS,
     "folded": lambda x: Calling(lambda x, f: f(x.reshape(-1, WIDTH)).view(x.shape), L.Dense(WIDTH))(x),
     "residual": lambda x: Calling(lambda x, f: x + f(x), L.Dense(WIDTH))(x),
     "in place": lambda x: L.Lambda(in_place)(x),
+    "loop": lambda x: L.Lambda(loop)(x),
+    "LIF": lambda x: L.LIF(threshold=0.01)(x),
     "Reshape": lambda x: L.Reshape((-1, WIDTH))(L.Reshape((-1, 2, 2))(x)),
     "Conv1D": lambda x: L.Conv1D(WIDTH, 2)(x),
     "same": lambda x: L.Conv1D(WIDTH, 3, padding="same", activation="tanh")(x),
@@ -271,6 +280,11 @@ def test_a_choice_among_the_steps(from_logits):
     assert_close(np.array(model.evaluate(padded(ROWS, 12), np.array([2, 2]), verbose=0)), np.array(expected))
 
 
+def test_steps_that_cannot_be_traced_say_so():
+    with pytest.warns(UserWarning, match="treat padding as data"):
+        L.Lambda(lambda x: torch.tensor(x.tolist()))(embedding()(padded(ROWS, 9)))
+
+
 def test_what_cannot_leave_padding_out_says_so():
-    with pytest.warns(UserWarning, match="`sort` runs along the steps"):
-        L.Lambda(lambda x: x.sort(1)[0])(embedding()(padded(ROWS, 9)))
+    with pytest.warns(UserWarning, match="`median` runs along the steps"):
+        L.Lambda(lambda x: x.median(1)[0])(embedding()(padded(ROWS, 9)))

@@ -134,3 +134,18 @@ def test_softmax_lines_a_mask_up_as_keras_did(keras, tmp_path):
     saved = keras.Sequential([keras.Input((4,), dtype="int32"), embedding(keras), keras.layers.Softmax()])
     saved.save(tmp_path / "model.keras")
     assert_close(kerasish.models.load_model(tmp_path / "model.keras")(IDS[:1, :4]), saved(IDS[:1, :4]))
+
+
+@pytest.mark.parametrize("depth", [0, 1, 3])
+def test_a_branch_beside_attention_sees_the_mask_if_it_did_in_keras(depth, keras, tmp_path):
+    L, ids = keras.layers, keras.Input((5,), dtype="int32")
+    x = branch = embedding(keras)(ids)
+    for _ in range(depth):
+        branch = L.Dense(4)(branch)
+    pooled = [L.GlobalAveragePooling1D()(y) for y in (branch, L.MultiHeadAttention(2, 2)(x, x))]
+    for outputs in (pooled, pooled[::-1]):
+        saved = keras.Model(ids, outputs)
+        saved.save(tmp_path / "theirs.keras")
+        loaded = kerasish.models.load_model(tmp_path / "theirs.keras")
+        for model in (loaded, reloaded(loaded, tmp_path), kerasish.Model(loaded.input, loaded.output)):
+            assert_close(model(IDS), saved(IDS))

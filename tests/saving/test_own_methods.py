@@ -79,6 +79,8 @@ def test_a_clone_draws_the_weights_of_torchs_modules_anew():
             return x + self.shift
 
     model = Sequential([Input((4,)), nn.Linear(4, 2), Bare()])
-    with pytest.warns(UserWarning, match="Bare has no `reset_parameters`"):
-        clone = kerasish.models.clone_model(model)
+    with pytest.raises(ValueError, match="Bare has no `reset_parameters`"):
+        kerasish.models.clone_model(model)
+    model.layers[-1].requires_grad_(False)
+    clone = kerasish.models.clone_model(model)
     assert [a.equal(b) for a, b in zip(model.weights, clone.weights, strict=True)] == [False, False, True]
