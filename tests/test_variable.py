@@ -68,3 +68,12 @@ def test_a_gradient_that_numpy_loses_is_refused():
         model.compile("sgd", "mse")
         with pytest.raises((TypeError, ValueError), match=message):
             model.fit(VALUES, OTHER, verbose=0)
+
+
+def test_a_constraint_may_use_numpy():
+    model = Sequential(
+        [layers.Dense(2, kernel_initializer="ones", kernel_constraint=lambda w: np.clip(w, 0, 0.25))]
+    )
+    model.compile("sgd", "mse")
+    model.fit(VALUES, OTHER, verbose=0)
+    assert (model.get_weights()[0] == 0.25).all()

@@ -153,22 +153,24 @@ def require_every_class_trained(pieces: Iterable[Tensor], name: str, training_ro
             return
         found.append(labels)
     labels = torch.cat(found)
+    if classes := untrained_classes(labels, training_rows):
+        raise ValueError(
+            f"The rows are sorted by class, at least in part. `validation_split` takes the last "
+            f"{len(labels) - training_rows} rows, and with them every row of the classes {classes[:10]} in {name}, "
+            "which would never be trained. Shuffle x and y together before `fit` (its `shuffle` comes after the "
+            "split), or pass `validation_data`."
+        )
+
+
+def untrained_classes(labels: Tensor, training_rows: int) -> list[int]:
+    """Return the classes that occur only beyond `training_rows`, unless they are so rare that this is chance."""
     validation = labels[training_rows:]
-    untrained = validation[~torch.isin(validation, labels[:training_rows])]
+    untrained, counts = validation[~torch.isin(validation, labels[:training_rows])].unique(return_counts=True)
     if not len(untrained):
-        return
-    message = (
-        f"`validation_split` takes the last {len(validation)} rows, and with them every row of the classes "
-        f"{[int(label) for label in untrained.unique()[:10]]} in {name}, which would never be trained. "
-        f"Shuffle x and y together before `fit` (its `shuffle` comes after the split), or pass "
-        f"`validation_data`."
-    )
-    runs, classes = len(labels.unique_consecutive()), len(labels.unique())
+        return []
+    runs, classes, largest = len(labels.unique_consecutive()), len(labels.unique()), int(counts.max())
     # Labels that hardly ever repeat, such as the words of a short text, form runs without being sorted.
-    if runs == classes and 2 * runs <= len(labels):
-        raise ValueError(f"The rows are sorted by class. {message}")
-    largest = int(untrained.unique(return_counts=True)[1].max())
+    is_grouped = 2 * runs <= len(labels) and (runs == classes or counts.sum() >= len(validation) / 2)
     is_no_chance = classes * (len(validation) / len(labels)) ** largest < 1e-4
     is_common = is_no_chance and largest >= len(validation) / 100
-    if is_common or (len(untrained) >= len(validation) / 2 and 2 * runs <= len(labels)):
-        raise ValueError(message)
+    return untrained.long().tolist() if is_grouped or is_common else []

@@ -50,7 +50,7 @@ def migrated(documents: Sequence[Script], era: str | None = None) -> Iterator[tu
                 try:
                     if survey.uses_kerasish or is_keras_project:
                         rewritten |= _rewritten(context, modules)
-                    notes |= context.notes
+                    notes |= {*context.notes, *document.stale_names(context.saved_as)}
                 except (RecursionError, cst.CSTValidationError, SyntaxError) as error:
                     notes.add(Note(*context.place, f"Could not be rewritten: {error}", True))
             yield document.holding(rewritten), sorted(notes)

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import libcst as cst
@@ -44,6 +44,10 @@ class Script:
             self.modules[0] = _parsed(data)
         except (SyntaxError, ValueError, RecursionError) as error:
             self.notes.append(unparsed(0, error))
+
+    def stale_names(self, saved_as: Mapping[str, str]) -> Iterator[Note]:
+        """Point out what still names a file that is now saved under another name, and is no Python."""
+        return iter(())
 
     def programs(self) -> list[Modules]:
         """Return the modules in groups that share their names."""
@@ -90,6 +94,11 @@ class Notebook(Script):
             self.notes.append(Note(number, line, f"The code behind `{magic}` was not rewritten.", True))
         if cell.is_python:
             self.modules[number], self._cells[number] = _parsed(cell.code), cell
+
+    def stale_names(self, saved_as: Mapping[str, str]) -> Iterator[Note]:
+        for number, cell in self._cells.items():
+            for old in (old for old in saved_as for command in cell.commands if old in command):
+                yield Note(number, 1, f"A command names '{old}', which is now '{saved_as[old]}'.", True)
 
     def programs(self) -> list[Modules]:
         """The notebook's own cells, and those of each file that it writes, unless that has no imports."""

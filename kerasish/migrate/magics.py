@@ -48,6 +48,11 @@ class Cell:
         if not self.is_python and (_KERAS_CODE.search(source) or not is_foreign):
             self.unread = [(1, self._cell_magics[-1].split()[0])]
 
+    @property
+    def commands(self) -> list[str]:
+        """The shell commands and magics, without the Python that they take."""
+        return [hidden.before for hidden in self._hidden]
+
     def _hide_magics(self) -> None:
         # Only where Python stumbles, since a line inside a string or brackets may start with "%" too.
         while line := _error_line(self.code):

@@ -61,7 +61,8 @@ class Plan:
     def constrain(self) -> None:
         """Project each weight that has a constraint."""
         for weight in self.constrained:
-            weight.copy_(weight.constraint(weight))
+            projected = weight.constraint(weight)
+            weight.copy_(projected if isinstance(projected, Tensor) else to_tensor(projected, weight.dtype))
 
 
 class Optimizer(OptimizerState):

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import torch
 
 from kerasish import arguments, processes
 from kerasish.data import PyDataset, directories
@@ -21,8 +22,9 @@ from kerasish.data.images import (
     open_upright,
     pixels_of,
 )
+from kerasish.data.labels import untrained_classes
 from kerasish.data.pictures import INTERPOLATIONS, img_to_array, resized, save_img
-from kerasish.data.splits import Listed, held_out
+from kerasish.data.splits import Listed
 from kerasish.files import PathLike
 from kerasish.preprocessing.augmenter import Augmenter, numpy_seeded
 from kerasish.tensors import to_numpy
@@ -334,15 +336,15 @@ def _rows_of_classes(labels: list[list[Any]], classes: list[Any]) -> list[bool]:
     return is_kept
 
 
-def _rows_of_subset(
-    frame: "DataFrame", y_col: str | list[str], augmenter: Augmenter, subset: str | None
-) -> "np.ndarray | slice":
-    """The labels count whatever the `class_mode`, so that a flow without them gets the same rows."""
-    part, columns = _subset(len(frame), augmenter, subset), _as_list(y_col)
-    if subset is None or not columns or not set(columns) <= set(frame.columns):
-        return part
-    labels = list(map(str, frame[columns].to_numpy().tolist()))
-    return held_out(labels, len(frame), augmenter.validation_split) == (subset == "validation")
+def _require_every_class_trained(labels: list[str], held_out: int) -> None:
+    """The rows cannot be split class by class: a second flow, of masks say, must get the same ones."""
+    names, numbers = np.unique(labels[::-1], return_inverse=True)
+    if classes := untrained_classes(torch.from_numpy(numbers), len(labels) - held_out):
+        raise ValueError(
+            f"`validation_split` takes the frame's first {held_out} rows, and with them every row of the classes "
+            f"{names[classes[:10]].tolist()}, which would never be trained. Shuffle the frame first, as "
+            "`frame.sample(frac=1, random_state=0)` does."
+        )
 
 
 class DataFrameIterator(_FileIterator):
@@ -376,7 +378,9 @@ class DataFrameIterator(_FileIterator):
             names = sorted(set().union(*labels)) if classes is None else names
             frame = frame.loc[_rows_of_classes(labels, names)]
         paths = self._paths(frame, x_col, validate_filenames)
-        rows = np.arange(len(frame))[_rows_of_subset(frame, y_col, image_data_generator, subset)]
+        rows = np.arange(len(frame))[_subset(len(frame), image_data_generator, subset)]
+        if subset == "training" and class_mode in _CLASS_MODES:
+            _require_every_class_trained(list(map(str, frame[y_col])), len(frame) - len(rows))
         # A frame may list a file several times, as with a row for each of its captions.
         uses = collections.defaultdict[str, Any](itertools.count)
         repeats = [next(uses[path]) for path in paths]

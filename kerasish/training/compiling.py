@@ -38,6 +38,8 @@ class Compiled:
     frozen_models: list["Compilable"] = dataclasses.field(default_factory=list)
     # Whether the model has been compiled, or trained while thawed, since it was frozen for another's `compile`.
     is_thawed_for_itself: bool = True
+    # The members of `frozen_models` that were still frozen in one of this model's steps.
+    seen_frozen: set[nn.Module] = dataclasses.field(default_factory=set)
     tracker: LossTracker = dataclasses.field(default_factory=LossTracker)
     steps: StepCache[ReplayedStep] = dataclasses.field(default_factory=StepCache)
     # The outputs' shapes for each kind of batch that has passed the checks.
@@ -150,7 +152,8 @@ class Compilable(Layer):
         for other in list(_compiled_models) if compiled.frozen else ():
             if other is not self and (theirs := other._compiled) is not None:
                 weights = _trained_by(theirs)
-                theirs.trains_as_compiled |= bool(weights) and compiled.frozen.issuperset(weights)
+                if weights and compiled.frozen.issuperset(weights):
+                    theirs.trains_as_compiled, theirs.is_thawed_for_itself = True, False
 
     run_eagerly = _compile_option("run_eagerly", False)
     jit_compile = _compile_option("jit_compile", "auto")
@@ -261,16 +264,30 @@ class Compilable(Layer):
     def _rivals(self, compiled: Compiled) -> Iterator["Compilable"]:
         """The models that were frozen for this one's `compile`, and thawed only to train in their own calls."""
         for inner in compiled.frozen_models:
-            if inner._compiled is None or inner.optimizer is None or _is_frozen(inner):
-                continue
-            if inner._compiled.is_thawed_for_itself:
-                yield inner
-            elif not (self.overrides("train_step") or int(self._required_optimizer().iterations)):
-                raise ValueError(
-                    f"Model '{inner.name}' has its own optimizer, was frozen when '{self.name}' was compiled, and "
-                    f"has been thawed since. To train it as a part of '{self.name}', compile that again. If it is a "
-                    "GAN's discriminator, leave its `trainable` False: it still trains in its own calls."
-                )
+            if _is_frozen(inner):
+                compiled.seen_frozen.add(inner)
+            elif trainers := _trainers_of(inner, self):
+                is_claimed = any(trainer.is_thawed_for_itself for trainer in trainers)
+                has_trained = self.overrides("train_step") or int(self._required_optimizer().iterations)
+                if is_claimed and inner not in compiled.seen_frozen:
+                    yield inner
+                elif is_claimed or not has_trained:
+                    raise ValueError(
+                        f"Model '{inner.name}' has its own optimizer, was frozen when '{self.name}' was compiled, "
+                        f"and has been thawed since. To train it as a part of '{self.name}', compile that again. If "
+                        "it is a GAN's discriminator, leave its `trainable` False: it still trains in its own calls."
+                    )
+
+
+def _trainers_of(inner: Compilable, outer: Compilable) -> list[Compiled]:
+    """What was compiled to train just this model: the model itself, or else others around it."""
+    if inner._compiled is not None:
+        return [] if inner.optimizer is None else [inner._compiled]
+    weights = set(inner.parameters())
+    others = (other._compiled for other in list(_compiled_models) if other is not outer)
+    return [
+        other for other in others if other and (trained := _trained_by(other)) and weights.issuperset(trained)
+    ]
 
 
 def _trained_by(compiled: Compiled) -> list[Tensor]:

@@ -143,7 +143,7 @@ class Loops(Steps):
             parts = _PARTS[processes.are_in_step()]
             stack.enter_context(devices.AdviceOnMemory("fit"))
             stack.enter_context(parts.training())
-            x = matching.training_data(self, x)
+            x = matching.training_data(self, x, class_weight is not None)
             source = self._open(
                 x, y, sample_weight, batch_size=batch_size, shuffle=shuffle, class_weight=class_weight
             )

@@ -23,11 +23,24 @@ def _known_classes(model: nn.Module) -> list[str] | None:
     return vars(_head(model)).get("trained_classes") or vars(model).get("trained_classes")
 
 
-def training_data(model: nn.Module, data: Any) -> Any:
+def _scores_classes(model: Any, known: list[str]) -> bool:
+    """False for a model that embeds its samples: its labels only tell which belong together."""
+    shape = getattr(model, "output_shape", None)
+    has_unit_for_each = not isinstance(shape, tuple) or shape[-1] in (1, len(known))
+    return has_unit_for_each or model._required_compiled().objective.classifies
+
+
+def training_data(model: Any, data: Any, has_class_weight: bool) -> Any:
     """Return the data for `fit`. If it lacks some classes of an earlier `fit`, the others keep their labels."""
     if isinstance(data, Listed) and data.infers_classes:
         names, known = data.named_classes(), _known_classes(model)
-        if names and known and set(names) < set(known):
+        if names and known and set(names) < set(known) and _scores_classes(model, known):
+            if has_class_weight and names != known[: len(names)]:
+                raise ValueError(
+                    f"The data has only the classes {names} of the model's {known}, so `class_weight` could be "
+                    "keyed by the numbers of either. List all of them in `class_names` for a dataset, or in "
+                    "`classes` for a flow."
+                )
             return _numbered_like(data, names, known)
     return data
 
@@ -37,8 +50,10 @@ def note_training_data(model: nn.Module, data: Any) -> None:
     _trained_on.pop(model, None)
     if isinstance(data, Listed):
         _trained_on[model] = weakref.ref(data)
-        if (names := data.named_classes()) and names != _known_classes(model):
-            vars(_head(model))["trained_classes"] = names
+    names = data.named_classes() if isinstance(data, Listed) else None
+    if names != _known_classes(model):
+        vars(model).pop("trained_classes", None)
+        vars(_head(model))["trained_classes"] = names
 
 
 def test_data(model: Any, data: Any, validates: bool = False) -> Any:
@@ -51,7 +66,11 @@ def test_data(model: Any, data: Any, validates: bool = False) -> Any:
     names, known = data.named_classes(), _known_classes(model)
     if names and not known and data.infers_classes:
         _require_all_classes(model, names)
-    return _numbered_like(data, names, known) if names and known and names != known else data
+    if not (names and known) or names == known or not _scores_classes(model, known):
+        return data
+    # A list of the user's own that shares no name with training gives its classes other names.
+    is_renaming = not data.infers_classes and len(names) == len(known) and set(names).isdisjoint(known)
+    return data if is_renaming else _numbered_like(data, names, known)
 
 
 def _require_apart(training: Listed, validation: Listed) -> None:

@@ -221,3 +221,8 @@ def test_a_very_long_sum_does_not_stop_the_other_files(tmp_path, capsys):
     assert migrate(tmp_path) == 1
     assert "by hand" in capsys.readouterr().out
     assert [(tmp_path / name).read_bytes().decode() for name in ("a.py", "b.py")] == [long, NEW]
+
+
+def test_a_command_on_a_renamed_file_is_pointed_out(tmp_path, capsys):
+    status, _ = cells_after(["import keras\nkeras.Sequential().save('a.h5')", "!cp a.h5 backup/"], tmp_path)
+    assert status == 1 and "cell 3:1: by hand: A command names 'a.h5'" in capsys.readouterr().out

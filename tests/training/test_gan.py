@@ -75,6 +75,20 @@ def test_a_compiled_base_that_is_thawed_for_fine_tuning_trains():
         model.train_on_batch(X, LABELS)
     base.trainable = True
     assert all(moved_by(stacked, stacked))
+    base.train_on_batch(X, LABELS)
+    with pytest.raises(ValueError, match="compile that again"):
+        stacked.train_on_batch(X, LABELS)
+
+
+def test_a_discriminator_that_is_compiled_through_a_wrapper():
+    discriminator = Sequential([Input((4,)), layers.Dense(1)])
+    wrapper, stacked = Sequential([discriminator]), Sequential([Input((4,)), layers.Dense(4), discriminator])
+    wrapper.compile("sgd", "mse")
+    discriminator.trainable = False
+    stacked.compile("sgd", "mse")
+    discriminator.trainable = True
+    assert moved_by(wrapper, stacked) == [False, False, True, True]
+    assert moved_by(stacked, stacked) == [True, True, False, False]
 
 
 def test_two_stacks_of_the_same_parts_each_train_their_own():

@@ -102,7 +102,7 @@ def test_texts_follow_the_names_too(tmp_path):
     assert model.fit(train, validation_data=test).history["val_accuracy"] == [1]
 
 
-@every_reader
+@pytest.mark.parametrize("read", [dataset, directory_flow])
 def test_a_split_of_sorted_files_has_every_class_on_both_sides(tmp_path, read):
     folders(tmp_path, NAMES, 5)
     sides = [
@@ -110,6 +110,31 @@ def test_a_split_of_sorted_files_has_every_class_on_both_sides(tmp_path, read):
     ]
     assert [np.bincount(side.labels).tolist() for side in sides] == [[3, 3, 3], [2, 2, 2]]
     classifier().fit(sides[0], validation_data=sides[1])
+
+
+def test_a_frame_is_split_by_position_unless_that_leaves_a_class_untrained(tmp_path):
+    frame = frame_of(folders(tmp_path, NAMES, 5))
+    with pytest.raises(ValueError, match=r"classes \['ant'\].*Shuffle the frame"):
+        frame_flow(tmp_path, validation_split=0.4, subset="training")
+    assert frame_flow(tmp_path, validation_split=0.2, subset="training").filenames == list(
+        frame["filename"][3:]
+    )
+
+
+def test_names_bind_only_a_classifier_of_those_classes(tmp_path):
+    train, other = folders(tmp_path / "train", NAMES), folders(tmp_path / "other", ["dog", "eel", "fox"])
+    embedder = Sequential([Input((2, 2, 3)), layers.Flatten(), layers.Dense(8)])
+    embedder.compile("sgd", lambda labels, vectors: labels.mean() + 0 * vectors.sum(-1), run_eagerly=True)
+    assert embedder.fit(dataset(train), validation_data=dataset(other)).history["val_loss"] == [1]
+    model = classifier()
+    model.fit(dataset(train))
+    listed = dataset(other, classes=["dog", "eel", "fox"])
+    expected = model.test_on_batch(*listed[0])
+    assert model.evaluate(listed) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="`class_weight` could be keyed"):
+        model.fit(dataset(folders(tmp_path / "fewer", NAMES[1:])), class_weight={0: 1, 1: 2})
+    model.fit(*listed[0])
+    assert model.evaluate(dataset(other)) == pytest.approx(expected)
 
 
 def test_only_sorted_rows_are_split_by_class():

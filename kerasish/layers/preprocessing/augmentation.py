@@ -108,8 +108,10 @@ class _Recolouring(_Augmentation):
 
     def _compare_range(self, batch: Tensor) -> None:
         (low, high), (least, most) = self.value_range, map(float, batch.aminmax())
-        # Interpolation and noise overshoot a little.
-        is_cut = (batch - batch.clamp(low, high)).abs().mean() > 0.1 * batch.std(correction=0)
+        # Interpolation and noise overshoot, on both sides. Images of another range lose much of their spread.
+        spread = batch.std(correction=0)
+        is_noise = least < low and most > high and spread < (high - low) / 2
+        is_cut = not is_noise and (batch - batch.clamp(low, high)).abs().mean() > 0.1 * spread
         is_small = max(-least, most) <= max(-low, high) / 64 and (most <= 1 or batch.frac().any())
         self._range_fits = not (is_cut or (is_small and self._adds_share_of_range))
         self._complaint = (

@@ -190,7 +190,8 @@ class Lookup(Adaptable):
         tidy = list(map(self._tidy, lines))
         if self._token_type is str and all(len(line) <= 1 or line == self.oov_token for line in lines):
             tidy = lines
-        tokens = [""] if self._special_tokens()[:2] == tidy[:2] and not tidy[0] else []
+        # The blank line of the mask token may have been trimmed from the head of the file.
+        tokens = [""] if self._special_tokens()[:2] == ["", next(filter(None, tidy), None)] else []
         for number, line in enumerate(tidy, 1):
             try:
                 tokens += [self._token_type(line)] if line else []

@@ -151,3 +151,9 @@ def test_a_factor_follows_a_variable():
     layer = layers.RandomBrightness((factor, factor), (0, 1))
     factor.assign(0.25)
     assert_close(layer(X, training=True), (X + 0.25).clip(max=1))
+
+
+def test_noise_may_take_images_beyond_their_range():
+    pipeline = Sequential([layers.GaussianNoise(0.3), layers.RandomBrightness(0.2, (0, 1))])
+    outputs = pipeline(np.random.default_rng(0).uniform(size=(8, 8, 8, 3)), training=True)
+    assert (outputs.min(), outputs.max()) == (0, 1)

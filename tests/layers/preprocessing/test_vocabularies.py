@@ -272,3 +272,8 @@ def test_adapt_on_a_list_of_batches_of_texts():
     whole.adapt(CORPUS)
     batched.adapt(np.split(np.array(CORPUS), 2))
     assert (batched.get_vocabulary(), batched.idf_weights) == (whole.get_vocabulary(), whole.idf_weights)
+
+
+def test_a_file_may_start_with_the_unknown_token(tmp_path):
+    (path := tmp_path / "words.txt").write_text("[UNK]\na\nb\n")
+    assert layers.TextVectorization(vocabulary=path).get_vocabulary() == ["", "[UNK]", "a", "b"]
