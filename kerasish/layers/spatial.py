@@ -83,7 +83,9 @@ class Spatial(Layer):
         ):  # It is transposed.
             return run(args, kwargs, is_followed)
         x, before = args[0], real
-        steps = {axis: n for axis, n in zip(self.spatial_axes, strides, strict=True) if real.shape[axis] != 1}
+        pairs = zip(self.spatial_axes, strides, strict=True)
+        steps = {axis: stride for axis, stride in pairs if real.shape[axis] != 1 or self.rank == 1}
+        real = real.expand([x.shape[axis] if axis in steps else -1 for axis in range(x.ndim)])
         margins = [
             (0, -x.shape[axis] % steps[axis] if steps.get(axis, 1) > 1 else 0) for axis in range(x.ndim)
         ]

@@ -49,6 +49,11 @@ class Call(NamedTuple):
         """Whether each element of the result is one of the first argument's."""
         return self.name in MOVES and self.kwargs.get("mode", "nearest").startswith("nearest")
 
+    def picks_by_indices(self) -> bool:
+        """Whether this is indexing by a tensor or a list, which copies."""
+        keys = self.args[1] if self.name == "__getitem__" else ()
+        return any(isinstance(key, (Tensor, list)) for key in (keys if isinstance(keys, tuple) else [keys]))
+
     def join_axis(self, rank: int) -> int:
         """Return the axis along which one of `JOINS` joins, for a result of this rank."""
         return self.argument(1, "dim axis", int(self.name == "hstack")) % rank
@@ -63,10 +68,11 @@ def moved(call: Call, marks: Tensor, result: Any) -> list[Tensor]:
     x = call.args[0]
     if call.name in RESHAPES:
         return [_compact(_reshaped(marks, x.shape, result.shape))]
-    if call.name in VIEWS:
+    if call.name in VIEWS and not (call.picks_by_indices() and result.ndim == x.ndim):
         return list(map(_compact, tree.flatten(call.run(marks.expand(x.shape)))))
     whole = call.run(marks.to(x.dtype).expand(x.shape)).bool()
-    even = tuple(axis for axis in range(-x.ndim, 0) if marks.shape[axis] == 1)
+    first = varying_rank(marks) if call.name in VIEWS else 0
+    even = tuple(axis for axis in range(first - x.ndim, 0) if marks.shape[axis] == 1)
     return [whole.any(even, keepdim=True) if even and whole.ndim >= x.ndim else whole]
 
 

@@ -105,13 +105,9 @@ def _move(call: Call, x: Tensor, real: Tensor) -> Any:
     for out, after in zip(tree.flatten(result), moved(call, real, result), strict=True):
         # A row of all steps' features has a fixed length, and one picked by indices has no steps.
         is_flattened = call.name in RESHAPES and after.numel() > real.numel()
-        if not (out.ndim == 2 and (is_flattened or (x.ndim > 2 and _picks_by_indices(call)))):
+        if not (out.ndim == 2 and (is_flattened or (x.ndim > 2 and call.picks_by_indices()))):
             attach(out, masks.derived(after, real) if _runs_to_end(call) else remaining(x, real, after, out))
     return result
-
-
-def _picks_by_indices(call: Call) -> bool:
-    return call.name == "__getitem__" and any(isinstance(key, Tensor) for key in tree.flatten(call.args[1]))
 
 
 def _runs_to_end(call: Call) -> bool:

@@ -195,6 +195,11 @@ def test_random_graphs(seed):
     assert_padding_changes_nothing(model_of(*parts, draw.choice(ENDS)))
 
 
+@pytest.mark.parametrize("names", [["strided same"], ["indices", "folded"], ["attention", "pad", "pool"]])
+def test_rows_of_one_or_two_steps(names):
+    assert_padding_changes_nothing(model_of(*[PARTS[name] for name in names], vector), [[3], [4, 5]])
+
+
 def test_sizes_that_coincide_confuse_nothing():
     rows = [[1, 2, 3], [4, 5, 6, 7], [8, 1], [2, 3, 4]]
     for end in ENDS:
