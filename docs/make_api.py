@@ -45,6 +45,7 @@ output_channels output_size overrides own_copy ProgressBar project promoted read
 recurrence register require_built require_rank require_size reset_non_finite_state resolve_data_format restore_backup
 row_shape rows_of_batch run_kernel sample_losses save_assets save_backup save_own_variables shaped shuffles_rows sized
 sizes_of slope snapshot start state_count state_in_keras_order symbolic_outputs times_seeded to_numpy to_tensor
+in_order keeping_logits keeps_ids_apart named_classes relabelled sample_keys seed_of seeding used_labels widened
 torch_dtype train_level transform undone_on_error unflattened watches_batches weights_to_train
 """.split()
 

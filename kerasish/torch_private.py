@@ -180,3 +180,11 @@ def backward_for_rows(output: Tensor, inputs: tuple[Tensor, ...], rows: Tensor) 
         return run((output,), (row,), True, False, inputs, True, accumulate_grad=False)
 
     return torch._vmap_internals._vmap(backward, 0, 0, allow_none_pass_through=True)(rows)
+
+
+def may_be_recomputed() -> bool:
+    """Whether the running code is inside `torch.utils.checkpoint`, or the `forward` of another autograd Function."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint":
+        return True
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -326,3 +326,13 @@ def test_16_bit_statistics_of_format_version_1_predict_and_train_as_they_did():
     assert model.predict(x)[-1].tolist() == [2.66015625, 2.962890625]
     model.fit(x, x, shuffle=False, verbose=0)
     assert model.predict(x)[-1].tolist() == [1.982421875, 2.130859375]
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_raw_features_reach_a_normalization_unrounded(policy):
+    mixed_precision.set_global_policy(policy)
+    x = np.random.default_rng(0).normal(size=(16, 2)) + [2000, 1e5]
+    inputs = [kerasish.Input((1,)), kerasish.Input((1,))]
+    joined = layers.Flatten()(layers.Reshape((2, 1))(layers.Concatenate()(inputs)))
+    model = kerasish.Model(inputs, layers.Normalization(mean=[2000, 1e5], variance=[1, 1])(joined))
+    np.testing.assert_allclose(model.predict([x[:, :1], x[:, 1:]], verbose=0), x - [2000, 1e5], atol=0.01)

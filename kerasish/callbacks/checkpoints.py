@@ -94,6 +94,10 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
                 return self.model.notes_in(self.filepath).get(key)
         return None
 
+    def _scale(self) -> str:
+        """What a best value is measured by. One from other data is no bar."""
+        return f"{self.monitor} on {getattr(getattr(self.model, '_run', None), 'scored_on', None)}"
+
     def _raise_bar(self, value: float | None) -> None:
         if value is not None and self.save_best_only and self._improves(value, self.best):
             self.best = value
@@ -105,7 +109,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
             self.best, self._has_saved = self._threshold, False
         run = getattr(self.model, "_run", None)
         if run is not None and run.is_resumed and not run.by_batches:
-            self._raise_bar(self._noted(self.monitor))
+            self._raise_bar(self._noted(self._scale()))
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch
@@ -135,7 +139,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
                 raise missing_log(self, name, logs)
         path = self.filepath.format_map({**logs, "epoch": epoch + 1})
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        self.file_notes = {self._identity: best, self.monitor: best} if self.save_best_only else {}
+        self.file_notes = {self._identity: best, self._scale(): best} if self.save_best_only else {}
         try:
             (self.model.save_weights if self.save_weights_only else self.model.save)(path)
         finally:

@@ -24,6 +24,8 @@ class Buildable(WeightedModule):
     mask_rules: tuple[str, ...] = ()
     # Whether integer inputs become floats too, as they must for a layer that does arithmetic on them.
     casts_integers: ClassVar[bool] = False
+    # Whether the layer only moves elements. It then rounds nothing to 16 bits: a normalization may follow.
+    only_moves: ClassVar[bool] = False
 
     _call_signature: ClassVar[Signature] = Signature(())
     _build_signature: ClassVar[Signature | None] = None
@@ -52,7 +54,8 @@ class Buildable(WeightedModule):
     def compute_output_dtype(self, input_dtype: str) -> str:
         """Return the output's type, for a layer that states its output's shape."""
         passes_through = self._is_builtin and not self.casts_integers and "float" not in input_dtype
-        return input_dtype if passes_through else self.compute_dtype
+        is_unrounded = self.only_moves and input_dtype == self.dtype
+        return input_dtype if passes_through or is_unrounded else self.compute_dtype
 
     def _configure_weight(
         self, name: str, initializer: Identifier, regularizer: Identifier, constraint: Identifier

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from kerasish import propagation, tags, torch_private, tree
 from kerasish.propagation import rules
+from kerasish.propagation.calls import Call
 from kerasish.tensors import Shape, to_tensor
 
 _ELEMENTWISE = frozenset(
@@ -124,7 +125,8 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     if not (any(map(tags.is_padded, leaves)) or any(map(tags.has_own_logits, leaves))):
         return function(*args, **kwargs)
     if is_elementwise(function):
-        return rules.stepwise((args, kwargs), function(*args, **kwargs))
+        call = Call(function, function.__name__, args, kwargs, fills=True)
+        return rules.note_masking_by_hand(call, rules.stepwise((args, kwargs), call.run()))
     return propagation.call(function, args, kwargs)
 
 

@@ -19,6 +19,7 @@ from kerasish.tree import Tree
 class Identity(Layer):
     """Returns its input, which may be a list or a dict of tensors, with its masks."""
 
+    only_moves = True
     supports_masking = True
 
     def call(self, inputs: Tree) -> Tree:

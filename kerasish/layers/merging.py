@@ -191,6 +191,8 @@ class Minimum(Merge):
 class Concatenate(Merge):
     """Joins a list of tensors along `axis`. Along the steps, their masks are joined too."""
 
+    only_moves = True
+
     def __init__(self, axis: int = -1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.axis = axis

@@ -16,6 +16,8 @@ from kerasish.tensors import Shape
 class Flatten(Layer):
     """Makes each sample a vector, in channels-last order whatever the `data_format`."""
 
+    only_moves = True
+
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.data_format = config.resolve_data_format(data_format)
@@ -35,6 +37,8 @@ class Flatten(Layer):
 @register("layers")
 class Reshape(Layer):
     """Gives each sample the shape `target_shape`, in which one size may be -1 for "what is left"."""
+
+    only_moves = True
 
     def __init__(self, target_shape: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -72,6 +76,8 @@ class Reshape(Layer):
 class Permute(Layer):
     """Reorders the axes after the batch axis, which `dims` counts from 1: (2, 1) transposes each sample."""
 
+    only_moves = True
+
     def __init__(self, dims: Sequence[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.dims = _sizes("dims", dims, minimum=0)
@@ -92,6 +98,8 @@ class Permute(Layer):
 @register("layers")
 class RepeatVector(Layer):
     """Makes a sequence of `n` equal steps from each vector."""
+
+    only_moves = True
 
     def __init__(self, n: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)

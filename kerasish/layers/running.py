@@ -103,6 +103,8 @@ class Runnable(Buildable):
 
     def _as_input(self, value: Any) -> Any:
         casts_integers, narrow = self.autocast and self.casts_integers, self._own_narrow()
+        if narrow and self.only_moves and getattr(value, "dtype", None) is not narrow:
+            narrow = None
         return calling.as_input(value, self._placement, self.autocast, casts_integers, narrow)
 
     def _as_extra(self, value: Any) -> Any:
@@ -215,7 +217,7 @@ class Runnable(Buildable):
         with precision.computing_in(self._narrow, self.device):
             outputs = self._call_module(args, kwargs, is_followed)
         # Autocast leaves some results in float32. A user's code may mean that, and ours does not.
-        if self.leaves_inputs_alone and (narrow := self._own_narrow()):
+        if self.leaves_inputs_alone and not self.only_moves and (narrow := self._own_narrow()):
             return tree.map_structure(lambda output: precision.as_type(output, narrow), outputs)
         return outputs
 

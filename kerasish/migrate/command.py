@@ -125,7 +125,7 @@ def run(paths: Sequence[Path], only_show: bool, era: str | None) -> int:
             left += 1
     # A chain of calls takes many frames a link. While parsing, the usual limit keeps libcst from crashing.
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(4 * limit)
+    sys.setrecursionlimit(4000)
     try:
         results = [*migrated([*documents.values()], era)]
     finally:

@@ -1,7 +1,7 @@
 """Fit the data that a model is given to the Inputs that it declared."""
 
 import warnings
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -127,7 +127,11 @@ def _takes_ids(declared: KerasTensor, graph: Graph) -> bool:
     """Whether only lookups read an Input, whose default type would round large integers."""
     readers = (node.operation for node in graph.nodes if any(tensor is declared for tensor in node.inputs))
     first = next(readers, None)
-    return isinstance(first, IntegerLookup) and all(isinstance(reader, IntegerLookup) for reader in readers)
+    return _is_exact_lookup(first) and all(map(_is_exact_lookup, readers))
+
+
+def _is_exact_lookup(layer: object) -> TypeGuard[IntegerLookup]:
+    return isinstance(layer, IntegerLookup) and layer.keeps_ids_apart
 
 
 def lookups_behind(declared: KerasTensor, graph: Graph) -> list[IntegerLookup]:
@@ -138,7 +142,7 @@ def lookups_behind(declared: KerasTensor, graph: Graph) -> list[IntegerLookup]:
     for node in graph.nodes:
         if not reached.isdisjoint(map(id, node.inputs)):
             parts = node.operation.modules() if isinstance(node.operation, nn.Module) else ()
-            found += (lookups := [part for part in parts if isinstance(part, IntegerLookup)])
+            found += (lookups := [part for part in parts if _is_exact_lookup(part)])
             reached.update(() if lookups else map(id, tree.flatten(node.outputs)))
     return found
 

@@ -1,5 +1,7 @@
 """The mode that sees torch's calls. It starts with the first tagged tensor, so other code runs at full speed."""
 
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -21,7 +23,11 @@ class _Mode(TorchFunctionMode):
         if follower is None or name in rules.IGNORED:
             return function(*args, **kwargs)
         is_masked = follower.has_masks and any(map(tags.is_padded, tree.flatten((args, kwargs))))
-        if not (is_masked or name in logits.KEEPING):
+        if not (is_masked or name in logits.KEEPING or follower.steps_taken):
+            return function(*args, **kwargs)
+        if (
+            torch_private.may_be_recomputed()
+        ):  # That happens during the backward pass, where nothing follows it.
             return function(*args, **kwargs)
         call = Call(function, name, args, kwargs, follower.fills)
         _state.follower = None
@@ -42,8 +48,7 @@ class _Follower:
     """What is known of the code that is being followed."""
 
     has_masks = is_active = False
-    # The mask of the sequence that single steps were last taken from, and how many were taken in all.
-    looped: Tensor | None = None
+    # How many single steps have been taken from masked sequences.
     steps_taken = 0
 
     def __init__(self, follows_masks: bool, fills: bool, depth: int | None) -> None:
@@ -62,26 +67,50 @@ class _Follower:
                 self.switch(True)
 
     def follow_loop(self, call: Call, result: Any) -> None:
-        """After a loop over a sequence's steps, a stack of as many results has that sequence's mask."""
+        """After a loop over a sequence's steps, a stack of one result from each has that sequence's mask."""
         outs, first = tree.flatten(result), call.args[0] if call.args else None
         if any(map(tags.is_padded, outs)):
             return
-        if call.name in VIEWS and tags.get_mask(first) is not None:
-            self.looped, self.steps_taken = tags.get_mask(first), self.steps_taken + len(outs)
-        elif call.name in JOINS and self.looped is not None and self.looped.ndim == 2 <= result.ndim:
-            axis, steps = call.join_axis(result.ndim), len(first or ())
-            for mask in (self.looped, masks.derived(self.looped.T, self.looped)):
-                if (
-                    axis < 2
-                    and mask.shape == result.shape[:2]
-                    and 1 < steps == mask.shape[axis] <= self.steps_taken
-                ):
+        if call.name in VIEWS and (mask := tags.get_mask(first)) is not None:
+            for out in outs:
+                self.steps_taken += 1
+                out._last_step = self.steps_taken, mask
+        elif (
+            call.name in JOINS
+            and (looped := _mask_of_loop(first)) is not None
+            and looped.ndim == 2 <= result.ndim
+        ):
+            axis = call.join_axis(result.ndim)
+            for mask in (looped, masks.derived(looped.T, looped)):
+                if axis < 2 and mask.shape == result.shape[:2] and len(first or ()) == mask.shape[axis]:
                     return tags.set_masks(result, mask)
+        self.pass_step((call.args, call.kwargs), result)
+
+    def pass_step(self, arguments: Any, result: Any) -> None:
+        """Note on a result the last step that it was computed from."""
+        steps = filter(None, map(_last_step, tree.flatten(arguments))) if self.steps_taken else ()
+        if last := max(steps, key=operator.itemgetter(0), default=None):
+            for out in tree.flatten(result):
+                if type(out) is Tensor and out.ndim:
+                    out._last_step = last  # type: ignore[attr-defined]
 
     def switch(self, is_active: bool) -> None:
         if is_active is not self.is_active and self.depth is not None:
             self.is_active = is_active
             torch_private.insert_mode(_MODE, self.depth) if is_active else torch_private.remove_mode(_MODE)
+
+
+def _last_step(value: object) -> tuple[int, Tensor] | None:
+    return getattr(value, "_last_step", None)
+
+
+def _mask_of_loop(parts: Any) -> Tensor | None:
+    """Each part must have seen a step of its own. Those of a decoder's loop have all seen the encoder's last."""
+    steps = [step for step in map(_last_step, parts or ()) if step is not None]
+    if len(steps) < 2 or len(steps) < len(parts):
+        return None
+    moves = {(a[0] < b[0]) - (a[0] > b[0]) for a, b in itertools.pairwise(steps)}
+    return steps[-1][1] if moves in ({1}, {-1}) else None
 
 
 class _State(threading.local):
@@ -145,6 +174,7 @@ def apart(function: Callable[..., Result], *args: Any) -> Result:
         _state.follower = outer
         outer.switch(was_active)
     outer.notice([result])
+    outer.pass_step(args, result)
     return result
 
 

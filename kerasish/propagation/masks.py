@@ -16,11 +16,20 @@ def origin(mask: Tensor) -> Tensor:
     return getattr(mask, "_origin", mask)
 
 
-def derived(mask: Any, source: Tensor) -> Tensor:
-    """Note that `mask` has the origin of `source`."""
+def derived(mask: Any, source: Tensor, shifts: bool = False) -> Tensor:
+    """Note that `mask` has the origin of `source`, and whether its steps were rolled or had constants joined on."""
     if mask is not origin(source):
-        mask._origin = origin(source)
+        mask._origin, mask._is_shifted = origin(source), shifts or _is_shifted(source)
     return mask
+
+
+def _is_shifted(mask: Tensor) -> bool:
+    return getattr(mask, "_is_shifted", False)
+
+
+def is_masked_by_hand(x: object) -> bool:
+    """Whether the program has put its own values in a tensor's padding. It then knows what a mean of it counts."""
+    return getattr(x, "_is_masked_by_hand", False)
 
 
 def real_in(x: Any) -> Tensor | None:
@@ -71,12 +80,14 @@ def combined(reals: Sequence[Tensor]) -> Tensor | None:
     """Return the mask of a result that is computed from tensors with these masks, element by element.
 
     Of two different sequences, a step is real if it is in either. Two parts of one sequence, or two axes of
-    steps, are needed both. A mask of whole rows yields to one of steps.
+    steps, are needed both. A step's shifted neighbours yield to the step, and a mask of whole rows to one of steps.
     """
 
     def pair(first: Tensor, second: Tensor) -> Tensor:
         if first.shape == second.shape and origin(first) is not origin(second):
             return first | second
+        if first.shape == second.shape and _is_shifted(first) != _is_shifted(second):
+            return second if _is_shifted(first) else first
         return derived(first & second, first)
 
     return functools.reduce(pair, list(filter(has_steps, reals)) or reals) if reals else None

@@ -18,11 +18,11 @@ from kerasish.propagation.masks import attach, filled, real_in, remaining
 IGNORED = frozenset(
     """shape size dim ndim dtype device numel stride is_floating_point is_cpu is_cuda requires_grad grad _base
     zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full
-    new_tensor copy_ __setitem__ nonzero _pack_padded_sequence""".split()
+    new_tensor copy_ nonzero _pack_padded_sequence""".split()
 )
 # What stands in for padding in a function along axes. None where nothing can.
 _NEUTRAL: dict[str, float | None] = {
-    **dict.fromkeys("sum nansum mean var std count_nonzero any cumsum".split(), 0),
+    **dict.fromkeys("sum nansum mean nanmean var std var_mean std_mean count_nonzero any cumsum".split(), 0),
     **dict.fromkeys("norm linalg_norm linalg_vector_norm normalize cosine_similarity".split(), 0),
     **dict.fromkeys("prod all cumprod".split(), 1),
     **dict.fromkeys("max amax argmax logsumexp softmax log_softmax".split(), -math.inf),
@@ -35,12 +35,19 @@ _AXIS_THIRD = (
 )
 _LAST_AXIS_BY_DEFAULT = "topk sort argsort kthvalue mode fft_fft fft_rfft"
 _KEEPING_AXES = "normalize softmax log_softmax softmin cumsum cumprod cummax cummin logcumsumexp"
+_MOMENTS = frozenset("mean nanmean var std var_mean std_mean".split())
+_MASKING = frozenset("mul mul_ multiply __mul__ __rmul__ __imul__ where masked_fill masked_fill_".split())
 _PRODUCTS = frozenset("linear matmul mm bmm mv addmm baddbmm einsum tensordot".split())
 
 
 def run(call: Call) -> Any:
     """Make a call that has a masked argument, and return its results with their masks."""
+    if "input" in call.kwargs and not call.args:
+        others = {key: value for key, value in call.kwargs.items() if key != "input"}
+        call = call._replace(args=(call.kwargs["input"],), kwargs=others)
     name, first = call.name, call.args[0] if call.args else None
+    if name == "__setitem__":
+        return _assignment(call)
     if name in _PRODUCTS:
         return _product(call)
     if name in JOINS and first is not None:
@@ -49,9 +56,44 @@ def run(call: Call) -> Any:
         return modules.ATTENTION[name](call)
     rule = _rule_for(call)
     if rule is None or not isinstance(first, Tensor):
-        return stepwise((call.args, call.kwargs), call.run())
-    real = real_in(first)
-    return call.run() if real is None else rule(call, first, real)
+        result = stepwise((call.args, call.kwargs), call.run())
+    else:
+        real = real_in(first)
+        if real is None and name == "cosine_similarity":
+            return run(call._replace(args=(call.args[1], first, *call.args[2:])))
+        result = call.run() if real is None else rule(call, first, real)
+    return note_masking_by_hand(call, result) if rule in (None, _move, _cast) else result
+
+
+def note_masking_by_hand(call: Call, result: Any) -> Any:
+    """Return a call's result, marked if the program has put its own values in the padding."""
+    for out in filter(tags.is_padded, tree.flatten(result)) if _masks_by_hand(call, result) else ():
+        out._is_masked_by_hand = True
+    return result
+
+
+def _masks_by_hand(call: Call, result: Any) -> bool:
+    """Whether a call applies a tensor with one plain value for each step, or only hands on the result of that."""
+    tensors = [leaf for leaf in tree.flatten((call.args, call.kwargs)) if isinstance(leaf, Tensor)]
+    if all(map(masks.is_masked_by_hand, filter(tags.is_padded, tensors))):
+        return True
+    if call.name not in _MASKING or (real := real_in(result)) is None:
+        return False
+    plain = (x for x in tensors if not (tags.is_padded(x) or x.requires_grad))
+    return any(x.shape == real.shape or (x.dtype is torch.bool and x.shape == result.shape) for x in plain)
+
+
+def _assignment(call: Call) -> None:
+    """A buffer that is given some features of all steps gets their mask."""
+    call.run()
+    target, keys, value = call.args
+    mask, keys = tags.get_mask(value), keys if isinstance(keys, tuple) else (keys,)
+    if mask is not None and not tags.is_padded(target) and target.shape[: mask.ndim] == mask.shape:
+        is_whole = all(
+            key is Ellipsis or (isinstance(key, slice) and key == slice(None)) for key in keys[:-1]
+        )
+        if is_whole and mask.ndim < target.ndim and not isinstance(target, torch.nn.Parameter):
+            tags.set_masks(target, mask)
 
 
 def _rule_for(call: Call) -> Callable[[Call, Tensor, Tensor], Any] | None:
@@ -106,8 +148,14 @@ def _move(call: Call, x: Tensor, real: Tensor) -> Any:
         # A row of all steps' features has a fixed length, and one picked by indices has no steps.
         is_flattened = call.name in RESHAPES and after.numel() > real.numel()
         if not (out.ndim == 2 and (is_flattened or (x.ndim > 2 and call.picks_by_indices()))):
-            attach(out, masks.derived(after, real) if _runs_to_end(call) else remaining(x, real, after, out))
+            kept = after if _runs_to_end(call) else remaining(x, real, after, out)
+            is_rolled = call.name == "roll" and _rolls_steps(call, real)
+            attach(out, None if kept is None else masks.derived(kept, real, is_rolled))
     return result
+
+
+def _rolls_steps(call: Call, real: Tensor) -> bool:
+    return any(axis is None or real.shape[axis] != 1 for axis in tree.flatten(call.argument(2, "dims")))
 
 
 def _runs_to_end(call: Call) -> bool:
@@ -136,7 +184,7 @@ def _join(call: Call) -> Tensor:
             )
             for part, real in zip(parts, reals, strict=True)
         ]
-        return attach(result, masks.derived(torch.cat(pieces, axis), present[0]))
+        return attach(result, masks.derived(torch.cat(pieces, axis), present[0], shifts=not is_whole))
     # A row that lacks some of its features is not padding.
     has_steps = max(ranks, default=2) > 1
     return attach(result, masks.combined(present) if is_whole or has_steps else None)
@@ -155,13 +203,19 @@ def _along_axes(call: Call, x: Tensor, real: Tensor) -> Any:
     """Reductions, softmaxes and running totals."""
     name, axes, neutral = call.name, tuple(_axes(call, x.ndim)), _NEUTRAL[call.name]
     over_steps = any(real.shape[axis] != 1 for axis in axes)
-    fills = over_steps and call.fills and x.is_floating_point()
+    is_settled = (name in _MOMENTS or neutral is None) and masks.is_masked_by_hand(x)
+    counts = neutral == 0 and name not in _MOMENTS
+    fills = over_steps and call.fills and (x.is_floating_point() or counts) and not is_settled
     if fills and neutral is None:
         warn_of_mixing(name)
     if not fills or neutral is None:
         result = call.run()
-    elif name in ("mean", "var", "std"):
+    elif name == "nanmean":
+        result = call.run(filled(x, real, math.nan))
+    elif name in _MOMENTS:
         result = _moment(call, x, real, axes)
+    elif not x.is_floating_point():
+        result = call.run(x.masked_fill(~real, 0))
     else:
         limits = torch.finfo(x.dtype)  # Infinities would make NaN of a row that is all padding.
         x = filled(x, real, min(max(neutral, limits.min), limits.max))
@@ -183,7 +237,7 @@ def _along_axes(call: Call, x: Tensor, real: Tensor) -> Any:
     return result
 
 
-def _moment(call: Call, x: Tensor, real: Tensor, axes: tuple[int, ...]) -> Tensor:
+def _moment(call: Call, x: Tensor, real: Tensor, axes: tuple[int, ...]) -> Any:
     cells = math.prod([x.shape[axis] for axis in axes])
     count = real.expand([full if i in axes else real.shape[i] for i, full in enumerate(x.shape)]).sum(
         axes, True
@@ -194,9 +248,11 @@ def _moment(call: Call, x: Tensor, real: Tensor, axes: tuple[int, ...]) -> Tenso
         result = call.run(filled(x, real, (filled(x, real).sum(axes, True) / count.clamp(min=1)).to(x.dtype)))
         correction = int(call.argument(2, "unbiased correction", True))
         share = ((cells - correction) / (count - correction).clamp(min=1)) ** (
-            0.5 if call.name == "std" else 1
+            0.5 if "std" in call.name else 1
         )
-    return (result * (share if result.ndim == x.ndim else share.squeeze(axes))).to(result.dtype)
+    first, *mean = tree.flatten(result)
+    first = (first * (share if first.ndim == x.ndim else share.squeeze(axes))).to(first.dtype)
+    return (first, *mean) if mean else first
 
 
 def warn_of_mixing(name: str) -> None:
@@ -256,6 +312,8 @@ def _windows(call: Call, x: Tensor, real: Tensor) -> Any:
     """Convolutions and poolings see padding as they see what lies beyond the ends."""
     rank, is_convolution, is_maximum = int(call.name[-2]), "conv" in call.name, "max" in call.name
     before = real
+    if "avg" in call.name and _spans_all_steps(call, x, real, rank):
+        return _adaptive_pool(call, x, real)
     fills = call.fills and any(size != 1 for size in real.shape[-rank - is_convolution :])
     result = call.run(filled(x, real, torch.finfo(x.dtype).min if is_maximum else 0)) if fills else call.run()
     if is_convolution:
@@ -283,6 +341,12 @@ def _windows(call: Call, x: Tensor, real: Tensor) -> Any:
     return attach(result, remaining(x, before, real, result))
 
 
+def _spans_all_steps(call: Call, x: Tensor, real: Tensor, rank: int) -> bool:
+    sizes = zip(range(-rank, 0), _per_axis(call.argument(1, "kernel_size"), rank), strict=True)
+    spans = [size == x.shape[axis] for axis, size in sizes if real.shape[axis] != 1]
+    return bool(spans) and all(spans) and not any(tree.flatten(call.argument(3, "padding", 0)))
+
+
 def _resized(real: Tensor, axis: int, growth: int) -> Tensor:
     """Add steps after each run of real ones, or take some from its end."""
     return masks.of_windows(real, axis, 1 - growth)
@@ -291,7 +355,7 @@ def _resized(real: Tensor, axis: int, growth: int) -> Tensor:
 def _adaptive_pool(call: Call, x: Tensor, real: Tensor) -> Tensor:
     rank = int(call.name[-2])
     share = call.run(real.expand(*real.shape[:-rank], *x.shape[-rank:]).to(x.dtype))
-    if not call.fills:
+    if not call.fills or ("max" not in call.name and masks.is_masked_by_hand(x)):
         return call.run()
     if "max" in call.name:
         return filled(call.run(filled(x, real, torch.finfo(x.dtype).min)), share > 0)

@@ -22,10 +22,30 @@ _BETWEEN = re.compile(
 _INTERCHANGEABLE = ("Functional", "RNN", "Sequential", UNKNOWN)
 # None leaves these to the layer, which may choose what the other side states.
 _OPEN = ("attention_axes", "data_format", "output_padding")
+_MERGES = ("Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract")
 _PROBABILITIES = ("log_softmax", "sigmoid", "softmax")
 
 
 def require(layout: Layout, contents: Contents, assignment: Assignment) -> None:
+    """Refuse a file that differs from the model."""
+    if found := _all_differences(layout, contents, assignment):
+        more = [f"{len(found) - 5} more differ."] * (len(found) > 5)
+        raise ValueError(
+            f"The weights were trained in another model, so none was changed. {' '.join(found[:5] + more)} "
+            "Make the model agree, or pass `ignore_config=True` if you mean it."
+        )
+
+
+def skip_differing(layout: Layout, contents: Contents, assignment: Assignment) -> None:
+    """Count the layers that a difference names as mismatches, which take no weights."""
+    for difference in _all_differences(layout, contents, assignment):
+        for layer in layout.layers.values():
+            if f"layer '{layer.name}' ".lower() in difference.lower() and (weights := set(layer.weights)):
+                assignment.pairs = [pair for pair in assignment.pairs if pair[0] not in weights]
+                assignment.mismatches.append(difference)
+
+
+def _all_differences(layout: Layout, contents: Contents, assignment: Assignment) -> list[str]:
     """Compare each layer that takes weights with the one that the file describes, or that its age implies."""
     ours = outlines.of_layer(layout.layers[""], {weight for weight, _ in assignment.pairs})
     version, theirs = contents.keras_version, contents.extra.get("outline")
@@ -38,12 +58,7 @@ def require(layout: Layout, contents: Contents, assignment: Assignment) -> None:
         found = list(_implied_differences(ours, version)) if version.startswith("2.") else []
     if by_name and legacy_config.is_multi_backend(version):
         found += _shifted_names(ours)
-    if found := list(dict.fromkeys(found)):
-        more = [f"{len(found) - 5} more differ."] * (len(found) > 5)
-        raise ValueError(
-            f"The weights were trained in another model, so none was changed. {' '.join(found[:5] + more)} "
-            "Make the model agree, or pass `ignore_config=True` if you mean it."
-        )
+    return list(dict.fromkeys(found))
 
 
 def _implied_differences(ours: Outline, version: str) -> Iterator[str]:
@@ -96,6 +111,7 @@ def _differences(
         sides = _Graph(ours), _Graph(theirs)
         if not by_name:
             yield from _swaps(*sides, pairs)
+            yield from _other_merges(*sides)
         if len(ours["inputs"]) == len(theirs["inputs"]) == 1:
             yield from _other_neighbours(*(side.after(side.outline["inputs"][0])[0] for side in sides))
         for key, other in pairs.items():
@@ -212,6 +228,15 @@ def _other_neighbours(ours: list[Outline], theirs: list[Outline]) -> Iterator[st
     for kind, part in by_kind(ours).items():
         if kind in stored:
             yield from _differences(part, stored[kind])
+
+
+def _other_merges(ours: _Graph, theirs: _Graph) -> Iterator[str]:
+    mine, stored = (
+        [side.parts[key] for key in side.in_order(side.parts) if side.parts[key]["class"] in _MERGES]
+        for side in (ours, theirs)
+    )
+    for pair in zip(mine, stored, strict=True) if len(mine) == len(stored) else ():
+        yield from _differences(*pair)
 
 
 def _swaps(ours: _Graph, theirs: _Graph, pairs: dict[str, str]) -> Iterator[str]:

@@ -242,12 +242,19 @@ def _is_index(table: Any, checksums: np.ndarray) -> bool:
 def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Facts:
     """Return checksums of the arrays and lists that a stream holds, since its batches may be random.
 
-    Single values, such as a fold's number, may also be harmless. Their keys begin with "?".
+    A single value that is no argument, or names a folder, may be harmless. Its key begins with "?".
     """
     seen = {id(holder)} if seen is None else seen
     facts: Facts = {}
     aligned = collections.defaultdict(list)
     is_users = not type(holder).__module__.startswith(("kerasish.", "torch."))
+
+    if inspect.isgenerator(holder):
+        arguments = holder.gi_code.co_varnames[
+            : holder.gi_code.co_argcount + holder.gi_code.co_kwonlyargcount
+        ]
+    else:
+        arguments = tuple(_argument_names(type(holder)))  # type: ignore[arg-type]
 
     def add(name: str, value: Any) -> None:
         # A generator may be a method of the object that has the data.
@@ -257,8 +264,13 @@ def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Fact
             if not _is_index(value, rows):
                 aligned[len(rows)].append(rows)
         elif isinstance(value, _SINGLE):
-            if is_users and not isinstance(value, bool) and name.rpartition(".")[2] not in _FREE:
+            member, is_name = name.rpartition(".")[2], isinstance(value, (str, os.PathLike))
+            if not is_users or isinstance(value, bool) or member in _FREE:
+                return
+            if member not in arguments or (is_name and os.path.isdir(str(value))):
                 facts[f"?{name}"] = str(value)
+            else:
+                facts[name] = _total([_of_rows([value])]) if is_name else str(value)
         elif (
             (isinstance(value, _HOLDERS) or is_owner)
             and id(value) not in seen
@@ -266,6 +278,13 @@ def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Fact
         ):
             seen.add(id(value))
             facts.update(of_stream(value, name, seen))
+        elif is_users and not (callable(value) or inspect.ismodule(value)):
+            # Of a helper object only the arrays count, since it may as well be a logger.
+            is_archive = isinstance(value, np.lib.npyio.NpzFile)
+            for member, held in (value if is_archive else getattr(value, "__dict__", {})).items():
+                for inner, part in _spread(f"{name}.{member}", held):
+                    if isinstance(part, (np.ndarray, Tensor)):
+                        add(inner, part)
 
     members = {"items": holder} if isinstance(holder, (list, collections.deque)) else _members(holder)
     for member, held in members.items():

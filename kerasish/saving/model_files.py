@@ -165,6 +165,8 @@ def load_weights(
             layout = weights.built_like(model, contents)
         _require_built(layout)
         assignment, run = _assignment(layout, contents, by_name), progress.SavedRun(layout, contents)
+        if skip_mismatch and not ignore_config:
+            agreement.skip_differing(layout, contents, assignment)
         assignment.require_fit(skip_mismatch)
         if not ignore_config:
             agreement.require(layout, contents, assignment)

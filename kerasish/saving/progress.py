@@ -17,7 +17,7 @@ from kerasish.saving.weights import put_group, stored_groups
 from kerasish.tensors import to_numpy
 from kerasish.training.columns import note_columns, remembered_by
 from kerasish.training.feed import Position, RunState
-from kerasish.training.resuming import Loaded, OptimizerLoan, steps_of, unwrapped
+from kerasish.training.resuming import Loaded, OptimizerLoan, unwrapped
 from kerasish.variable import Variable
 
 
@@ -108,7 +108,7 @@ def lend_optimizers(layout: Layout, contents: Contents) -> dict[str, OptimizerLo
     if not all(_is_same(parts[path], described[path], state) for path, state in states.items()):
         return None
     loans = {path: OptimizerLoan(part) for path, part in parts.items()}
-    before, loaded = max(map(steps_of, parts.values()), default=0), []
+    loaded = []
     try:
         for path, part in parts.items():
             if path in described:
@@ -122,12 +122,11 @@ def lend_optimizers(layout: Layout, contents: Contents) -> dict[str, OptimizerLo
             loaded.append(path)
     except ValueError:  # Other slots: other settings, or other trainable weights.
         for path in loaded:
-            loans[path].note_loaded(is_ahead=True)
+            loans[path].note_loaded()
             loans[path].settle(goes_on=False)
         return None
-    is_ahead = not before or max(map(steps_of, parts.values())) > before
     for path, loan in loans.items():
-        loan.note_loaded(is_ahead, knows_choice=path not in states or "chosen_rates" in states[path])
+        loan.note_loaded(knows_choice=path not in states or "chosen_rates" in states[path])
     return loans if loans or not (layout.optimizers or described) else None
 
 

@@ -49,6 +49,8 @@ class RunState:
     set_aside: tuple[dict[str, Tensor], tuple[int, int]] | None = None
     # The `Fingerprint` of the running `fit` if it makes backups, or of the last if it left one.
     fingerprint: Any = None
+    # A checksum of the first batch that the running `fit` is scored on, if it keeps its best model.
+    scored_on: int | None = None
     # Set by a backup: the running `fit` goes on from `position`, with this `state_of` its metrics.
     metric_values: MetricState | None = None
     # What the batch hooks were last given: the epoch's logs, if a backup resumes after its last step.
@@ -81,8 +83,16 @@ class RunState:
         goes_on = self.by_batches if initial_epoch is None else initial_epoch > 0
         loaded, self.loaded, self.by_batches = self.loaded, None, initial_epoch is None
         if loaded is not None:
-            goes_on = goes_on and loaded.optimizer is vars(model).get("optimizer")
-            loaded.settle(goes_on)
+            has_its_optimizer = loaded.optimizer is vars(model).get("optimizer")
+            loaded.settle(goes_on := goes_on and has_its_optimizer)
+            if (
+                has_its_optimizer
+                and not loaded.loans
+                and self.feed is not None
+                and self.random_state is not None
+            ):
+                # After `load_model` the optimizer goes on in any case, and so does a loader with the run's seed.
+                self.feed.source.set_random_state(self.random_state)
         self.is_resumed = goes_on and loaded is not None
         if not goes_on or (self.is_resumed and self.by_batches and not self._claim_random_state()):
             self.seeding = None

@@ -44,6 +44,8 @@ class Fitting:
             "steps_per_epoch": self.feed.steps,
             "shuffle": getattr(source, "_shuffle", None),
         }
+        if any(getattr(callback, "save_best_only", False) for callback in self.callbacks):
+            run.scored_on = fingerprint.of_blocks([(0, (validation or self).checks.first)], is_ordered=True)
         with fingerprint.taken(model, self.callbacks, self.checks._source, self.checks.first):
             self._epochs(epochs, validation, validated)
 

@@ -50,13 +50,12 @@ class OptimizerLoan:
         self._ours, self._theirs = unwrapped(part)
         self._tables = [dict(table) for table in _tables(self._theirs)]
         if (ours := self._ours) is not None:
-            self._rate, self._chosen = ours._fixed_or_none(), ours._chosen_rates
-            self._was_chosen = self._rate == ours._chosen_rate()
+            self._rate, self._chosen = ours._chosen_rate(), ours._chosen_rates
             self._joined, self._undecayed = list(ours._joined), set(ours._undecayed)
 
-    def note_loaded(self, is_ahead: bool, knows_choice: bool = True) -> None:
-        """Say whether the file had trained for longer, and whether it tells which rate its program chose."""
-        self._is_ahead, self._knows_choice, self._steps = is_ahead, knows_choice, steps_of(self.part)
+    def note_loaded(self, knows_choice: bool = True) -> None:
+        """Say whether the file tells which rate its program chose."""
+        self._knows_choice, self._steps = knows_choice, steps_of(self.part)
         self._loaded_tables = [dict(table) for table in _tables(self._theirs)]
         if self._ours is not None:
             self._loaded_choice, self._loaded_rate = self._ours._chosen_rates, self._ours._fixed_or_none()
@@ -89,24 +88,23 @@ class OptimizerLoan:
     def _give_back(self) -> None:
         ours = self._ours
         rate = ours._fixed_or_none() if ours and self._has_new_rate() else None
-        if self._is_ahead:
-            for table, before, loaded in zip(
-                _tables(self._theirs), self._tables, self._loaded_tables, strict=False
-            ):
-                for key in (before.keys() & loaded.keys()) - {"param_groups"}:
-                    now = table.get(key)  # What the program has set since the load stays.
-                    if now is loaded[key] or (isinstance(now, (int, float)) and now == loaded[key]):
-                        table[key] = before[key]
+        for table, before, loaded in zip(
+            _tables(self._theirs), self._tables, self._loaded_tables, strict=False
+        ):
+            for key in (before.keys() & loaded.keys()) - {"param_groups"}:
+                now = table.get(key)  # What the program has set since the load stays.
+                if now is loaded[key] or (isinstance(now, (int, float)) and now == loaded[key]):
+                    table[key] = before[key]
+        if isinstance(self._theirs, torch.optim.Optimizer) and steps_of(self._theirs):
+            self._theirs.state.clear()  # It had been used before the load, and makes its slots anew.
         if ours is None:
             return
-        if self._is_ahead:
-            ours._restart(self._joined)
-            ours._undecayed = self._undecayed | (ours._undecayed - self._loaded_undecayed)
-            if isinstance(self.part, LossScaleOptimizer):
-                self.part.step_counter.zero_()
-                self.part.dynamic_scale.fill_(self.part.initial_scale)
-        # A step back to an earlier checkpoint also undoes what callbacks did to the rate, but no choice.
-        if rate is None and (self._is_ahead or self._was_chosen):
+        ours._restart(self._joined)
+        ours._undecayed = self._undecayed | (ours._undecayed - self._loaded_undecayed)
+        if isinstance(self.part, LossScaleOptimizer):
+            self.part.step_counter.zero_()
+            self.part.dynamic_scale.fill_(self.part.initial_scale)
+        if rate is None:
             rate, ours._chosen_rates = self._rate, self._chosen
         if rate is not None and ours._schedule is None:
             ours._set_rate(rate)

@@ -79,12 +79,12 @@ def test_a_backup_resumes_a_loader_with_its_own_generator(tmp_path, kind, save_f
 
 def test_a_loader_keeps_the_order_of_a_plain_loop_and_a_new_seed_counts(tmp_path):
     def trained(model, data, epochs):
-        model.fit(data, initial_epoch=epochs - 1, epochs=epochs, verbose=0)
+        model.fit(data, epochs=epochs, verbose=0)
         return model.get_weights()[0]
 
     plain, model = loader(), compiled()
     expected = trained(compiled(), [*plain, *plain], 1)
     trained(model, loader(), 1)
     model.save(tmp_path / "model.keras")
-    assert np.array_equal(trained(models.load_model(tmp_path / "model.keras"), loader(), 2), expected)
-    assert not np.allclose(trained(models.load_model(tmp_path / "model.keras"), loader(seed=2), 2), expected)
+    assert np.array_equal(trained(models.load_model(tmp_path / "model.keras"), loader(), 1), expected)
+    assert not np.allclose(trained(models.load_model(tmp_path / "model.keras"), loader(seed=2), 1), expected)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import kerasish
 from kerasish import Input, Model, Sequential, layers, ops, tags
@@ -293,3 +294,91 @@ def test_steps_that_cannot_be_traced_say_so():
 def test_what_cannot_leave_padding_out_says_so():
     with pytest.warns(UserWarning, match="`median` runs along the steps"):
         L.Lambda(lambda x: x.median(1)[0])(embedding()(padded(ROWS, 9)))
+
+
+IDS = np.array([[3, 4, 5, 0, 0, 0], [7, 2, 9, 8, 1, 0], [6, 1, 0, 0, 0, 0]])
+
+
+class Embedded(Model):
+    """Calls `function(vectors, is_word)`."""
+
+    def __init__(self, function, mask_zero=True):
+        super().__init__()
+        self.function, self.embedding = (
+            function,
+            L.Embedding(12, 2, mask_zero=mask_zero, weights=[np.arange(24).reshape(12, 2) / 8 + 1]),
+        )
+
+    def call(self, ids):
+        return self.function(self.embedding(ids), (ids != 0).float()[..., None])
+
+
+def with_next(x):
+    return ops.concatenate([x, ops.concatenate([x[:, 1:], ops.zeros_like(x[:, :1])], 1)], -1)
+
+
+def decoded(x, is_word):
+    state = torch.zeros(len(x), 2)
+    for step in range(6):
+        state = state + x[:, step] * is_word[:, step]
+    return ops.stack([state + step for step in range(6)], 1).sum(1)
+
+
+def checkpointed(use_reentrant):
+    def pool(x, is_word):
+        return (x.masked_fill(is_word == 0, -1e9).softmax(1) * x).sum(1)
+
+    return lambda x, is_word: checkpoint(pool, x, is_word, use_reentrant=use_reentrant)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, m: ops.mean(x * m, 1) / ops.mean(m, 1),
+        lambda x, m: (2 * (m * x)).transpose(1, 2).mean(2) * 6 / m.sum(1),
+        lambda x, m: functional.avg_pool2d(x * m, (6, 1))[:, 0] / m.mean(1),
+        lambda x, m: x.masked_fill(m == 0, -1e9).topk(2, 1)[0].sum(1),
+        lambda x, m: ops.sum(with_next(x * m) * m, 1),
+        lambda x, m: ops.sum((x - ops.roll(x * m, 1, 1)) * m, 1),
+        decoded,
+        checkpointed(False),
+        checkpointed(True),
+    ],
+)
+def test_code_that_masks_by_hand_is_not_corrected_again(function):
+    results = []
+    for model in (Embedded(function), Embedded(function, mask_zero=False)):
+        (outputs := model(IDS)).sum().backward()
+        results.append([outputs.detach(), model.weights[0].grad])
+    assert_close(*results)
+
+
+def test_a_graph_that_masks_by_hand():
+    ids = Input((6,), dtype="int32")
+    x, is_word = (table := L.Embedding(12, 2, mask_zero=True))(ids), ops.cast(ids > 0, "float32")[..., None]
+    found = Model(ids, ops.mean(x * is_word, 1) / ops.mean(is_word, 1)).predict(IDS, verbose=0)
+    assert_close(found, np.stack([table.get_weights()[0][row[row > 0]].mean(0) for row in IDS]))
+
+
+def swapped_in_a_buffer(x):
+    buffer = torch.zeros_like(x)
+    buffer[..., 0::2], buffer[:, :, 1::2] = x[..., 1::2], -x[..., 0::2]
+    return buffer.mean(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        swapped_in_a_buffer,
+        lambda x: ops.sum(x > 0, 1),
+        lambda x: torch.cat(torch.std_mean(x, 1), 1),
+        lambda x: x.nanmean(1),
+        lambda x: torch.mean(input=x, dim=1),
+        lambda x: functional.cosine_similarity(x.mean(1, keepdim=True), x, dim=-1).sum(1),
+        lambda x: functional.avg_pool2d(x, (x.shape[1], 1)),
+        lambda x: functional.avg_pool1d(x.transpose(1, 2), x.shape[1]),
+    ],
+)
+def test_more_ways_to_sum_up_the_steps(function):
+    model = Embedded(lambda x, is_word: function(x))
+    assert_close(model(IDS)[:1], model(IDS[:1, :3]))

@@ -61,7 +61,7 @@ def test_other_settings_are_refused_unless_they_are_meant(keras, tmp_path, writt
         model = stack(kerasish, built)
         before = model.get_weights()
         with pytest.raises(ValueError, match=f"{message}.*ignore_config"):
-            model.load_weights(path, skip_mismatch=True)
+            model.load_weights(path)
         assert_equal(model.get_weights(), before)
         model.load_weights(path, ignore_config=True)
         assert_equal(model.get_weights(), theirs.get_weights())
@@ -162,3 +162,22 @@ def test_default_names_that_count_from_1(tmp_path):
     )
     with pytest.raises(ValueError, match="count from 'dense_1'"):
         model.load_weights(write_keras_2(tmp_path / "m.h5", [], weights), by_name=True)
+
+
+def test_another_merge_is_refused(tmp_path):
+    def residual(merge):
+        inputs = kerasish.Input((4,))
+        return kerasish.Model(inputs, merge([layers.Dense(4)(inputs), inputs]))
+
+    residual(layers.Add()).save_weights(tmp_path / "a.weights.h5")
+    with pytest.raises(ValueError, match="class Average, but the file has Add"):
+        residual(layers.Average()).load_weights(tmp_path / "a.weights.h5")
+
+
+def test_skip_mismatch_leaves_out_a_layer_with_other_settings(tmp_path):
+    old, new = (stack(kerasish, f"Dense(8, 'relu'), Dense(3, '{name}')") for name in ("softmax", "sigmoid"))
+    old.save_weights(tmp_path / "a.weights.h5")
+    head = new.layers[1].get_weights()
+    with pytest.warns(UserWarning, match="skipped.*'sigmoid'"):
+        new.load_weights(tmp_path / "a.weights.h5", skip_mismatch=True)
+    assert_equal(new.get_weights(), old.layers[0].get_weights() + head)

@@ -255,3 +255,41 @@ def test_a_backup_of_version_1():
     np.testing.assert_allclose(
         model.get_weights()[0].ravel(), [-1.0801473, -0.8559916, -0.464008, -1.0278291], atol=1e-6
     )
+
+
+def by_number(fold):
+    while True:
+        yield from ((X[FOLDS[fold]][part], Y[FOLDS[fold]][part]) for part in (slice(8), slice(8, 16)))
+
+
+def by_file(path):
+    while True:
+        yield from ((X[rows], Y[rows]) for rows in np.load(path).reshape(2, 8))
+
+
+def by_archive(fold):
+    class Archived(Dataset):
+        def __init__(self):
+            np.savez("rows.npz", x=X[FOLDS[fold]])
+            self.archive = np.load("rows.npz")
+
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, row):
+            return self.archive["x"][row], 0.0
+
+    return DataLoader(Archived(), 8)
+
+
+def with_file(fold):
+    np.save("rows.npy", FOLDS[fold])
+    return by_file("rows.npy")
+
+
+@pytest.mark.parametrize("stream", [by_number, with_file, by_archive])
+def test_a_fold_is_known_by_what_its_stream_was_given(stream):
+    run(made(), stream(0), steps_per_epoch=2, stops=True)
+    with pytest.raises(ValueError, match="other data"):
+        run(made(), stream(1), steps_per_epoch=2)
+    assert run(made(), stream(0), steps_per_epoch=2)[0] == 2

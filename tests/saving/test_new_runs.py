@@ -362,3 +362,30 @@ def test_weights_of_version_1():
     whole.run_eagerly = True
     with pytest.warns(UserWarning, match="file's learning rate of 0.001"):
         assert kernel(fit(model_with(0.5), 1)) == kernel(fit(whole, 1))
+
+
+@pytest.mark.parametrize("rate", [0.01, schedules.CosineDecay(0.01, 6)])
+def test_each_fold_starts_alike_from_the_same_file(rate):
+    x, y = data()[0], np.ones(len(data()[0]))
+    model, folds = made(lambda model: Adam(rate), own_seed=None), []
+    model.fit(x, y, verbose=0)
+    model.save_weights(WEIGHTS)
+    halving = [callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)] if rate == 0.01 else []
+    for _ in range(3):
+        model.load_weights(WEIGHTS)
+        set_random_seed(1)
+        folds.append(model.fit(x, -y, epochs=4, callbacks=halving, verbose=0).history["loss"])
+    assert folds[0] == folds[1] == folds[2]
+
+
+def test_a_best_value_on_other_data_is_no_bar():
+    x, y = data()[0], np.zeros(len(data()[0]))
+
+    def fit(model, y, first):
+        keeping = [callbacks.ModelCheckpoint(WHOLE, save_best_only=True)]
+        options = {"initial_epoch": first, "epochs": first + 2, "callbacks": keeping, "verbose": 0}
+        return model.fit(x, y, validation_data=(x, y), **options).history["val_loss"]
+
+    fit(made(), y, 0)
+    best = min(fit(load_model(WHOLE), y + 9, 2))
+    assert load_model(WHOLE).evaluate(x, y + 9, verbose=0) == pytest.approx(best)

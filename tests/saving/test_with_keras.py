@@ -280,3 +280,15 @@ def test_operations_keep_their_meaning(we_write, keras):
     model = writer.Model(symbol, tree.flatten(outputs))
     for found, expected in zip(reader.models.model_from_json(model.to_json())(x), model(x), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_base_that_keras_calls_with_training_false_keeps_its_statistics(keras, tmp_path):
+    inputs, base = keras.Input((4,)), keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization()])
+    theirs = keras.Model(inputs, keras.layers.BatchNormalization()(base(inputs, training=False)))
+    theirs.compile("sgd", "mse")
+    theirs.save(tmp_path / "a.keras")
+    ours, x = kerasish.models.load_model(tmp_path / "a.keras"), np.arange(32.0).reshape(8, 4)
+    for model in (ours, theirs):
+        model.fit(x, x, verbose=0)
+        assert not model.layers[1].get_weights()[2].any()
+    np.testing.assert_allclose(ours.layers[2].get_weights()[2], x.mean(0) / 100, rtol=1e-3)

@@ -239,11 +239,21 @@ class IntegerLookup(Lookup):
     def check_values(self, inputs: Tree) -> None:
         _require_whole(self, inputs)
 
+    @property
+    def keeps_ids_apart(self) -> bool:
+        """False in a model from Keras or of format version 1, which was trained on ids that floats rounded."""
+        return "literal" not in self.mask_rules
+
     def call(self, inputs: Tensor) -> Tensor:
         inputs = _as_tensor(self, inputs)
         # Floats that may have been rounded are harmless where they would be unknown either way.
         may_confuse = inputs.is_floating_point() and self.largest_key >= 2 / torch.finfo(inputs.dtype).eps
-        if may_confuse and not torch.compiler.is_compiling() and context.probed_buffers is None:
+        if (
+            may_confuse
+            and self.keeps_ids_apart
+            and not torch.compiler.is_compiling()
+            and context.probed_buffers is None
+        ):
             _require_whole(self, inputs)
         keys = inputs.long().contiguous()
         places = keys - self._keys[0] if self._is_dense else torch.searchsorted(self._keys, keys)

@@ -141,7 +141,7 @@ class Normalization(Adaptable):
                     f"`mean` and `variance` must have one shape, with at most the {len(self.axis)} axes of "
                     f"`axis`, but have {tuple(self._mean.shape)} and {tuple(self._variance.shape)}."
                 )
-            if np.min(self.input_variance) < 0:
+            if np.min(np.asarray(self.input_variance)) < 0:
                 raise ValueError(f"`variance` must not be negative, but got {variance!r}.")
             self._give(mean, self._unless_constant(mean, variance))
 

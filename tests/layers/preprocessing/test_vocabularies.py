@@ -1,6 +1,7 @@
 """The values in `FROM_KERAS`, and the layout of the files, are those of Keras 3.16 on TensorFlow."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -277,3 +278,12 @@ def test_adapt_on_a_list_of_batches_of_texts():
 def test_a_file_may_start_with_the_unknown_token(tmp_path):
     (path := tmp_path / "words.txt").write_text("[UNK]\na\nb\n")
     assert layers.TextVectorization(vocabulary=path).get_vocabulary() == ["", "[UNK]", "a", "b"]
+
+
+def test_a_model_that_was_trained_on_rounded_ids_still_gets_them():
+    ids = np.array([[100000000], [100000001]])
+    lookup = layers.IntegerLookup(vocabulary=ids[:, 0])
+    model = Sequential([Input((1,)), lookup])
+    assert model.predict(ids, verbose=0).tolist() == [[1], [2]]
+    old = models.load_model(Path(__file__).parents[2] / "saving/files/version_1_rounded_ids.keras")
+    assert old.predict(ids, verbose=0).tolist() == [[1], [1]]
