@@ -1,8 +1,8 @@
 """Numbers that were given as a Variable, and follow it."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, NamedTuple, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
 _MOST_IN_A_LIST = 64  # Longer lists are data, such as a vocabulary.
 
@@ -22,23 +22,44 @@ class Reading(float):
 class FollowsVariables:
     """An attribute that is assigned a `Reading`, or a list of numbers with one, is read afresh at each use."""
 
-    if not TYPE_CHECKING:
+    def __setattr__(self, name: str, value: Any) -> None:
+        numbers = value[:_MOST_IN_A_LIST] if type(value) in (list, tuple) else (value,)
+        if Reading in map(type, numbers) and not isinstance(getattr(type(self), name, None), property):
+            vars(self).pop(name, None)
+            vars(self)["_followed"] = _Followed(type(self), followed(self) | {name: value})
+            return
+        if name in followed(self):
+            others = {key: old for key, old in followed(self).items() if key != name}
+            vars(self)["_followed"] = _Followed(type(self), others)
+        super().__setattr__(name, value)
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            numbers = value[:_MOST_IN_A_LIST] if type(value) in (list, tuple) else (value,)
-            if Reading in map(type, numbers):
-                vars(self).pop(name, None)
-                vars(self)["_followed"] = followed(self) | {name: value}
-                return
-            if name in followed(self):
-                vars(self)["_followed"] = {key: old for key, old in followed(self).items() if key != name}
-            super().__setattr__(name, value)
 
-        def __getattr__(self, name: str) -> Any:
-            if name in (settings := vars(self).get("_followed", ())):
-                return _afresh(settings[name])
-            # The second asks again, for Python's own error or that of a property.
-            return super().__getattr__(name) if isinstance(self, nn.Module) else self.__getattribute__(name)
+class _Followed(dict[str, Any]):
+    """One object's followed attributes. Its class learns to read them, also in a process that unpickles it."""
+
+    def __init__(self, kind: type, settings: dict[str, Any]) -> None:
+        super().__init__(settings)
+        self.kind = kind
+        for name in settings:
+            if not isinstance(vars(kind).get(name), _Reader):
+                setattr(kind, name, _Reader(name, [getattr(kind, name)] if hasattr(kind, name) else []))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Followed, (self.kind, dict(self))
+
+
+class _Reader(NamedTuple):
+    """Stands in for one missing attribute. A `__getattr__` would slow down every other, in each optimizer step."""
+
+    name: str
+    default: list[Any]
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        if owner is not None and self.name in followed(owner):
+            return _afresh(followed(owner)[self.name])
+        if not self.default:
+            raise AttributeError(self.name)
+        return self.default[0]
 
 
 def followed(owner: object) -> dict[str, Any]:

@@ -64,7 +64,12 @@ def _is_augmentation(root: nn.Module) -> bool:
 
 def default_mode(layer: Any) -> bool | None:
     """Return True if a call without `training` should augment, or None to leave it to the layer's mode."""
-    if context.mode is False or torch.compiler.is_compiling() or context.probed_buffers is not None:
+    if (
+        layer._parameters
+        or context.mode is False
+        or torch.compiler.is_compiling()
+        or context.probed_buffers is not None
+    ):
         return None
     is_free = scope.mode is not False and not vars(layer).get("_told_to_eval")
     return True if is_free and _is_augmentation(layer) else None

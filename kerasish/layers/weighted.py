@@ -19,7 +19,8 @@ from kerasish.registry import Configurable, Identifier, is_builtin
 from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.variable import Variable
 
-# An activation, initializer, regularizer or constraint: its name, its config, its class or the thing itself.
+_TABLES = "_parameters", "_buffers", "_modules"
+_PLAIN = frozenset({bool, int, float, str, type(None), dict, set})
 
 
 class WeightedModule(Configurable, nn.Module):
@@ -268,14 +269,20 @@ class WeightedModule(Configurable, nn.Module):
     if not TYPE_CHECKING:
 
         def __getattr__(self, key: str) -> Any:
-            if key in (parameters := vars(self).get("_parameters", ())):
-                return parameters[key]
+            state = vars(self)
+            for name in _TABLES:
+                if key in (table := state.get(name, ())):
+                    return table[key]
             # A property has failed. Its own error says why, where torch would say that it does not exist.
             if isinstance(member := getattr(type(self), key, None), (property, attributes.replaceable)):
                 return member.__get__(self)
             return super().__getattr__(key)
 
     def __setattr__(self, key: str, value: Any) -> None:
+        state, is_plain = vars(self), type(value) in _PLAIN and not hasattr(type(self), key)
+        if is_plain and not any(key in state.get(name, ()) for name in (*_TABLES, "_followed")):
+            state[key] = value  # As torch would, after many checks.
+            return
         attributes.refuse_clash(type(self), key, value)
         if isinstance(value, (nn.Module, nn.Parameter)):
             self._require_initialized()

@@ -315,7 +315,7 @@ def _matters(attribute: str) -> bool:
     """Whether a forward pass could read an attribute. The loop sets the mode, and the rest serve the loop."""
     loop_state = ("training", "optimizer", "loss", "history", "_compiled", "_run", "_given")
     is_flag = attribute in ("stop_training", "stop_evaluating", "stop_predicting")
-    is_derived = attribute in ("_graph", "_endpoints")
+    is_derived = attribute in ("_graph", "_endpoints", "_followed")
     return not (
         attribute in loop_state
         or is_flag
