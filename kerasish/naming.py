@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import difflib
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
 _uses: collections.Counter[str] = collections.Counter()
 
 
+@functools.lru_cache(maxsize=1024)
 def snake_case(name: str) -> str:
     """Spell a class name as Keras does in default names and files: MaxPooling2D is max_pooling2d."""
     return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", re.sub(r"\W", "", name)).lower()

@@ -279,11 +279,11 @@ class WeightedModule(Configurable, nn.Module):
             return super().__getattr__(key)
 
     def __setattr__(self, key: str, value: Any) -> None:
-        state, is_plain = vars(self), type(value) in _PLAIN and not hasattr(type(self), key)
-        if is_plain and not any(key in state.get(name, ()) for name in (*_TABLES, "_followed")):
-            state[key] = value  # As torch would, after many checks.
-            return
         attributes.refuse_clash(type(self), key, value)
+        if type(value) in _PLAIN and not any(
+            key in vars(self).get(name, ()) for name in (*_TABLES, "_followed")
+        ):
+            return object.__setattr__(self, key, value)  # As torch would, after many checks.
         if isinstance(value, (nn.Module, nn.Parameter)):
             self._require_initialized()
             self._listing.weights.pop(key, None)  # This is no stand-in.

@@ -52,7 +52,8 @@ def parse_json(data: bytes | memoryview) -> Any:
         raise ValueError(f"The config is nested more than {MAX_NESTING} levels deep, the limit.") from None
     except ValueError as error:
         raise DamagedFileError(f"Its JSON does not parse: {error}.") from None
-    listed = sum(_list_lengths(member) for level in levels(value) for member in level if type(member) is dict)
+    records = (member for level in levels(value) for member in level if type(member) is dict)
+    listed = sum([_list_lengths(record) for record in records if "config" in record])
     if listed > MAX_LISTED:
         raise ValueError(
             f"It declares {listed:,} thresholds, classes and tokens, and the limit is {MAX_LISTED:,}."
