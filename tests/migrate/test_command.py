@@ -215,7 +215,10 @@ def test_misuse_is_explained(tmp_path, capsys, monkeypatch):
         assert message in capsys.readouterr().err
 
 
-def test_a_very_long_sum_does_not_stop_the_other_files(tmp_path, capsys):
+def test_a_very_long_sum_does_not_stop_the_other_files(tmp_path, capsys, request):
+    limit = sys.getrecursionlimit()
+    request.addfinalizer(lambda: sys.setrecursionlimit(limit))
+    sys.setrecursionlimit(1000)  # As in a new process: torch.compile raises it for good.
     (tmp_path / "a.py").write_text(long := "import keras\nx = 1" + " + 1" * 2000)
     (tmp_path / "b.py").write_bytes(OLD.encode())
     assert migrate(tmp_path) == 1
