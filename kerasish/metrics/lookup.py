@@ -1,7 +1,9 @@
 """From whatever names a metric to an object that is right for a model's output."""
 
+import contextlib
+import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from kerasish.metrics.metric import Metric
 from kerasish.metrics.reduction import MeanMetricWrapper
 from kerasish.metrics.task import Task
 from kerasish.naming import snake_case
+from kerasish.variable import Variable
 
 
 def get(identifier: registry.Identifier) -> Metric | Callable[..., Any] | None:
@@ -49,8 +52,26 @@ def follow(metric: Metric, loss: losses.Loss | None, y_true: Tensor, y_pred: Ten
         with torch.no_grad():
             task = Task.of(loss, y_true, y_pred)
             if loss is not None and metric.has_threshold:
-                task = task.probing(loss, y_true, y_pred)
+                with _state_kept(loss):
+                    task = task.probing(copy.copy(loss), y_true, y_pred)
             metric.follow(task, y_true, y_pred)
+
+
+@contextlib.contextmanager
+def _state_kept(loss: losses.Loss) -> Iterator[None]:
+    """Undo what trial calls of a user's loss do to the variables and metrics that it holds or names."""
+    function = getattr(loss, "fn", type(loss).call)
+    held = [*vars(loss).values(), *getattr(function, "__dict__", {}).values()]
+    if inspect.isfunction(function) and loss.is_custom:
+        around = inspect.getclosurevars(function)
+        held += [*around.nonlocals.values(), *around.globals.values()]
+    state = [part for value in held for part in (value.variables if isinstance(value, Metric) else [value])]
+    saved = [(part, part.detach().clone()) for part in state if isinstance(part, Variable)]
+    try:
+        yield
+    finally:
+        for variable, value in saved:
+            variable.data.copy_(value)
 
 
 def _crossentropy(task: Task, y_pred: Tensor) -> Metric:

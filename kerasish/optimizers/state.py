@@ -2,6 +2,7 @@
 
 import array
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -72,6 +73,7 @@ class OptimizerState(registry.Configurable):
         self._undecayed: set[Tensor] = set()
         self._undecayed_names: list[str] = []
         self._revision = 0  # Rises when groups of weights that were formed earlier no longer hold.
+        self._identity = os.urandom(8).hex()  # Files note it, so that it knows its own checkpoints.
         self.built = False
         self.learning_rate = learning_rate
 

@@ -1,8 +1,8 @@
 """Reading, combining and attaching masks in one form: `real` has all of a tensor's axes, and broadcasts to it."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,26 +10,35 @@ from torch import Tensor
 from kerasish import tags
 from kerasish.propagation.calls import varying_rank
 
+# A mask is "shifted" if its steps were rolled, or had constants joined on.
+Note: TypeAlias = Literal["by hand", "shifted"]
+
 
 def origin(mask: Tensor) -> Tensor:
     """Return the mask that a layer made, and that this one was cut or moved from."""
     return getattr(mask, "_origin", mask)
 
 
-def derived(mask: Any, source: Tensor, shifts: bool = False) -> Tensor:
-    """Note that `mask` has the origin of `source`, and whether its steps were rolled or had constants joined on."""
+def derived(mask: Any, source: Tensor, *notes: Note) -> Tensor:
+    """Give `mask` the origin and the notes of `source`, and any further notes."""
     if mask is not origin(source):
-        mask._origin, mask._is_shifted = origin(source), shifts or _is_shifted(source)
+        mask._origin, mask._notes = origin(source), {*_notes(source), *notes} if notes else _notes(source)
     return mask
 
 
-def _is_shifted(mask: Tensor) -> bool:
-    return getattr(mask, "_is_shifted", False)
+def _notes(mask: Tensor | None) -> Collection[Note]:
+    return getattr(mask, "_notes", ())
 
 
 def is_masked_by_hand(x: object) -> bool:
-    """Whether the program has put its own values in a tensor's padding. It then knows what a mean of it counts."""
-    return getattr(x, "_is_masked_by_hand", False)
+    """Whether the program has dealt with this padding itself, here or earlier. It then knows what a mean counts."""
+    return "by hand" in _notes(tags.get_mask(x)) or "by hand" in _notes(tags.get_fine_mask(x))
+
+
+def note_masked_by_hand(x: Tensor) -> None:
+    """Mark a fresh tensor's masks, which layers then hand on."""
+    both = tags.get_mask(x), tags.get_fine_mask(x)
+    tags.set_masks(x, *[None if mask is None else derived(mask[...], mask, "by hand") for mask in both])
 
 
 def real_in(x: Any) -> Tensor | None:
@@ -86,8 +95,9 @@ def combined(reals: Sequence[Tensor]) -> Tensor | None:
     def pair(first: Tensor, second: Tensor) -> Tensor:
         if first.shape == second.shape and origin(first) is not origin(second):
             return first | second
-        if first.shape == second.shape and _is_shifted(first) != _is_shifted(second):
-            return second if _is_shifted(first) else first
+        is_shifted = "shifted" in _notes(first)
+        if first.shape == second.shape and is_shifted != ("shifted" in _notes(second)):
+            return second if is_shifted else first
         return derived(first & second, first)
 
     return functools.reduce(pair, list(filter(has_steps, reals)) or reals) if reals else None

@@ -45,6 +45,10 @@ def run(call: Call) -> Any:
     if "input" in call.kwargs and not call.args:
         others = {key: value for key, value in call.kwargs.items() if key != "input"}
         call = call._replace(args=(call.kwargs["input"],), kwargs=others)
+    return note_masking_by_hand(call, _by_rule(call))
+
+
+def _by_rule(call: Call) -> Any:
     name, first = call.name, call.args[0] if call.args else None
     if name == "__setitem__":
         return _assignment(call)
@@ -56,26 +60,25 @@ def run(call: Call) -> Any:
         return modules.ATTENTION[name](call)
     rule = _rule_for(call)
     if rule is None or not isinstance(first, Tensor):
-        result = stepwise((call.args, call.kwargs), call.run())
-    else:
-        real = real_in(first)
-        if real is None and name == "cosine_similarity":
-            return run(call._replace(args=(call.args[1], first, *call.args[2:])))
-        result = call.run() if real is None else rule(call, first, real)
-    return note_masking_by_hand(call, result) if rule in (None, _move, _cast) else result
+        return stepwise((call.args, call.kwargs), call.run())
+    real = real_in(first)
+    if real is None and name == "cosine_similarity":
+        return _by_rule(call._replace(args=(call.args[1], first, *call.args[2:])))
+    return call.run() if real is None else rule(call, first, real)
 
 
 def note_masking_by_hand(call: Call, result: Any) -> Any:
-    """Return a call's result, marked if the program has put its own values in the padding."""
+    """Return a call's result, marked if the program has dealt with the padding itself."""
     for out in filter(tags.is_padded, tree.flatten(result)) if _masks_by_hand(call, result) else ():
-        out._is_masked_by_hand = True
+        if not masks.is_masked_by_hand(out):
+            masks.note_masked_by_hand(out)
     return result
 
 
 def _masks_by_hand(call: Call, result: Any) -> bool:
-    """Whether a call applies a tensor with one plain value for each step, or only hands on the result of that."""
+    """Whether a call applies a tensor with one plain value for each step, or goes on from the result of that."""
     tensors = [leaf for leaf in tree.flatten((call.args, call.kwargs)) if isinstance(leaf, Tensor)]
-    if all(map(masks.is_masked_by_hand, filter(tags.is_padded, tensors))):
+    if any(map(masks.is_masked_by_hand, tensors)):
         return True
     if call.name not in _MASKING or (real := real_in(result)) is None:
         return False
@@ -149,8 +152,9 @@ def _move(call: Call, x: Tensor, real: Tensor) -> Any:
         is_flattened = call.name in RESHAPES and after.numel() > real.numel()
         if not (out.ndim == 2 and (is_flattened or (x.ndim > 2 and call.picks_by_indices()))):
             kept = after if _runs_to_end(call) else remaining(x, real, after, out)
-            is_rolled = call.name == "roll" and _rolls_steps(call, real)
-            attach(out, None if kept is None else masks.derived(kept, real, is_rolled))
+            if kept is not None:
+                is_rolled = call.name == "roll" and _rolls_steps(call, real)
+                attach(out, masks.derived(kept, real, "shifted") if is_rolled else masks.derived(kept, real))
     return result
 
 
@@ -184,7 +188,8 @@ def _join(call: Call) -> Tensor:
             )
             for part, real in zip(parts, reals, strict=True)
         ]
-        return attach(result, masks.derived(torch.cat(pieces, axis), present[0], shifts=not is_whole))
+        joined = masks.derived(torch.cat(pieces, axis), present[0])
+        return attach(result, joined if is_whole else masks.derived(joined, joined, "shifted"))
     # A row that lacks some of its features is not padding.
     has_steps = max(ranks, default=2) > 1
     return attach(result, masks.combined(present) if is_whole or has_steps else None)

@@ -32,6 +32,10 @@ def _kind(part: object) -> str:
     return f"{'' if isinstance(held, Optimizer) else 'torch.'}{type(held).__name__}"
 
 
+def _identity(part: object) -> str | None:
+    return getattr(unwrapped(part)[0], "_identity", None)
+
+
 def _listed_weights(layout: Layout, path: str, optimizer: Optimizer) -> list[Tensor]:
     """The weights whose slots Keras lists: a model's trainable ones, or those that it was built for."""
     owner, _, attribute = path.rpartition("/")
@@ -61,6 +65,7 @@ def capture_optimizers(layout: Layout, contents: Contents) -> None:
         state = part.state_dict() if listed is None else optimizer.exact_state(weights)
         described[path] = {
             "class": _kind(part),
+            "identity": _identity(part),
             "schedule": fingerprint.of_schedule(part),
             "weights": [places[weight] for weight in listed or ()],
             "state": values.pack(state, contents.arrays),
@@ -126,7 +131,8 @@ def lend_optimizers(layout: Layout, contents: Contents) -> dict[str, OptimizerLo
             loans[path].settle(goes_on=False)
         return None
     for path, loan in loans.items():
-        loan.note_loaded(knows_choice=path not in states or "chosen_rates" in states[path])
+        is_own = (described.get(path, {}).get("identity") or "") == _identity(parts[path])
+        loan.note_loaded(is_own, knows_choice=path not in states or "chosen_rates" in states[path])
     return loans if loans or not (layout.optimizers or described) else None
 
 

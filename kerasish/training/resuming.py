@@ -51,11 +51,12 @@ class OptimizerLoan:
         self._tables = [dict(table) for table in _tables(self._theirs)]
         if (ours := self._ours) is not None:
             self._rate, self._chosen = ours._chosen_rate(), ours._chosen_rates
+            self._was_at_choice = self._rate == ours._fixed_or_none()
             self._joined, self._undecayed = list(ours._joined), set(ours._undecayed)
 
-    def note_loaded(self, knows_choice: bool = True) -> None:
-        """Say whether the file tells which rate its program chose."""
-        self._knows_choice, self._steps = knows_choice, steps_of(self.part)
+    def note_loaded(self, is_own: bool = False, knows_choice: bool = True) -> None:
+        """Say whether this very optimizer wrote the file, and whether that tells which rate its program chose."""
+        self._is_own, self._knows_choice, self._steps = is_own, knows_choice, steps_of(self.part)
         self._loaded_tables = [dict(table) for table in _tables(self._theirs)]
         if self._ours is not None:
             self._loaded_choice, self._loaded_rate = self._ours._chosen_rates, self._ours._fixed_or_none()
@@ -66,7 +67,12 @@ class OptimizerLoan:
         was_open, self._is_open = self._is_open, False
         if not was_open or steps_of(self.part) != self._steps:
             return
-        if not goes_on:
+        if not goes_on and self._is_own:
+            # A step back to one's own checkpoint undoes what callbacks did to the rate since, but no choice.
+            if self._ours and self._was_at_choice and self._rate is not None and not self._has_new_rate():
+                self._ours._set_rate(self._rate)
+                self._ours._chosen_rates = self._chosen
+        elif not goes_on:
             self._give_back()
         elif (
             self._ours

@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn import metrics as sk
 
-from kerasish import losses, metrics
+from kerasish import Variable, losses, metrics
 from tests.losses.cases import activated, draw
 
 SPARSE = "sparse_categorical_crossentropy"
@@ -152,3 +152,15 @@ def test_a_divergence_reads_logits_as_the_loss_does():
     y_true, scores = draw("one-hot", from_logits=True)
     found = score("kld", losses.CategoricalCrossentropy(from_logits=True), y_true, scores)
     assert found == pytest.approx(score("kld", "categorical_crossentropy", y_true, scores.softmax(-1)))
+
+
+def test_trying_a_loss_leaves_its_state_alone():
+    tracker, calls = metrics.Mean(), Variable(0.0, trainable=False)
+
+    def watched(y_true, y_pred):
+        calls.assign_add(1)
+        tracker.update_state(y_pred)
+        return (1 - (2 * y_true - 1) * y_pred).relu()
+
+    assert score("accuracy", watched, [1.0, 0], [[0.2], [-0.2]]) == 1
+    assert (float(calls), float(tracker.count)) == (0, 0)

@@ -340,6 +340,8 @@ def checkpointed(use_reentrant):
         lambda x, m: x.masked_fill(m == 0, -1e9).topk(2, 1)[0].sum(1),
         lambda x, m: ops.sum(with_next(x * m) * m, 1),
         lambda x, m: ops.sum((x - ops.roll(x * m, 1, 1)) * m, 1),
+        lambda x, m: (x * (weights := x[..., :1].exp() * m)).mean(1) / weights.mean(1) * 6 / m.sum(1),
+        lambda x, m: L.Dense(2, None, False, "ones")(x * m).mean(1) / m.mean(1),
         decoded,
         checkpointed(False),
         checkpointed(True),

@@ -367,9 +367,10 @@ def test_weights_of_version_1():
 @pytest.mark.parametrize("rate", [0.01, schedules.CosineDecay(0.01, 6)])
 def test_each_fold_starts_alike_from_the_same_file(rate):
     x, y = data()[0], np.ones(len(data()[0]))
-    model, folds = made(lambda model: Adam(rate), own_seed=None), []
-    model.fit(x, y, verbose=0)
-    model.save_weights(WEIGHTS)
+    first, model = (made(lambda model: Adam(rate), own_seed=None) for _ in range(2))
+    first.fit(x, y, verbose=0)
+    first.save_weights(WEIGHTS)
+    folds = []
     halving = [callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)] if rate == 0.01 else []
     for _ in range(3):
         model.load_weights(WEIGHTS)
@@ -389,3 +390,12 @@ def test_a_best_value_on_other_data_is_no_bar():
     fit(made(), y, 0)
     best = min(fit(load_model(WHOLE), y + 9, 2))
     assert load_model(WHOLE).evaluate(x, y + 9, verbose=0) == pytest.approx(best)
+
+
+def test_a_step_back_to_the_runs_own_checkpoint_keeps_its_rate():
+    model = fit(made(RUNS["rate"]), 0, 2, halving())
+    model.save_weights(WEIGHTS)
+    rate, steps = float(model.optimizer.learning_rate), int(model.optimizer.iterations)
+    fit(loaded(fit(model, 0, 1, halving())), 0, 2)
+    assert float(model.optimizer.learning_rate) == rate < 0.01
+    assert int(model.optimizer.iterations) == 2 * steps

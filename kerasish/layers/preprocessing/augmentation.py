@@ -112,7 +112,8 @@ class _Recolouring(_Augmentation):
         spread = batch.std(correction=0)
         is_noise = least < low and most > high and spread < (high - low) / 2
         is_cut = not is_noise and (batch - batch.clamp(low, high)).abs().mean() > 0.1 * spread
-        is_small = max(-least, most) <= max(-low, high) / 64 and (most <= 1 or batch.frac().any())
+        is_scaled = batch.frac().any() or (most <= 1 and len(batch) > 1)  # One image of bytes may be black.
+        is_small = max(-least, most) <= max(-low, high) / 64 and is_scaled
         self._range_fits = not (is_cut or (is_small and self._adds_share_of_range))
         self._complaint = (
             None
