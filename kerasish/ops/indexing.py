@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kerasish import arguments
 from kerasish.ops.dispatch import Operand, as_tensor, axes_of, operation, promoted
+from kerasish.propagation.masks import is_irregular
 
 
 @operation
@@ -134,11 +135,15 @@ def argsort(x: Tensor, axis: int | None = -1) -> Tensor:
 
 @operation
 def top_k(x: Tensor, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
-    """Return the k largest values of the last axis, and their indices. If stable, the first of a tie wins."""
+    """Return the k largest values of the last axis, and their indices. If stable, the first of a tie wins.
+
+    Along the steps of a masked tensor, ties come in any order.
+    """
     if not 0 <= k <= x.shape[-1]:
         raise ValueError(f"Cannot take the top {k} from the last axis of shape {tuple(x.shape)}.")
     values, indices = x.topk(k, sorted=sorted or is_stable)
-    if is_stable and k:
+    # Along masked steps, looking the values up again would find padding.
+    if is_stable and k and not is_irregular(x):
         # Which of the tied come first is open only for the last value. A whole sort would be far slower.
         last = values[..., -1:]
         # NaN ties with NaN. `isnan` would not export for integers.

@@ -211,6 +211,8 @@ def _along_axes(call: Call, x: Tensor, real: Tensor) -> Any:
     is_settled = (name in _MOMENTS or neutral is None) and masks.is_masked_by_hand(x)
     counts = neutral == 0 and name not in _MOMENTS
     fills = over_steps and call.fills and (x.is_floating_point() or counts) and not is_settled
+    if fills and name == "topk":
+        return _top_steps(call, x, real)
     if fills and neutral is None:
         warn_of_mixing(name)
     if not fills or neutral is None:
@@ -240,6 +242,14 @@ def _along_axes(call: Call, x: Tensor, real: Tensor) -> Any:
     for out in outs:
         attach(out, remaining(x, real, any_real, out))
     return result
+
+
+def _top_steps(call: Call, x: Tensor, real: Tensor) -> Any:
+    """Padding comes last, and gives 0 in a row with fewer than k steps."""
+    limits = torch.finfo(x.dtype)
+    last = limits.min if call.argument(3, "largest", True) else limits.max
+    values, indices = result = call.run(filled(x, real, last))
+    return type(result)((values.masked_fill(values == last, 0), indices))
 
 
 def _moment(call: Call, x: Tensor, real: Tensor, axes: tuple[int, ...]) -> Any:
