@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kerasish import arguments
 from kerasish.ops.dispatch import Operand, as_tensor, axes_of, operation, promoted
-from kerasish.propagation.masks import is_irregular
+from kerasish.propagation import masks
 
 
 @operation
@@ -143,7 +143,7 @@ def top_k(x: Tensor, k: int, sorted: bool = True, is_stable: bool = True) -> tup
         raise ValueError(f"Cannot take the top {k} from the last axis of shape {tuple(x.shape)}.")
     values, indices = x.topk(k, sorted=sorted or is_stable)
     # Along masked steps, looking the values up again would find padding.
-    if is_stable and k and not is_irregular(x):
+    if is_stable and k and not masks.is_irregular(x):
         # Which of the tied come first is open only for the last value. A whole sort would be far slower.
         last = values[..., -1:]
         # NaN ties with NaN. `isnan` would not export for integers.
