@@ -15,10 +15,8 @@ def in_own_order(x: Any) -> Any:
     if not isinstance(x, data.DataLoader):
         return x
     holder: Any = x.batch_sampler if isinstance(x.batch_sampler, data.BatchSampler) else x
-    if x.batch_sampler is None and isinstance(
-        x.sampler, data.BatchSampler
-    ):  # The data set takes whole batches.
-        holder = x.sampler
+    if x.batch_sampler is None and isinstance(x.sampler, data.BatchSampler):
+        holder = x.sampler  # The data set takes whole batches.
     if (rows := _rows_in_order(holder.sampler)) is None:
         return x
     twin = copy.copy(x)

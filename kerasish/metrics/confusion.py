@@ -18,12 +18,12 @@ from kerasish.variable import Variable
 
 Thresholds: TypeAlias = float | Sequence[float] | None
 
-# The buckets of all columns together: 32 MB for each label.
+# The buckets of all columns together. With positives and negatives, they take 64 MB.
 _MOST_BUCKETS = 2**22
 
 
 @functools.lru_cache(maxsize=4)
-def fine_thresholds(columns: int = 1) -> Tensor:
+def fine_thresholds(columns: int) -> Tensor:
     """Return rising thresholds that are evenly spaced in the logit, and go on beyond 0 and 1 for raw scores.
 
     A rare class's scores crowd towards 0, and an untrained model's around ½, where they are closer still.
@@ -59,8 +59,9 @@ class Confusion(Metric):
         """`cuts` are the thresholds. None stands for so many that they tell nearly all scores apart."""
         super().__init__(dtype, name)
         self._cuts = None if cuts is None else tuple(cuts)
-        self._sorted_cuts, self._ranks = fine_thresholds(), slice(None)
-        if cuts is not None:
+        if cuts is None:
+            self._sorted_cuts, self._ranks = fine_thresholds(1), slice(None)
+        else:
             self._sorted_cuts, order = torch.tensor(cuts, dtype=torch.float64).sort()
             self._ranks = order.argsort().tolist()
         if columns is not None:

@@ -1,6 +1,5 @@
 """A model from Keras's files, or from our older ones, treats padding masks as it did when it was trained."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 from kerasish import layers
 from kerasish.layers import calling
 from kerasish.layers.merging import Merge
-from kerasish.saving import operations
+from kerasish.saving import legacy_config, operations
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
 
@@ -25,7 +24,7 @@ _OVER_STEPS = (layers.RNN, layers.Bidirectional, layers.TimeDistributed)
 
 def take_rules(layout: Layout, contents: Contents) -> None:
     """Give each layer the `mask_rules` that a file's weights were trained under, beside those that it has."""
-    version = tuple(map(int, re.findall(r"\d+", contents.keras_version)[:2]))
+    version = legacy_config.major_and_minor(contents.keras_version)
     for path, layer in layout.layers.items():
         if not contents.extra:
             rules = ["literal", *_keras_rules(layer, version)]

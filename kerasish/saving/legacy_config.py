@@ -43,6 +43,11 @@ _DROPPED = {
 }
 
 
+def major_and_minor(keras_version: str) -> tuple[int, ...]:
+    """Return (3, 16) for "3.16.0", and () for a file that names no version."""
+    return tuple(map(int, re.findall(r"\d+", keras_version)[:2]))
+
+
 def is_multi_backend(keras_version: str) -> bool:
     """Whether this is Keras 2.0 to 2.3. The copies inside TensorFlow add "-tf" to those numbers."""
     return re.fullmatch(r"2\.[0-3]\.\d+", keras_version) is not None

@@ -104,7 +104,7 @@ def make_loadable(model: dict[str, Any], keras_version: str) -> None:
         if legacy_config.is_multi_backend(keras_version) or re.match(r"3\.(\d|1[0-3])\.", keras_version):
             _sum_activity_over_batch(record)
     # Before 3.16, Keras wrote `training=False` for plain calls too, and `fit` overrode it.
-    means_training = tuple(map(int, re.findall(r"\d+", keras_version)[:2])) >= (3, 16)
+    means_training = legacy_config.major_and_minor(keras_version) >= (3, 16)
     for config in members:
         if means_training and config.keys() >= {"args", "kwargs"}:
             config["keeps_training"] = True
