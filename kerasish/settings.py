@@ -4,8 +4,6 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-_MOST_IN_A_LIST = 64  # Longer lists are data, such as a vocabulary.
-
 
 class Reading(float):
     """The value that a variable had when it was read."""
@@ -23,7 +21,10 @@ class FollowsVariables:
     """An attribute that is assigned a `Reading`, or a list of numbers with one, is read afresh at each use."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        numbers = value[:_MOST_IN_A_LIST] if type(value) in (list, tuple) else (value,)
+        # Checked numbers are floats, so a vocabulary need not be searched.
+        numbers = (
+            value if type(value) in (list, tuple) and value and isinstance(value[0], float) else (value,)
+        )
         if Reading in map(type, numbers) and not isinstance(getattr(type(self), name, None), property):
             vars(self).pop(name, None)
             vars(self)["_followed"] = _Followed(type(self), followed(self) | {name: value})

@@ -189,3 +189,10 @@ def test_every_float_setting_follows_a_variable_or_refuses_it():
                 stale.append((kind.__name__, name))
     assert len(tried) > 100
     assert stale == []
+
+
+def test_a_variable_is_followed_at_the_end_of_a_long_list():
+    last = Variable(0.5)
+    schedule = optimizers.schedules.PiecewiseConstantDecay(range(100), [1] * 100 + [last])
+    last.assign(0.25)
+    assert schedule(1000) == 0.25
