@@ -76,8 +76,13 @@ def disable_traceback_filtering() -> None:
 
 
 def default_device() -> torch.device:
-    """Return the device that new layers use: CUDA when there is a card, otherwise the CPU."""
+    """Return the device that new layers use: CUDA when there is a GPU for it, otherwise the CPU.
+
+    Apple's GPU is used only after `torch.set_default_device("mps")`.
+    """
     global _device
+    if torch.backends.mps.is_built() and (chosen := torch.get_default_device()).type == "mps":
+        return chosen
     if _device is None:
         if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:  # torchrun's processes take a card each.
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kerasish import arguments, random, registry
 from kerasish.random import Seed
-from kerasish.tensors import DType, to_tensor, torch_dtype
+from kerasish.tensors import DType, off_mps, to_tensor, torch_dtype
 
 _CPU = torch.device("cpu")
 # The standard deviation that a unit normal keeps once it is cut off at -2 and 2.
@@ -141,10 +141,11 @@ class Orthogonal(_Random):
         if len(shape) < 2:
             raise ValueError(f"Orthogonal needs at least two axes, but the weight has shape {shape}.")
         rows, columns = math.prod(shape[:-1]), shape[-1]
-        q, r = torch.linalg.qr(random.normal((max(rows, columns), min(rows, columns)), **source))
+        noise = random.normal((max(rows, columns), min(rows, columns)), **source)
+        q, r = torch.linalg.qr(off_mps(noise))
         # QR's convention for signs would favour some orthogonal matrices over others.
         q = torch.where(r.diagonal() < 0, -q, q) * self.gain
-        return (q.T if rows < columns else q).reshape(shape).contiguous()
+        return (q.T if rows < columns else q).reshape(shape).contiguous().to(noise.device)
 
 
 @registry.register("initializers", "variance_scaling")

@@ -7,6 +7,7 @@ A `seed` is None (torch's global generator), an integer (the same draw at every 
 import math
 import numbers
 import random as python_random
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,11 +18,12 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, config, fusion, registry, torch_private
-from kerasish.tensors import DType, to_tensor, torch_dtype
+from kerasish.tensors import DType, device_for, to_tensor, torch_dtype
 
 Device: TypeAlias = torch.device | str | None
 Size: TypeAlias = Sequence[int] | int
 
+_GPUS: dict[str, Any] = {"cuda": torch.cuda, "mps": torch.mps}
 _times_seeded = 0
 
 
@@ -45,9 +47,25 @@ def seeding() -> tuple[int, int]:
     return _times_seeded, torch.initial_seed()
 
 
-def seed_of(state: Tensor) -> int:
-    """Return the seed from which a generator came to this state. On a CPU and on CUDA it is stored first."""
-    return int(state[:8].numpy().view(np.uint64)[0])
+def seed_of(state: Tensor, kind: str = "cpu") -> int:
+    """Return the seed from which a generator on this kind of device came to this state."""
+    start = 28 if kind == "mps" else 0  # There it follows seven words of Philox's.
+    return int.from_bytes(state[start : start + 8].numpy().tobytes(), sys.byteorder)
+
+
+def global_state(device: torch.device) -> dict[str, Tensor]:
+    """Return the state of torch's generators for the CPU and for this device, under their kinds."""
+    state = {"cpu": torch.get_rng_state()}
+    if device.type in _GPUS:
+        state[device.type] = _GPUS[device.type].get_rng_state(device)
+    return state
+
+
+def set_global_state(device: torch.device, state: Mapping[str, Tensor]) -> None:
+    """Go back to what `global_state` returned, which may have been on another kind of device."""
+    torch.set_rng_state(state["cpu"].cpu())
+    if device.type in _GPUS and device.type in state:
+        _GPUS[device.type].set_rng_state(state[device.type].cpu(), device)
 
 
 @registry.register("random")
@@ -130,6 +148,10 @@ def checked_seed(seed: object) -> Seed:
     return seed if seed is None or isinstance(seed, SeedGenerator) else _whole_seed(seed)
 
 
+def _place(dtype: torch.dtype, device: Device) -> torch.device:
+    return device_for(dtype, torch.device(device or config.default_device()))
+
+
 def _source(seed: Seed, device: Device) -> dict[str, Any]:
     """The `device` and `generator` keywords of a draw. torch.compile objects even to `generator=None`."""
     device = device or config.default_device()
@@ -160,10 +182,10 @@ _seeded_noise.register_fake(
 
 def _noise(is_normal: bool, shape: Sequence[int], dtype: torch.dtype, seed: Seed, device: Device) -> Tensor:
     """Standard normal or uniform numbers."""
+    place = _place(dtype, device)
     if torch.compiler.is_compiling() and isinstance(seed, SeedGenerator) and seed._ticket is not None:
-        place = torch.device(device or config.default_device())
         return _seeded_noise(seed._ticket, is_normal, shape, dtype, place)
-    return (torch.randn if is_normal else torch.rand)(shape, dtype=dtype, **_source(seed, device))
+    return (torch.randn if is_normal else torch.rand)(shape, dtype=dtype, **_source(seed, place))
 
 
 def _size(shape: Size) -> tuple[int, ...]:
@@ -259,16 +281,16 @@ def _parameter(
 ) -> Tensor:
     if isinstance(value, numbers.Real):
         arguments.number(name, value, 0, high)
-    return to_tensor(value, "float64", torch.device(device or config.default_device())).expand(_size(shape))
+    return to_tensor(value, "float64", _place(torch.float64, device)).expand(_size(shape))
 
 
 def gamma(
     shape: Size, alpha: npt.ArrayLike, dtype: DType | None = None, seed: Seed = None, *, device: Device = None
 ) -> Tensor:
     """Draw from a gamma distribution of shape `alpha` and scale 1."""
-    generator = _source(seed, device).get("generator")
-    draws = torch_private.standard_gamma(_parameter("alpha", alpha, shape, device), generator)
-    return draws.to(_float_type(dtype))
+    alphas, kind = _parameter("alpha", alpha, shape, device), _float_type(dtype)
+    draws = torch_private.standard_gamma(alphas, _source(seed, alphas.device).get("generator"))
+    return draws.to(_place(kind, device), kind)
 
 
 def beta(
@@ -283,7 +305,8 @@ def beta(
     """Draw from a beta distribution."""
     both = torch.stack([_parameter("alpha", alpha, shape, device), _parameter("beta", beta, shape, device)])
     first, second = gamma(both.shape, both, "float64", seed, device=device)
-    return (first / (first + second)).to(_float_type(dtype))
+    kind = _float_type(dtype)
+    return (first / (first + second)).to(_place(kind, device), kind)
 
 
 def binomial(
@@ -298,7 +321,11 @@ def binomial(
     """Draw the number of successes in `counts` trials."""
     trials = _parameter("counts", counts, shape, device)
     chances = _parameter("probabilities", probabilities, shape, device, high=1)
-    return torch.binomial(trials, chances, _source(seed, device).get("generator")).to(torch_dtype(dtype))
+    draws, kind = (
+        torch.binomial(trials, chances, _source(seed, trials.device).get("generator")),
+        torch_dtype(dtype),
+    )
+    return draws.to(_place(kind, device), kind)
 
 
 def dropout(

@@ -147,7 +147,12 @@ def _copied(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
 
 def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return `tensor.to(device, dtype)` with its mask and logits."""
-    return _copied(tensor, lambda x: x.to(device, dtype))
+    result = _copied(tensor, lambda x: x.to(device, dtype))
+    if is_padded(result) and result.device != tensor.device:
+        set_masks(
+            result, *(m if m is None else m.to(device) for m in (get_mask(result), get_fine_mask(result)))
+        )
+    return result
 
 
 def cloned(tensor: Tensor) -> Tensor:

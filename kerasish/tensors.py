@@ -31,14 +31,37 @@ def dtype_name(dtype: DType | None) -> str:
     return str(torch_dtype(dtype)).removeprefix("torch.")
 
 
+def device_for(dtype: torch.dtype, device: torch.device) -> torch.device:
+    """Return `device`, or the CPU for float64 on Apple's GPU, which has no such type."""
+    return torch.device("cpu") if dtype is torch.float64 and device.type == "mps" else device
+
+
+def off_mps(tensor: Tensor) -> Tensor:
+    """Return a tensor where all of torch's types and kernels exist: on the CPU, if it is on Apple's GPU."""
+    return tensor.cpu() if tensor.is_mps else tensor
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    """Return `tensor.double()`, which for one on Apple's GPU is on the CPU."""
+    return off_mps(tensor).double()
+
+
+def take(table: Tensor, indices: Tensor) -> Tensor:
+    """Return `table.take(indices)` for a vector. MPS has no such kernel."""
+    return table[indices] if table.is_mps else table.take(indices)
+
+
 def to_tensor(value: Any, dtype: DType | None = None, device: torch.device | None = None) -> Tensor:
     """Return `value` as a tensor, sharing its memory where that is possible.
 
     A tensor keeps its type and device unless others are given. Anything else goes to the default device,
-    with floats as `floatx()`.
+    with floats as `floatx()`. float64 goes to the CPU in place of Apple's GPU.
     """
     if isinstance(value, Tensor):
-        return value.to(device, None if dtype is None else torch_dtype(dtype))
+        kind = value.dtype if dtype is None else torch_dtype(dtype)
+        if kind is torch.float64:
+            value, device = off_mps(value), device and device_for(kind, torch.device(device))
+        return value.to(device, kind)
     if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
         return torch.stack([to_tensor(item, dtype, device) for item in value])
     array = np.asarray(value)
@@ -48,7 +71,7 @@ def to_tensor(value: Any, dtype: DType | None = None, device: torch.device | Non
     tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
     if dtype is not None or tensor.is_floating_point():
         tensor = tensor.to(torch_dtype(dtype))
-    return tensor.to(device or config.default_device())
+    return tensor.to(device_for(tensor.dtype, torch.device(device or config.default_device())))
 
 
 def constant(values: float | Sequence[float], like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 import reprlib
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -20,7 +20,7 @@ from kerasish.layers.weighted import WeightedModule
 from kerasish.models import Sequential, summary
 from kerasish.random import SeedGenerator
 from kerasish.saving import backups, model_files
-from kerasish.tensors import DType, Shape
+from kerasish.tensors import DType, Shape, off_mps
 from kerasish.training.feed import RunState
 
 
@@ -53,6 +53,11 @@ class NetworkState(WeightedModule):
         self.seed_generator = SeedGenerator(seed)
         self.seed = self.seed_generator.seed
         self._run = RunState()
+        self._placement = off_mps(self._placement)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Stay on the CPU in place of Apple's GPU: the rules need float64."""
+        return self if fn(self._placement.float()).is_mps else super()._apply(fn, recurse)
 
     @property
     def generator(self) -> torch.Generator | None:

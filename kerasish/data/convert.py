@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish.tensors import dtype_name
+from kerasish.tensors import dtype_name, to_tensor
 
 TEXT_KINDS = "USTO"  # Object arrays that get past `plain_array` hold nothing but text.
 SCALARS = (numbers.Number, np.generic, str, bytes)
@@ -205,7 +205,7 @@ def _convert_tensor(tensor: Tensor, float_dtype: torch.dtype, name: str) -> Tens
         if dtype is torch.uint64 and (result < 0).any():
             _refuse_overflow(name, torch.int64)
         return result.contiguous()
-    result = tensor.to(float_dtype)
+    result = to_tensor(tensor, float_dtype)
     narrower = torch.finfo(dtype).max > torch.finfo(float_dtype).max
     if narrower and not result.sum().isfinite() and (result.isinf() & tensor.isfinite()).any():
         _refuse_overflow(name, float_dtype)

@@ -1,5 +1,6 @@
 """`check_gradients`: the whole model against central differences, then each layer alone."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, curvature, tree
+from kerasish import arguments, config, curvature, tree
 from kerasish.data.block import named_leaves
 from kerasish.gradients import backpropagation
 from kerasish.gradients.batch import Batch, as_leaf, cloned, is_float, layer_names
@@ -112,7 +113,8 @@ def check_gradients(
         seed: Chooses the directions that are probed.
     """
     generator = torch.Generator().manual_seed(arguments.integer("seed", seed, 0))
-    with Snapshot(nn.Module()), torch.inference_mode(False), torch.enable_grad():
+    on_cpu = torch.device("cpu") if config.default_device().type == "mps" else contextlib.nullcontext()
+    with Snapshot(nn.Module()), on_cpu, torch.inference_mode(False), torch.enable_grad():
         if isinstance(model, nn.Module):
             batch = Batch.read(_twin(model), x, y, sample_weight, arguments.integer("rows", rows))
             with batch.differentiating(training):
@@ -156,7 +158,9 @@ def _twin(model: nn.Module) -> Model:
     for module in twin.modules():
         if isinstance(module, LIF):
             module.smooth = True
-    return (twin if isinstance(twin, Model) else _Alone(twin)).double()
+    twin = twin if isinstance(twin, Model) else _Alone(twin)
+    is_on_mps = twin.device.type == "mps" or any(weight.is_mps for weight in twin.weights)
+    return (twin.cpu() if is_on_mps else twin).double()
 
 
 def _vector(outputs: Tree) -> Tensor:

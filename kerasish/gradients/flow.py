@@ -20,6 +20,7 @@ from kerasish.layers import ReLU
 from kerasish.layers.foreign import layers_in
 from kerasish.models import Model
 from kerasish.registry import is_builtin
+from kerasish.tensors import as_float64
 from kerasish.tree import Tree
 
 if TYPE_CHECKING:
@@ -186,7 +187,9 @@ def _measure(batch: Batch, training: bool) -> GradientFlow:
             # A cross-entropy starts from the logits, and passes the probabilities by.
             logits = {t: found.scores for t in watched if (found := tags.get_logits(t))}
             sources = [*watched, *logits.values(), *model.trainable_weights]
-            norms = {t: g.double().norm() for t, g in zip(sources, gradients_of(total, sources), strict=True)}
+            norms = {
+                t: as_float64(g).norm() for t, g in zip(sources, gradients_of(total, sources), strict=True)
+            }
     finally:
         for hook in hooks:
             hook.remove()
@@ -236,10 +239,10 @@ def _shares(layer: nn.Module, outputs: list[Tensor]) -> tuple[float | None, floa
     for (low, high), members in _RANGES.items():
         if outputs and any(kind in members for kind in kinds):
             position = (torch.cat([output.flatten() for output in outputs]) - low) / (high - low)
-            return float(((position - 0.5).abs() > 0.5 - MARGIN).double().mean()), None
+            return float(as_float64((position - 0.5).abs() > 0.5 - MARGIN).mean()), None
     if outputs and any(kind in _RECTIFIERS for kind in kinds):
         same = [output for output in outputs if output.shape[1] == outputs[0].shape[1]]
-        return None, float((torch.cat(same) == 0).all(0).double().mean())
+        return None, float(as_float64((torch.cat(same) == 0).all(0)).mean())
     return None, None
 
 

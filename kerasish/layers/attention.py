@@ -31,8 +31,8 @@ class BaseAttention(Layer):
         self.seed_generator = random.SeedGenerator(seed)
 
     def _can_fuse(self, query: Tensor, training: bool) -> bool:
-        """The fused kernels take no generator, and the CPU's has no dropout."""
-        return not (training and self.dropout) or (self.seed is None and not query.is_cpu)
+        """The fused kernels take no generator, and those of the CPU and of MPS have no dropout."""
+        return not (training and self.dropout) or (self.seed is None and not (query.is_cpu or query.is_mps))
 
     def _attend_fused(
         self, parts: Sequence[Tensor], scale: float, masks: list[Tensor], causal: bool, training: bool

@@ -1,4 +1,4 @@
-"""Ids out of range on a card, where a lookup would trip an assertion that ends all use of CUDA in the process."""
+"""Ids out of range on a GPU. CUDA would trip an assertion that ends all its use in the process, and MPS read zeros."""
 
 import contextlib
 import threading
@@ -29,7 +29,7 @@ def deferred() -> Iterator[None]:
 
 def guarded(layer: Layer, given: Tensor, ids: Tensor, low: int, high: int) -> Tensor:
     """Return ids that are safe to look up. `given` is what they were made from, for `layer.check_values`."""
-    if torch.compiler.is_compiling() or not devices.is_card(ids.device) or not ids.numel():
+    if torch.compiler.is_compiling() or not (devices.is_card(ids.device) or ids.is_mps) or not ids.numel():
         return ids
     if not getattr(_thread, "defers", False):
         if can_read(given):

@@ -19,7 +19,7 @@ from kerasish.layers import precision
 from kerasish.layers.calling import call_layer, context, masks_of
 from kerasish.layers.spec import Spec
 from kerasish.layers.weighted import WeightedModule, all_modules
-from kerasish.random import SeedGenerator
+from kerasish.random import SeedGenerator, global_state, set_global_state
 from kerasish.tensors import dtype_name
 from kerasish.tree import Tree
 
@@ -200,16 +200,17 @@ def leaving_no_trace(operation: object) -> Iterator[None]:
         map(is_lazy, module.parameters())
     )
     device = _device_of(operation)
-    outer = context.probed_buffers
+    draws, outer = global_state(device), context.probed_buffers
     saved = context.probed_buffers = [
         (buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)
     ]
     module.eval()
     try:
-        devices = [device] if device.type == "cuda" else []
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices, enabled=is_built):
+        with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
+        if is_built:
+            set_global_state(device, draws)
         for buffer, value in reversed(saved):
             buffer.data.copy_(value)
         for stream, state in zip(streams, stream_states, strict=True):

@@ -16,7 +16,7 @@ from kerasish.layers.calling import context
 from kerasish.mixed_precision import MIXED, Policy, as_policy
 from kerasish.naming import unique_name
 from kerasish.registry import Configurable, Identifier, is_builtin
-from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
+from kerasish.tensors import DType, device_for, dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.variable import Variable
 
 _TABLES = "_parameters", "_buffers", "_modules"
@@ -42,9 +42,8 @@ class WeightedModule(Configurable, nn.Module):
         self._trainable = bool(trainable)
         # An empty tensor that `.to()` moves with the weights, so that weights made later follow.
         policy = as_policy(dtype)
-        self._placement = torch.empty(
-            0, dtype=torch_dtype(policy.variable_dtype), device=config.default_device()
-        )
+        kind = torch_dtype(policy.variable_dtype)
+        self._placement = torch.empty(0, dtype=kind, device=device_for(kind, config.default_device()))
         self._narrow = policy.narrow if self.may_mix else None
         self._moved = self._converted = False  # Whether `.to()` has chosen the device, and the type.
         self._unnamed: set[str] = set()
@@ -241,11 +240,20 @@ class WeightedModule(Configurable, nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._refresh()
         state = {key: buffer for key, buffer in self._buffers.items() if isinstance(buffer, Variable)}
-        super()._apply(fn, recurse)
+        try:
+            placement = fn(self._placement)
+            super()._apply(fn, recurse)
+        except TypeError as error:
+            if "MPS" not in str(error) or "float64" not in str(error):
+                raise
+            raise ValueError(
+                f"Layer '{self.name}' would hold float64 on Apple's GPU, which has no such type. Call `.float()` "
+                'before `.to("mps")`, or `.cpu()` before `.double()`.'
+            ) from error
         # torch replaces buffers, which would turn a Variable into a bare tensor.
         for key, variable in state.items():
             self._buffers[key] = variable.holding(getattr(self, key))
-        before, self._placement, self._moved = self.torch_dtype, fn(self._placement), True
+        before, self._placement, self._moved = self.torch_dtype, placement, True
         self._converted |= self.torch_dtype is not before
         if self._placement.dtype is not torch.float32:
             self._narrow = None

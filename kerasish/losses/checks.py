@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from kerasish import tags, torch_private
 from kerasish.losses.weighting import blanked
+from kerasish.tensors import as_float64
 
 _REARRANGING = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Clone", "ToCopy")
 
@@ -30,7 +31,7 @@ def first_outside(
     smallest, largest = (float(bound) for bound in torch.aminmax(values))
     if low <= smallest and largest <= high and not (whole and values.frac().any()):
         return None
-    exact = values.double()
+    exact = as_float64(values)
     fine = (exact >= low) & (exact <= high)
     place = tuple((~(fine & (exact.frac() == 0) if whole else fine)).nonzero()[0].tolist())
     return f"row {first_row + place[0]} holds {float(exact[place]):.7g}"

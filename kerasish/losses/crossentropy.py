@@ -14,7 +14,7 @@ from kerasish.losses.loss import MEAN, TargetKind
 from kerasish.losses.weighting import as_labels, blanked, both
 from kerasish.propagation.logits import as_sigmoid
 from kerasish.propagation.masks import as_choices
-from kerasish.tensors import DType
+from kerasish.tensors import DType, off_mps
 
 # A common recipe for GANs adds noise to labels, which takes them a little outside [0, 1].
 LABEL_NOISE = 0.25
@@ -133,6 +133,7 @@ class SparseLoss(CategoricalLoss):
 
     def _check_values(self, y_true: Tensor, classes: int, first_row: int) -> None:
         if self.ignore_class is not None:
+            y_true = off_mps(y_true)
             y_true = blanked(y_true, y_true.double() != self.ignore_class)
         checks.check_labels(y_true, classes, self.name, first_row)
 

@@ -11,7 +11,7 @@ from kerasish import arguments, config, registry
 from kerasish.losses.builtin import function_of
 from kerasish.losses.crossentropy import BinaryLoss, CategoricalLoss, SparseLoss, floored
 from kerasish.losses.loss import MEAN
-from kerasish.tensors import DType, constant, to_numpy
+from kerasish.tensors import DType, constant, take, to_numpy
 
 
 def _focus(miss: Tensor, gamma: float) -> Tensor:
@@ -138,7 +138,7 @@ class SparseCategoricalFocalCrossentropy(SparseLoss):
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         log_p = scores.gather(-1, y_true.unsqueeze(-1)).squeeze(-1)
-        return -_class_factors(self.alpha, scores).take(y_true) * _focus(-log_p.expm1(), self.gamma) * log_p
+        return -take(_class_factors(self.alpha, scores), y_true) * _focus(-log_p.expm1(), self.gamma) * log_p
 
 
 @function_of(SparseCategoricalFocalCrossentropy)

@@ -12,7 +12,7 @@ from kerasish.losses.weighting import as_labels, blanked, shaped_like
 from kerasish.metrics.reduction import SampleMean
 from kerasish.metrics.task import Task, best_class, has_class_axis
 from kerasish.propagation.masks import as_choices
-from kerasish.tensors import DType, to_tensor, torch_dtype
+from kerasish.tensors import DType, as_float64, to_tensor, torch_dtype
 
 
 class _Matches(SampleMean):
@@ -96,7 +96,7 @@ class Accuracy(_Matches):
         else:
             self._form = "categorical"
         if task.kind in ("quantity", None) and self._form != "equal":
-            self._check_labels(blanked(y_true, tags.get_mask(y_pred)).double(), single)
+            self._check_labels(as_float64(blanked(y_true, tags.get_mask(y_pred))), single)
 
     def _check_labels(self, y_true: Tensor, single: bool) -> None:
         """Targets are in doubt when the loss is not one for classes."""

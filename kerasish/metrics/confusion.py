@@ -62,7 +62,7 @@ class Confusion(Metric):
         if cuts is None:
             self._sorted_cuts, self._ranks = fine_thresholds(1), slice(None)
         else:
-            self._sorted_cuts, order = torch.tensor(cuts, dtype=torch.float64).sort()
+            self._sorted_cuts, order = torch.tensor(cuts, dtype=torch.float64, device="cpu").sort()
             self._ranks = order.argsort().tolist()
         if columns is not None:
             self._histogram(columns)
@@ -115,7 +115,7 @@ class Confusion(Metric):
 
     def _count(self, label: int, above: bool) -> Tensor:
         if not self._variables:
-            return torch.zeros(len(self._sorted_cuts), dtype=torch.float64, device=self._device)
+            return torch.zeros(len(self._sorted_cuts), dtype=torch.float64, device=self._sums_device)
         buckets = self._variables[0][label].squeeze(-1)
         sums = buckets.flip(0).cumsum(0).flip(0)[1:] if above else buckets.cumsum(0)[:-1]
         return sums[self._ranks]

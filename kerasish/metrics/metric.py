@@ -8,11 +8,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import config, fusion, initializers, registry, tree
+from kerasish import config, fusion, initializers, registry, tags, tree
 from kerasish.losses.weighting import copied
 from kerasish.metrics.task import Task
 from kerasish.naming import unique_name
-from kerasish.tensors import DType, dtype_name, to_tensor, torch_dtype
+from kerasish.tensors import DType, device_for, dtype_name, to_tensor, torch_dtype
 from kerasish.variable import Variable
 
 
@@ -136,18 +136,32 @@ class Metric(registry.Configurable):
         dtype = torch_dtype(self.dtype)
         return value.detach().to(dtype if dtype.is_floating_point else torch_dtype(None), copy=True)
 
+    @property
+    def _sums_device(self) -> torch.device:
+        return device_for(torch.float64, self._device)
+
     def _move_to(self, device: torch.device) -> None:
         if device != self._device:
             self._device = device
             with torch.inference_mode(False):
                 for variable in self._variables:
-                    variable.data = variable.data.to(device)
+                    variable.data = to_tensor(variable.data, device=device)
 
     def _tensors(
-        self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, weight: npt.ArrayLike | None
+        self,
+        y_true: npt.ArrayLike,
+        y_pred: npt.ArrayLike,
+        weight: npt.ArrayLike | None,
+        device: torch.device | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return the arguments of `update_state` as tensors beside the state."""
-        y_true, y_pred = to_tensor(y_true, device=self._device), to_tensor(y_pred, device=self._device)
+        """Return the arguments of `update_state` as tensors. By default all are beside the float64 state."""
+        device = device or self._sums_device
+        y_true, y_pred = (
+            tags.converted(part, device, part.dtype)
+            if isinstance(part, Tensor) and part.is_mps
+            else to_tensor(part, device=device)
+            for part in (y_true, y_pred)
+        )
         return y_true, y_pred, None if weight is None else to_tensor(weight, torch.float64, self._device)
 
     def __repr__(self) -> str:

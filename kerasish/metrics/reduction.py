@@ -24,7 +24,7 @@ from kerasish.losses.weighting import (
 from kerasish.losses.wrappers import name_of, takes_outputs_first
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import Task, weights_for
-from kerasish.tensors import DType, to_tensor
+from kerasish.tensors import DType, off_mps, to_tensor
 
 
 @registry.register("metrics")
@@ -89,12 +89,12 @@ class SampleMean(Mean):
     def update_state(  # type: ignore[override]
         self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike, sample_weight: npt.ArrayLike | None = None
     ) -> None:
-        y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight)
+        y_true, y_pred, weight = self._tensors(y_true, y_pred, sample_weight, self._device)
         values, mask = self._values(y_true, y_pred, weight)
         if values.ndim == 0 and weight is None and y_pred.ndim > 0:
             # One number for the whole batch stands for all its rows, so a short batch counts for less.
             values = values.expand(len(y_pred))
-        self._add(values, weight, mask)
+        self._add(off_mps(values), weight, None if mask is None else off_mps(mask))
 
 
 class LossMean(SampleMean):
@@ -172,4 +172,4 @@ def _values_weight_mask(
     values: npt.ArrayLike, weight: npt.ArrayLike | None, device: torch.device
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     mask, weight = tags.get_mask(values), None if weight is None else to_tensor(weight, torch.float64, device)
-    return to_tensor(values, torch.float64, device), weight, mask
+    return to_tensor(values, torch.float64, device), weight, None if mask is None else off_mps(mask)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kerasish.ops.dispatch import Floats, Operand, as_floats, operation, promoted
+from kerasish.tensors import as_float64
 
 
 def _unary(name: str, kernel: Callable[[Tensor], Tensor], takes: Any = Floats) -> Callable[..., Tensor]:
@@ -114,7 +115,7 @@ def round(x: Tensor, decimals: int = 0) -> Tensor:
     """Round to a number of decimals, with halves going to the even neighbour."""
     if x.is_floating_point():
         return x.round(decimals=decimals)
-    return x if decimals >= 0 else x.double().round(decimals=decimals).to(x.dtype)
+    return x if decimals >= 0 else as_float64(x).round(decimals=decimals).to(x)
 
 
 @operation

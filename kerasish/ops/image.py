@@ -10,7 +10,7 @@ from kerasish import arguments
 from kerasish.ops import windows
 from kerasish.ops.dispatch import Operand, as_floats, operation
 from kerasish.ops.windows import Sizes
-from kerasish.tensors import to_tensor
+from kerasish.tensors import off_mps, to_tensor
 
 # Keras's names, with torch's for the same thing.
 RESIZE_INTERPOLATIONS = {"bilinear": "bilinear", "nearest": "nearest-exact", "bicubic": "bicubic"}
@@ -96,7 +96,10 @@ def resize(
         top, left = max(fitting_height - height, 0) // 2, max(fitting_width - width, 0) // 2
         x = functional.pad(x, (left, left, top, top), value=fill_value)
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    x = functional.interpolate(x, tuple(size), mode=mode, antialias=antialias and interpolation != "nearest")
+    antialias = antialias and interpolation != "nearest"  # MPS has no gradient for it.
+    x = functional.interpolate(
+        off_mps(x) if antialias else x, tuple(size), mode=mode, antialias=antialias
+    ).to(x.device)
     return _like(images, _rounded_to(x, images.dtype), data_format)
 
 
@@ -143,13 +146,10 @@ def affine_transform(
         for place, size in ((x, batch.shape[3]), (y, batch.shape[2]))
     ]
     fill = fill_value if fill_mode == "constant" else 0  # The kernel fills with zeros only.
-    warped = functional.grid_sample(
-        batch - fill if fill else batch,
-        torch.stack(grid, 1).movedim(1, -1),
-        interpolation,
-        padding,
-        at_centres,
-    )
+    source, places = batch - fill if fill else batch, torch.stack(grid, 1).movedim(1, -1)
+    if padding == "border" or source.requires_grad or places.requires_grad:  # MPS has neither in torch 2.11.
+        source, places = off_mps(source), off_mps(places)
+    warped = functional.grid_sample(source, places, interpolation, padding, at_centres).to(batch.device)
     return _like(images, _rounded_to(warped + fill if fill else warped, images.dtype), data_format)
 
 

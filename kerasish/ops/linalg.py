@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kerasish.ops import reductions
 from kerasish.ops.dispatch import Axes, Floats, Operand, as_floats, axes_of, operation, promoted
+from kerasish.tensors import off_mps
 
 
 @operation
@@ -60,7 +61,7 @@ def trace(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
 @operation
 def norm(x: Floats, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return a vector norm over one axis or a matrix norm over two. The default is Euclidean."""
-    return torch.linalg.norm(x, ord, axis, keepdims)
+    return torch.linalg.norm(off_mps(x) if ord in (2, -2, "nuc") else x, ord, axis, keepdims).to(x.device)
 
 
 @operation
@@ -90,14 +91,18 @@ def cholesky(x: Floats, upper: bool = False) -> Tensor:
 @operation
 def qr(x: Floats, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     """Return an orthonormal q and an upper triangular r whose product is x."""
-    q, r = torch.linalg.qr(x, mode)
+    q, r = (part.to(x.device) for part in torch.linalg.qr(off_mps(x), mode))
     return q, r
 
 
 @operation
 def svd(x: Floats, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """Return u, s and vh such that x = u @ diag(s) @ vh, or only s."""
-    return tuple(torch.linalg.svd(x, full_matrices)) if compute_uv else torch.linalg.svdvals(x)
+    return (
+        tuple(torch.linalg.svd(x, full_matrices))
+        if compute_uv
+        else torch.linalg.svdvals(off_mps(x)).to(x.device)
+    )
 
 
 def _transform(kernel: Callable[[Tensor], Tensor], parts: Sequence[Operand]) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from kerasish.fusion import unfused
 from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Closure, Optimizer
 from kerasish.optimizers.state import Rate
+from kerasish.tensors import as_float64, off_mps
 
 RAISE, LOWER = 3.0, 5.0
 LEAST_DAMPING, MOST_DAMPING = 1e-30, 1e30
@@ -73,7 +74,7 @@ class SecondOrder(Optimizer):
         )
         curvature.require_room(type(self).__name__, count, self.max_weights, advice, matrices=3)
         self._ensure_built(list(weights))
-        plan, start = self._plan(list(weights)), flat(weights).detach().double()
+        plan, start = self._plan(list(weights)), as_float64(flat(weights).detach())
 
         @torch.no_grad()
         def move(step: Tensor | None) -> None:
@@ -172,7 +173,7 @@ class Newton(SecondOrder):
     def _quadratic(self, surface: Surface) -> Quadratic:
         loss = surface.evaluate().loss
         gradient, hessian = curvature.gradient_and_hessian(loss, surface.weights, surface.chunk)
-        return Quadratic(loss.detach(), gradient.double(), hessian.double())
+        return Quadratic(loss.detach(), as_float64(gradient), as_float64(hessian))
 
     def _step_for(self, model: Quadratic, start: Tensor, attempt: Callable[[Tensor], Point]) -> Tensor | None:
         if self.damped:
@@ -210,23 +211,23 @@ class LevenbergMarquardt(SecondOrder):
 
     def _quadratic(self, surface: Surface) -> Quadratic:
         point, weights = surface.evaluate(), surface.weights
-        stiffness, outputs = surface.stiffness(point).double(), flat(point.outputs)
-        gradient = curvature.gradient(point.loss, weights).double()
+        stiffness, outputs = as_float64(surface.stiffness(point)), flat(point.outputs)
+        gradient = as_float64(curvature.gradient(point.loss, weights))
         if (size := len(outputs) * len(gradient)) > 10 * self.max_weights**2:
             raise ValueError(
                 f"The Jacobian of {len(outputs):,} errors for {len(gradient):,} weights would take "
                 f"{curvature.memory(size)}. Use a smaller `batch_size`, or raise `max_weights`."
             )
-        jacobian, before = curvature.jacobian(outputs, weights, surface.chunk).double(), outputs.detach()
+        jacobian, before = as_float64(curvature.jacobian(outputs, weights, surface.chunk)), outputs.detach()
         weighted = jacobian.T * stiffness
         matrix = weighted @ jacobian
         penalty: Any = sum(penalty.sum() for penalty in point.penalties)
         if getattr(penalty, "requires_grad", False):
-            matrix += curvature.gradient_and_hessian(penalty, weights, surface.chunk)[1]
-        start = flat(weights).detach().double()
+            matrix += off_mps(curvature.gradient_and_hessian(penalty, weights, surface.chunk)[1])
+        start = as_float64(flat(weights).detach())
 
         def bend(reached: Point) -> Tensor:
-            moved = flat(weights).detach().double() - start  # Rounding and constraints change a step.
-            return weighted @ (flat(reached.outputs).detach() - before - jacobian @ moved)
+            moved = as_float64(flat(weights).detach()) - start  # Rounding and constraints change a step.
+            return weighted @ (off_mps(flat(reached.outputs).detach() - before) - jacobian @ moved)
 
         return Quadratic(point.loss.detach(), gradient, matrix, bend)

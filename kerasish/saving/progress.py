@@ -290,7 +290,7 @@ class SavedRun:
         self._take_runs()
         streams = []
         for stream, state in self.streams:
-            if all(random.seed_of(data) == (stream.seed or 0) % 2**64 for data in state.values()):
+            if all(random.seed_of(data, kind) == (stream.seed or 0) % 2**64 for kind, data in state.items()):
                 streams.append((stream, stream.get_state()))
                 stream.set_state(state)
         buffers = [

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from kerasish import naming, registry
+from kerasish import config, naming, registry
 from kerasish.saving import limits, objects, weights
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
@@ -121,8 +121,10 @@ def keeping_draws() -> Iterator[None]:
     """Undo what constructors draw, so that a save or a load does not change the run around it."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    device = config.default_device()
+    gpus, kind = ([device], "mps") if device.type == "mps" else (cards, "cuda")
     try:
-        with torch.random.fork_rng(cards):
+        with torch.random.fork_rng(gpus, device_type=kind):
             yield
     finally:
         random.setstate(python_state)

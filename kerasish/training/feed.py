@@ -116,7 +116,7 @@ class RunState:
         if not is_wanted or self.random_state is None:
             self.seeding = None
             return
-        own = _generators(device)
+        own = random.global_state(device)
         self.set_generators(device, also_of_data=self.is_resumed)
         if own["cpu"].equal(self.random_state["cpu"]):  # The program is where the run stopped.
             self.seeding = None
@@ -126,7 +126,7 @@ class RunState:
     def set_generators(self, device: torch.device, also_of_data: bool) -> None:
         """Put the generators where `random_state` says."""
         if self.random_state is not None:
-            _set_generators(device, self.random_state)
+            random.set_global_state(device, self.random_state)
             if also_of_data and self.feed is not None:
                 self.feed.source.set_random_state(self.random_state)
 
@@ -138,7 +138,7 @@ class RunState:
 
     def _note_random_state(self, device: torch.device) -> None:
         if self.seeding is None or self.set_aside is not None:  # Otherwise the run's own is still waiting.
-            self.random_state = _generators(device) | (self.feed.random_state() if self.feed else {})
+            self.random_state = random.global_state(device) | (self.feed.random_state() if self.feed else {})
 
     def keep_random_state(self, device: torch.device) -> None:
         """End a call that trains. Other models draw as if a continued run had not been there."""
@@ -146,7 +146,7 @@ class RunState:
         if self.set_aside is not None:
             (own, seeding), self.set_aside = self.set_aside, None
             if seeding == random.seeding():
-                _set_generators(device, own)
+                random.set_global_state(device, own)
 
     @contextlib.contextmanager
     def without_epochs(self, model: Any) -> Iterator[None]:
@@ -163,17 +163,6 @@ class RunState:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(("callbacks", "feed", "set_aside", "fingerprint"))
-
-
-def _generators(device: torch.device) -> dict[str, Tensor]:
-    of_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    return {"cpu": torch.get_rng_state(), **of_gpu}
-
-
-def _set_generators(device: torch.device, state: dict[str, Tensor]) -> None:
-    torch.set_rng_state(state["cpu"].cpu())
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"].cpu(), device)
 
 
 class Feed:

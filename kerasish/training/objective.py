@@ -15,6 +15,7 @@ from kerasish.layers.precision import widened
 from kerasish.losses import Loss
 from kerasish.metrics import Mean, Metric
 from kerasish.metrics.lookup import follow
+from kerasish.tensors import as_float64, off_mps
 from kerasish.training.naming import Outputs
 from kerasish.tree import Tree
 from kerasish.variable import Variable
@@ -189,10 +190,11 @@ class LossTracker(Mean):
     def add(self, measurement: Measurement, rows: int) -> None:
         """Count one batch of `rows` rows, or as many as the measurement's tensors are long."""
         total, values, counts = measurement
+        total = off_mps(total)
         if self.parts and values:
             self.add_parts(measurement, rows)
             total = total.double() - sum(
-                weight * value.double() for (weight, _), value in zip(self.parts, values, strict=True)
+                weight * as_float64(value) for (weight, _), value in zip(self.parts, values, strict=True)
             )
             self._holds_only_penalties = True
         count = counts[0] if len(counts) == 1 and not self.parts else None
@@ -217,7 +219,7 @@ class LossTracker(Mean):
 
 def _weight(value: Tensor, rows: int, count: Tensor | None) -> Tensor:
     """What a batch counts for. It is made in place, since copying a number to a card waits for the card."""
-    return value.new_full((), rows, dtype=torch.float64) if count is None else count
+    return off_mps(value).new_full((), rows, dtype=torch.float64) if count is None else count
 
 
 class CompiledMetrics(Metric):

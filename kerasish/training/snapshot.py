@@ -12,7 +12,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from kerasish.random import SeedGenerator
+from kerasish import config
+from kerasish.layers.weighted import WeightedModule
+from kerasish.random import SeedGenerator, global_state, set_global_state
 from kerasish.training import purity
 
 
@@ -34,7 +36,9 @@ class Snapshot:
             if isinstance(value, SeedGenerator)
         ]
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        self._global = torch.get_rng_state(), np.random.get_state(), python_random.getstate()
+        devices = (member.device for member in members if isinstance(member, WeightedModule))
+        self._device = next(devices, config.default_device())
+        self._global = global_state(self._device), np.random.get_state(), python_random.getstate()
 
     def restore(self) -> None:
         for member, key, buffer, value in self._buffers:
@@ -46,7 +50,7 @@ class Snapshot:
         for stream, state in self._streams:
             stream.set_state(state)
         torch.cuda.set_rng_state_all(self._cuda)
-        torch.set_rng_state(self._global[0])
+        set_global_state(self._device, self._global[0])
         np.random.set_state(self._global[1])
         python_random.setstate(self._global[2])
 

@@ -150,8 +150,8 @@ class Steps(Recordable):
         return self._metric_results()
 
     def _check_labels_if_own(self, y: Tree, y_pred: Tree, *methods: str) -> None:
-        """Data for a user's own step or loss passes the door unchecked, and a card would assert."""
-        if self.overrides(*methods) and devices.is_card(self.device):
+        """Data for a user's own step or loss passes the door unchecked, and a GPU would assert or read zeros."""
+        if self.overrides(*methods) and (devices.is_card(self.device) or self.device.type == "mps"):
             self._matched_objective(y_pred).check_labels(y, y_pred)
 
     def _matched_objective(self, y_pred: Tree) -> Objective:

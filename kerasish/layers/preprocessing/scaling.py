@@ -16,7 +16,7 @@ from kerasish.layers.preprocessing.adapting import Adaptable, inputs_in
 from kerasish.ops.dispatch import axes_of
 from kerasish.registry import register
 from kerasish.settings import Reading
-from kerasish.tensors import Shape, to_numpy
+from kerasish.tensors import Shape, as_float64, to_numpy
 
 
 def _numbers(name: str, value: object) -> Any:
@@ -246,7 +246,7 @@ class Normalization(Adaptable):
             self.build(shape)
         self._statistics(shape)
         rows = math.prod(size for axis, size in enumerate(piece.shape) if axis not in kept)
-        moved = piece.double().movedim(kept, list(range(-len(kept), 0)))
+        moved = as_float64(piece).movedim(kept, list(range(-len(kept), 0)))
         return moved.reshape(rows, *self.adapt_mean.shape)
 
     def _has_state(self) -> bool:
