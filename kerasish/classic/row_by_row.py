@@ -5,6 +5,7 @@ Each row waits for the one before, so calls to torch or NumPy would cost far mor
 
 import ctypes
 import dataclasses
+import functools
 
 import numpy as np
 import torch
@@ -38,7 +39,9 @@ def correct_errors(
     )
     rates = np.array([rate, 0 if bias is None else rate], rows.dtype)
     loop = _Loop(_KINDS[rows.dtype.name], features, units, is_threshold)
-    (loop.run if replay.HAS_COMPILER else loop.interpret)(rows, errors, weights, offsets, rates)
+    (loop.run if replay.HAS_COMPILER and _is_sound(loop) else loop.interpret)(
+        rows, errors, weights, offsets, rates
+    )
     kernel.copy_(torch.from_numpy(weights).T)
     if bias is not None:
         bias.copy_(torch.from_numpy(offsets))
@@ -64,9 +67,9 @@ class _Loop:
             biases += bias_rate * target
 
     def run(self, *arrays: np.ndarray) -> None:
-        from kerasish.replay.native import machine  # Loading LLVM takes a moment.
+        from kerasish.replay.native import llvm  # Loading LLVM takes a moment.
 
-        code, rows = machine.compile_all([self])[self], arrays[0]
+        code, rows = llvm.compile_all([self])[self], arrays[0]
         kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)(code.address)
         places = np.array([(place, 0) for place in range(len(arrays))], np.int64)
         bases = np.array([array.ctypes.data for array in arrays], np.uint64)
@@ -111,6 +114,26 @@ class _Loop:
         reduce = f"{kind} @llvm.vector.reduce.fadd.v{_LANES}f{32 if kind == 'float' else 64}"
         f.declarations.add(f"declare {reduce}({kind}, {whole})")
         return f.value(f"call reassoc {reduce}({kind} 0.0, {whole} {_load(f, whole, sums)})")
+
+
+@functools.lru_cache(64)
+def _is_sound(loop: _Loop) -> bool:
+    """Whether the generated code does what `interpret` does, on numbers that leave nothing to round."""
+    draw = np.random.default_rng(0).choice
+    dtype = np.float32 if loop.kind == "float" else np.float64
+    shapes = (2, loop.features), (2, loop.units), (loop.units, loop.features), loop.units, 2
+    expected = [draw(np.array([-1, 1], dtype), shape) for shape in shapes]
+    actual = [array.copy() for array in expected]
+    loop.interpret(*expected)
+    try:
+        with replay.compiling():
+            loop.run(*actual)
+        if not all(map(np.allclose, actual, expected)):
+            raise replay.CompileError("its learning rule gives other weights than NumPy's")
+    except replay.CompileError as error:
+        replay.warn_of_fallback(error)
+        return False
+    return True
 
 
 def _load(f: Function, kind: str, pointer: str) -> str:

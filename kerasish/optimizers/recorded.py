@@ -17,6 +17,8 @@ from kerasish.optimizers.torch_optimizer import TorchOptimizer
 
 # What a program calls after each step.
 AfterStep = Callable[[Tensors], object]
+# The rate of the step that is recorded and undone. At zero, a wrong update would not show.
+_TRIAL_RATE = 1e-3
 
 
 def settings_of(optimizer: Optimizer, weights: list[Tensor]) -> Hashable | None:
@@ -69,7 +71,7 @@ class RecordedUpdate:
             optimizer._ensure_built(weights)
             self._plan = optimizer._plan(weights)
             self._table = torch.tensor(
-                [self._row(0.0)] * most_steps, dtype=torch.float32, device=self._device
+                [self._row(_TRIAL_RATE)] * most_steps, dtype=torch.float32, device=self._device
             )
         with torch.no_grad():
             self._step(gradients)

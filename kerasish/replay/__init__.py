@@ -7,3 +7,4 @@ way to call each kernel, and `program` puts the calls in a loop over buffers tha
 from kerasish.replay.graph import GraphProgram
 from kerasish.replay.program import HAS_COMPILER, MOST_STEPS, Program
 from kerasish.replay.recorder import Recording, TooLarge, Unrecordable, record
+from kerasish.replay.verification import CompileError, compiling, verify, warn_of_fallback

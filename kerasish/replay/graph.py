@@ -1,6 +1,5 @@
 """A recording as a CUDA graph: one launch for many steps, in place of one for each kernel."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kerasish import devices, tree
+from kerasish.replay.interpreter import run_call, tensor_of
 from kerasish.replay.lanes import LANES, assign_lanes, with_foreach_spread
 from kerasish.replay.passes import last_uses, needed_calls, split_constants
 from kerasish.replay.program import MOST_STEPS
@@ -41,7 +41,7 @@ class GraphProgram:
         self._constants: dict[Memory, Tensor] = {}
         with torch.no_grad():
             for call in once:
-                _make(call, self._constants)
+                run_call(call, self._constants)
         _refuse_host(calls, self._constants, self._device)
         # What is kept is collected at the end of a launch, by when a weight would have moved on.
         self._sources = operands_in(self._kept)
@@ -124,13 +124,14 @@ class GraphProgram:
                 op.memory: x[step] for op, x in zip(self._inputs, self._batches, strict=True)
             }
             jobs = (
-                functools.partial(_make, call, blocks, self._expiring.get(call, ())) for call in self._calls
+                functools.partial(run_call, call, blocks, self._expiring.get(call, ()))
+                for call in self._calls
             )
             devices.run_in_lanes(
                 ((job, *place) for job, place in zip(jobs, self._lanes, strict=True)), self._device
             )
-            kept.append([_tensor(operand, blocks) for operand in self._sources])
-            self._gradients[:] = [_tensor(operand, blocks) for operand in self._handed_on]
+            kept.append([tensor_of(operand, blocks) for operand in self._sources])
+            self._gradients[:] = [tensor_of(operand, blocks) for operand in self._handed_on]
         for result, values in zip(self._results, zip(*kept, strict=True), strict=True):
             torch.stack(values, out=result[:steps])
 
@@ -152,32 +153,6 @@ class GraphProgram:
             start += count
         stacks = iter([stack[:steps].clone() if copy else stack[:steps] for stack in self._stacks])
         return tree.map_structure(lambda leaf: next(stacks) if type(leaf) is Operand else leaf, self._kept)
-
-
-def _tensor(operand: Operand, blocks: dict[Memory, Tensor]) -> Tensor:
-    """Return an operand as a tensor. `blocks` holds, for each block, a tensor that starts where it does."""
-    memory = operand.memory
-    if memory.storage is not None:
-        return operand.on(memory.storage)
-    if memory not in blocks:
-        blocks[memory] = torch.empty(memory.size, dtype=torch.uint8, device=memory.device)
-    start = blocks[memory].storage_offset() * blocks[memory].itemsize // operand.dtype.itemsize
-    return dataclasses.replace(operand, offset=operand.offset + start).on(blocks[memory].untyped_storage())
-
-
-def _make(call: Call, blocks: dict[Memory, Tensor], expiring: Sequence[Memory] = ()) -> None:
-    args, kwargs = tree.map_structure(
-        lambda leaf: _tensor(leaf, blocks) if isinstance(leaf, Operand) else leaf, (call.args, call.kwargs)
-    )
-    results = call.op(*args, **kwargs)
-    for operand, result in zip(tree.flatten(call.results), tree.flatten(results), strict=False):
-        if operand is not None:
-            axes = zip(operand.shape, operand.stride, result.stride(), strict=True)
-            if result.storage_offset() != operand.offset or any(n > 1 and a != b for n, a, b in axes):
-                raise Unrecordable(f"{call.op} chose another layout")
-            blocks[operand.memory] = result.as_strided((0,), (1,), 0)
-    for memory in expiring:
-        del blocks[memory]
 
 
 def _refuse_host(calls: list[Call], constants: dict[Memory, Tensor], device: torch.device) -> None:

@@ -13,6 +13,7 @@ from kerasish.replay import passes
 from kerasish.replay.native import schedule
 from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
+from kerasish.replay.verification import compiling
 from kerasish.replay.writer import Writer
 
 MOST_STEPS = 256
@@ -133,12 +134,16 @@ def _write(
 ) -> None:
     if not native:
         return writer.write(list(calls), survivors, {})
-    from kerasish.replay.native import machine  # Loading LLVM takes a moment, and CUDA never needs it.
-
     calls = passes.without_copies(
         passes.with_addends(calls, survivors), survivors, inputs, schedule.is_native
     )
-    items = schedule.schedule(calls, survivors)
-    return writer.write(
-        items, survivors, machine.compile_all(item.recipe for item in items if isinstance(item, Kernel))
-    )
+    with compiling():
+        from kerasish.replay.native import (  # Loading LLVM takes a moment, and CUDA never needs it.
+            llvm,
+            runtime,
+        )
+
+        items = schedule.schedule(calls, survivors, llvm.host())
+        code = llvm.compile_all(item.recipe for item in items if isinstance(item, Kernel))
+        runtime.walkers()
+    return writer.write(items, survivors, code)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -60,19 +60,28 @@ def record(
     if torch.is_inference_mode_enabled():  # In that mode, tensors do not count their changes.
         with torch.inference_mode(False), torch.no_grad():
             return record(function, inputs, decompose, largest_tensor)
-    inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
+    examples = [tensor.detach().contiguous() for tensor in inputs]
+    inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in examples]
     recorder = _Recorder(DECOMPOSITIONS if decompose else {}, largest_tensor)
     operands = [recorder.fresh(tensor) for tensor in inputs]
-    cards = {tensor.device.index for tensor in inputs if tensor.is_cuda}
     try:
         on_card = any(devices.is_card(tensor.device) for tensor in inputs)
         reordering = PoolBeforeRelu() if decompose or on_card else nullcontext()
-        with torch.random.fork_rng(list(cards)), fusion.recording(), recorder, reordering, _NoEscape():
+        with leaving_generators_alone(inputs), fusion.recording(), recorder, reordering, _NoEscape():
             outputs = function(*inputs)
+        state = list(recorder.state.values())
+        results = [
+            leaf.detach().clone() for leaf in tree.flatten((outputs, state)) if isinstance(leaf, Tensor)
+        ]
     finally:
         for undo in reversed(recorder.undo):
             undo()
-    return Recording(operands, recorder.calls, recorder.operands(outputs))
+    return Recording(operands, recorder.calls, recorder.operands(outputs), examples, state, results)
+
+
+def leaving_generators_alone(inputs: Sequence[Tensor]) -> AbstractContextManager[None]:
+    """Put torch's default generators for these tensors' devices back after a `with` block."""
+    return torch.random.fork_rng(list({tensor.device.index for tensor in inputs if tensor.is_cuda}))
 
 
 class _NoEscape(torch.overrides.TorchFunctionMode):
@@ -137,7 +146,7 @@ class _Recorder(torch_private.DispatchMode):
         self.undo: list[Callable[[], object]] = []
         self._decompositions, self._largest_tensor = decompositions, largest_tensor
         self._being_decomposed: list[str] = []
-        self._saved: set[Operand] = set()
+        self.state: dict[Operand, Tensor] = {}
         self._forecast = _Forecast()
         # Weak keys: intermediate tensors are freed as usual, but their keys are never used again.
         self._memories: dict[Any, Memory] = {}
@@ -198,8 +207,8 @@ class _Recorder(torch_private.DispatchMode):
         for generator in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)):
             self.undo.append(functools.partial(generator.set_state, generator.get_state()))
         for tensor, operand in zip(changed, call.changes, strict=True):
-            if operand.memory.is_external and operand not in self._saved:
-                self._saved.add(operand)
+            if operand.memory.is_external and operand not in self.state:
+                self.state[operand] = tensor.data
                 self.undo.append(functools.partial(tensor.data.copy_, tensor.data.clone()))
         result = op(*args, **kwargs)
         if not all(_is_plain(leaf) for leaf in tree.flatten(result) if isinstance(leaf, Tensor)):

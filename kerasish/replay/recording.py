@@ -5,7 +5,7 @@ A view is just another window on the same block, so a recording holds no view op
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,11 +146,18 @@ class Call:
 
 @dataclass
 class Recording:
-    """What a function did: `outputs` is its result, with operands in place of tensors."""
+    """What a function did: `outputs` is its result, with operands in place of tensors.
+
+    It ran on `examples`, and changed the tensors in `state`. `results` holds the values of its outputs, followed
+    by those that it left in its state.
+    """
 
     inputs: list[Operand]
     calls: list[Call]
     outputs: tree.Tree
+    examples: Sequence[Tensor] = ()
+    state: Sequence[Tensor] = ()
+    results: Sequence[Tensor] = ()
 
     @property
     def largest_result(self) -> int:

@@ -18,7 +18,8 @@ from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.recording import Call, Memory, Operand, operands_in
 
 if TYPE_CHECKING:
-    from kerasish.replay.native.machine import Compiled, Launch
+    from kerasish.replay.native.llvm import Compiled
+    from kerasish.replay.native.runtime import Launch
 
 # Kernels that keep what their backward pass needs only while gradients are enabled.
 _NEED_GRAD_MODE = ("mkldnn_rnn_layer",)
@@ -120,7 +121,7 @@ class Writer:
         self._end_launches()
 
     def _add_launch(self, kernel: Kernel, code: "Compiled") -> None:
-        from kerasish.replay.native.machine import Launch
+        from kerasish.replay.native.runtime import Launch
 
         places = {operand.memory: self._place(operand.memory) for operand in kernel.uses}
         arguments: list[int] = []
@@ -150,7 +151,7 @@ class Writer:
 
     def _end_launches(self) -> None:
         if self._launches:
-            from kerasish.replay.native.machine import Job
+            from kerasish.replay.native.runtime import Job
 
             self.lines += [
                 f"{self._name(Job(self._launches, self.bases), 'kernels')}()",

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable
@@ -234,12 +235,26 @@ def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) ->
         remaining = iter(tensors)
         return function(tree.map_structure(lambda leaf: None if leaf is None else next(remaining), first[:3]))
 
-    if devices.is_card(_tensors(first)[0].device):
-        return replay.GraphProgram(replay.record(of_tensors, _tensors(first)))
-    if native:  # Generated code does best with recurrent layers and attention written out in full.
-        with contextlib.suppress(replay.TooLarge), fusion.unfused():
-            return replay.Program(replay.record(of_tensors, _tensors(first), True, LARGEST_UNFUSED), native)
-    return replay.Program(replay.record(of_tensors, _tensors(first), native, MOST_BYTES), native)
+    record = functools.partial(replay.record, of_tensors, _tensors(first))
+    on_gpu = devices.is_card(_tensors(first)[0].device)
+    if on_gpu or native:
+        recording = record() if on_gpu else _decomposed(record)
+        try:
+            program = replay.GraphProgram(recording) if on_gpu else replay.Program(recording, native)
+            replay.verify(program, recording)
+            return program
+        except replay.CompileError as error:
+            replay.warn_of_fallback(error)
+            if on_gpu:
+                raise replay.Unrecordable(str(error)) from error
+    return replay.Program(record(False, MOST_BYTES))
+
+
+def _decomposed(record: Callable[[bool, int], replay.Recording]) -> replay.Recording:
+    """Generated code does best with recurrent layers and attention written out in full."""
+    with contextlib.suppress(replay.TooLarge), fusion.unfused():
+        return record(True, LARGEST_UNFUSED)
+    return record(True, MOST_BYTES)
 
 
 def _affordable(make: Callable[[], Kept]) -> Kept | None:

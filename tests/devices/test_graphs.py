@@ -116,6 +116,7 @@ def test_one_launch_makes_many_steps_with_the_optimizer_inside(card):
     launches, choose = [], graph.GraphProgram._graph_for
     with card(), mock.patch.object(graph.GraphProgram, "_graph_for", counted):
         (model := model_with("adam", 8)).fit(*data(4 * 129), 4, verbose=0)
+    del launches[0]  # The trial against the eager step, which is undone.
     assert len(launches) <= 1 + 128 // 8
     assert model.optimizer.iterations == sum(steps for _, steps in launches) == 129
 

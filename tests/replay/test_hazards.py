@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from kerasish import replay
-from kerasish.replay.native import machine
+from kerasish.replay.native import llvm, runtime
 from tests.replay.test_native import assert_like_torch, native, with_gradients
 
 
@@ -151,12 +151,12 @@ def test_a_long_loop_is_given_up_in_its_first_turns(length, is_too_long, monkeyp
 @pytest.mark.parametrize("shared", [(True, True), (True, False), (False, True), (False, False)])
 @pytest.mark.parametrize("writes", [(True, True), (True, False), (False, True), (False, False)])
 def test_threads_wait_wherever_one_writes_what_another_uses(shared, writes):
-    code = machine.Compiled(0, 4, None)
+    code = llvm.Compiled(0, 4, None)
     launches = [
-        machine.Launch(code, machine.WORK_TO_SHARE * is_shared, [], {0}, {0} if is_written else set())
+        runtime.Launch(code, runtime.WORK_TO_SHARE * is_shared, [], {0}, {0} if is_written else set())
         for is_shared, is_written in zip(shared, writes, strict=True)
     ]
-    assert list(machine._barriers(launches)) == [False, any(shared) and any(writes)]
+    assert list(runtime._barriers(launches)) == [False, any(shared) and any(writes)]
 
 
 def test_recording_in_inference_mode():

@@ -1,4 +1,4 @@
-"""Generated code against torch's own kernels, with wide and with narrow vectors."""
+"""Generated code against torch's own kernels, with the tiles of AVX-512, AVX2 and NEON."""
 
 import math
 
@@ -9,15 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kerasish import replay
-from kerasish.replay.native import elementwise, machine
+from kerasish.replay.native import elementwise, llvm
 from kerasish.replay.recording import Memory, Operand, may_overlap
 
 
-@pytest.fixture(autouse=True, scope="module", params=[8, 16])
-def lanes(request):
-    cpu = machine.host()._replace(lanes=request.param)
+@pytest.fixture(
+    autouse=True, scope="module", params=[(16, 32), (8, 16), (4, 32)], ids=["avx512", "avx2", "neon"]
+)
+def vector_unit(request):
+    cpu = llvm.host()._replace(lanes=request.param[0], registers=request.param[1])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "host", lambda: cpu)
+        patch.setattr(llvm, "host", lambda: cpu)
         yield
 
 

@@ -10,6 +10,7 @@ import torch
 
 from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.native.products import FLOAT, contraction
+from kerasish.replay.native.target import Target
 from kerasish.replay.recording import Call, Operand
 
 aten = torch.ops.aten
@@ -29,7 +30,7 @@ class _Geometry(NamedTuple):
     dilation: tuple[int, int]
 
 
-def lowered(call: Call) -> Items | None:
+def lowered(call: Call, target: Target) -> Items | None:
     """Return what does a convolution or its backward pass, or None if torch should."""
     if call.name == "convolution":
         images, kernel, bias, *settings = call.args
@@ -42,7 +43,8 @@ def lowered(call: Call) -> Items | None:
     is_plain = not is_transposed and groups == 1 and len(strides) == len(padding) == len(dilation) == 2
     if not (is_plain and all(op.dtype is FLOAT and op.is_cpu and op.numel for op in call.uses)):
         return None
-    if kernel.numel > _MOST_WEIGHTS or outputs.shape[3] < _LEAST_WIDTH or outputs.shape[1] == 1:
+    most_weights = min(_MOST_WEIGHTS, target.cache // FLOAT.itemsize)
+    if kernel.numel > most_weights or outputs.shape[3] < _LEAST_WIDTH or outputs.shape[1] == 1:
         return None
     items: Items = []
     geometry = _Geometry(tuple(strides), tuple(padding), tuple(dilation))

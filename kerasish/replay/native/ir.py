@@ -1,11 +1,14 @@
 """Write one kernel as LLVM's text: counted loops over addresses, and arithmetic on vectors."""
 
 import contextlib
+import ctypes
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias, Union
 
 import torch
+
+from kerasish.replay.native.target import Target
 
 # An integer that is known now, or the name of one that the kernel computes.
 Index: TypeAlias = int | str
@@ -131,8 +134,8 @@ class Function:
     Argument i is the address `bases[arguments[2i]] + arguments[2i + 1]`. Every size and stride is a constant.
     """
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, target: Target) -> None:
+        self.lanes, self.registers = target.lanes, target.registers
         self.shares = 1
         self.declarations: set[str] = set()
         self._variables: list[str] = []
@@ -245,9 +248,10 @@ class Function:
 
     def constant(self, number: float, kind: str) -> Vector:
         if kind in ("float", "double"):
-            rounded = torch.tensor(number, dtype=torch.float32).item()
-            return Vector(self, kind, f"splat ({kind} 0x{struct.pack('>d', rounded).hex()})")
-        return Vector(self, kind, f"splat ({kind} {int(bool(number)) if kind == 'i1' else int(number)})")
+            text = f"0x{struct.pack('>d', ctypes.c_float(number).value).hex()}"
+        else:
+            text = str(int(bool(number) if kind == "i1" else number))
+        return Vector(self, kind, f"<{', '.join([f'{kind} {text}'] * self.lanes)}>")
 
     def listed(self, kind: str, numbers: Iterable[int]) -> Vector:
         return Vector(self, kind, f"<{', '.join(f'{kind} {int(number)}' for number in numbers)}>")

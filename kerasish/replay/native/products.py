@@ -75,11 +75,10 @@ class _Product:
     addend: tuple[int, ...] | None = None
 
     def write(self, f: Function) -> None:
-        # A tile takes three quarters of the registers: AVX-512 has 32, and narrower vector units at least 16.
-        # With few rows, wider tiles read the right operand in longer runs.
-        vectors = min(-(-self.columns // f.lanes), f.lanes // (2 if self.rows <= 2 else 4))
+        # A tile takes three quarters of the registers. With few rows, wider tiles read `right` in longer runs.
+        vectors = min(-(-self.columns // f.lanes), f.registers // (4 if self.rows <= 2 else 8))
         width = vectors * f.lanes
-        height = _even_size(self.rows, min(12, 3 * f.lanes // 2 // vectors), least=4)
+        height = _even_size(self.rows, min(12, 3 * f.registers // 4 // vectors), least=4)
         depth = _even_size(self.depth, _DEPTH, least=_DEPTH // 2)
         packs = self.rows >= _ROWS_TO_PACK and self.right[-2] > width and not self.summed
         panel = f.variable(f"[{depth * width} x float]") if packs else None

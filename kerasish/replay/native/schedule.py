@@ -6,6 +6,7 @@ import dataclasses
 from kerasish.replay.native import convolutions, products, rows
 from kerasish.replay.native.kernel import Kernel
 from kerasish.replay.native.loops import Loop
+from kerasish.replay.native.target import Target
 from kerasish.replay.recording import Call, Memory, Operand, may_overlap
 
 # How many items back a loop looks for one to join.
@@ -14,10 +15,10 @@ _REACH = 8
 Item = Call | Kernel | Loop
 
 
-def schedule(calls: list[Call], survivors: set[Memory]) -> list[Call | Kernel]:
+def schedule(calls: list[Call], survivors: set[Memory], target: Target) -> list[Call | Kernel]:
     """Return what does the same as `calls`. Of the memory that they write, only `survivors` is read later."""
     items: list[Item] = []
-    pieces = [piece for call in _with_rows(calls) for piece in convolutions.lowered(call) or [call]]
+    pieces = [piece for call in _with_rows(calls) for piece in convolutions.lowered(call, target) or [call]]
     for piece in pieces:
         item = piece if isinstance(piece, Kernel) else _translated(piece)
         if not (isinstance(item, Loop) and _joins_earlier(item, items)):

@@ -1,23 +1,21 @@
-"""Compile kernels for this CPU, and run lists of them with one call from Python."""
+"""Run lists of compiled kernels with one call from Python, on torch's threads."""
 
 import collections
+import contextlib
 import ctypes
 import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
 from kerasish import torch_private
-from kerasish.replay.native.ir import FAULT, Function
-from kerasish.replay.native.kernel import Recipe
+from kerasish.replay.native import llvm
+from kerasish.replay.native.ir import FAULT
 
 # Threads share a kernel of at least this many multiplications, if large kernels give enough work to wake them.
 WORK_TO_SHARE = 2**17
 LARGE_WORK = 2**20
 WORK_TO_WAKE_THREADS = 2**22
-_MOST_REMEMBERED = 4096
 
 # A job is (rows, count, bases), and a row is (kernel, arguments, shares, whether to wait for the rows before).
 # After a fault the kernels are skipped, so that no weight is updated from a wrong result.
@@ -42,7 +40,7 @@ read:
   %must.wait = icmp ne i64 %awaited, 0
   br i1 %must.wait, label %wait, label %divide
 wait:
-  call void @GOMP_barrier()
+  call void @barrier()
   br label %divide
 divide:
   %before = mul i64 %shares, %me
@@ -72,6 +70,8 @@ define void @alone(ptr %job) {
   call void @walk(ptr %job, i64 0, i64 1)
   ret void
 }
+""".replace("FAULT", str(FAULT))
+_MEMBER = """
 define void @member(ptr %job) {
   %me = call i32 @omp_get_thread_num()
   %team = call i32 @omp_get_num_threads()
@@ -80,107 +80,80 @@ define void @member(ptr %job) {
   call void @walk(ptr %job, i64 %wide.me, i64 %wide.team)
   ret void
 }
+declare i32 @omp_get_thread_num()
+declare i32 @omp_get_num_threads()
+"""
+# The two interfaces to OpenMP: GNU's, which LLVM's library has too, and Intel's, the only one on Windows.
+_GNU = """
 define void @together(ptr %job) {
   call void @GOMP_parallel(ptr @member, ptr %job, i32 0, i32 0)
   ret void
 }
-declare void @GOMP_barrier()
+define void @barrier() {
+  call void @GOMP_barrier()
+  ret void
+}
 declare void @GOMP_parallel(ptr, ptr, i32, i32)
-declare i32 @omp_get_thread_num()
-declare i32 @omp_get_num_threads()
-""".replace("FAULT", str(FAULT))
-_OPENMP = ("GOMP_barrier", "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+declare void @GOMP_barrier()
+"""
+_INTEL = """
+@nowhere = private constant [23 x i8] c";unknown;unknown;0;0;;\\00"
+@location = private global {i32, i32, i32, i32, ptr} {i32 0, i32 2, i32 0, i32 22, ptr @nowhere}
+define void @task(ptr %thread, ptr %place, ptr %job) {
+  call void @member(ptr %job)
+  ret void
+}
+define void @together(ptr %job) {
+  call void (ptr, i32, ptr, ...) @__kmpc_fork_call(ptr @location, i32 1, ptr @task, ptr %job)
+  ret void
+}
+define void @barrier() {
+  %thread = call i32 @__kmpc_global_thread_num(ptr @location)
+  call void @__kmpc_barrier(ptr @location, i32 %thread)
+  ret void
+}
+declare void @__kmpc_fork_call(ptr, i32, ptr, ...)
+declare i32 @__kmpc_global_thread_num(ptr)
+declare void @__kmpc_barrier(ptr, i32)
+"""
+_NO_THREADS = """
+define void @together(ptr %job) {
+  call void @alone(ptr %job)
+  ret void
+}
+define void @barrier() {
+  ret void
+}
+"""
+SOURCES = {"GNU": _WALK + _MEMBER + _GNU, "Intel": _WALK + _MEMBER + _INTEL, None: _WALK + _NO_THREADS}
 
 
-class Cpu(NamedTuple):
-    """What code is generated for."""
+class Walkers(NamedTuple):
+    """The functions that run a job in this thread and on torch's threads. They live as long as their engine."""
 
-    name: str
-    features: str
-    lanes: int
-
-
-@functools.cache
-def host() -> Cpu:
-    """Describe this machine's CPU."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    features = llvm.get_host_cpu_features()
-    return Cpu(llvm.get_host_cpu_name(), features.flatten(), 16 if features.get("avx512f") else 8)
-
-
-class Compiled(NamedTuple):
-    """A kernel's machine code, which lives as long as its engine."""
-
-    address: int
-    shares: int
+    alone: Callable[[int], None]
+    together: Callable[[int], None]
+    openmp: str | None
     engine: Any
 
 
-_compiled: dict[tuple[Cpu, Recipe], Compiled] = {}
-_lock = threading.Lock()
-
-
-def compile_all(recipes: Iterable[Recipe]) -> dict[Recipe, Compiled]:
-    """Return the code for each recipe, compiling those that have not been seen lately."""
-    cpu, wanted = host(), dict.fromkeys(recipes)
-    with _lock:
-        if len(_compiled) > _MOST_REMEMBERED:
-            _compiled.clear()
-        functions = {recipe: Function(cpu.lanes) for recipe in wanted if (cpu, recipe) not in _compiled}
-        for recipe, function in functions.items():
-            recipe.write(function)
-        if functions:
-            declarations = sorted({line for function in functions.values() for line in function.declarations})
-            bodies = [function.text(f"kernel{number}") for number, function in enumerate(functions.values())]
-            attributes = (
-                'attributes #0 = { nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm" }'
-            )
-            engine = _engine("\n".join([*declarations, *bodies, attributes]))
-            for number, (recipe, function) in enumerate(functions.items()):
-                _compiled[cpu, recipe] = Compiled(
-                    engine.get_function_address(f"kernel{number}"), function.shares, engine
-                )
-        return {recipe: _compiled[cpu, recipe] for recipe in wanted}
-
-
-def _machine() -> Any:
-    cpu, target = host(), llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu.name, cpu.features, jit=True)
-
-
-def _engine(source: str) -> Any:
-    """Return the loaded code. It is compiled apart, since an engine would hold on to a megabyte of compiler."""
-    with (
-        llvm.create_context() as context,
-        llvm.parse_assembly(source, context) as module,
-        _machine() as machine,
-    ):
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        # The loops are written as they should run, so all that is left is to keep variables in registers.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        code = machine.emit_object(module)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine
+def _openmp_library() -> ctypes.CDLL:
+    if "windows" in llvm.host().triple:  # There a library does not pass on the names of those that it needs.
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL("libiomp5md.dll")
+    return torch_private.native_library()
 
 
 @functools.cache
-def _walkers() -> tuple[Callable[[int], None], Callable[[int], None], Any]:
-    """Return the functions that run a job in this thread and on torch's threads, and their engine."""
-    library = torch_private.native_library()
-    has_threads = all(hasattr(library, name) for name in _OPENMP)
-    for name in _OPENMP:  # Without GNU's interface to OpenMP, as on Windows, `together` is never called.
-        llvm.add_symbol(
-            name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value if has_threads else 1
-        )
-    engine, prototype = _engine(_WALK), ctypes.CFUNCTYPE(None, ctypes.c_size_t)
+def walkers() -> Walkers:
+    """Compile the walk through a job for the OpenMP library that torch has loaded."""
+    library = _openmp_library()
+    needs = {openmp: re.findall(r"declare \w+ @(\w+)", source) for openmp, source in SOURCES.items()}
+    openmp = next(openmp for openmp, names in needs.items() if all(hasattr(library, name) for name in names))
+    engine = llvm.load(SOURCES[openmp], {name: getattr(library, name) for name in needs[openmp]})
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_size_t)
     alone, together = (prototype(engine.get_function_address(name)) for name in ("alone", "together"))
-    return alone, together if has_threads else alone, engine
+    return Walkers(alone, together, openmp, engine)
 
 
 class Launch(NamedTuple):
@@ -189,7 +162,7 @@ class Launch(NamedTuple):
     The arguments are pairs of an index into the job's `bases` and a number of bytes to add.
     """
 
-    code: Compiled
+    code: llvm.Compiled
     work: int
     arguments: list[int]
     touched: set[int]
@@ -214,8 +187,9 @@ class Job:
             address += 8 * len(launch.arguments)
         table = _array(rows)
         header = _array([ctypes.addressof(table), len(launches), ctypes.addressof(bases)])
-        self._run = functools.partial(_walkers()[is_threaded], ctypes.addressof(header))
-        self._keeps_alive = arguments, table, header, bases, {launch.code.engine for launch in launches}
+        walk = walkers()
+        self._run = functools.partial(walk.together if is_threaded else walk.alone, ctypes.addressof(header))
+        self._keeps_alive = arguments, table, header, bases, walk, {launch.code.engine for launch in launches}
 
     def __call__(self) -> None:
         self._run()

@@ -1,0 +1,134 @@
+"""The safety net for machines that kerasish has never run on: a program must first repeat the recorded step."""
+
+import contextlib
+import functools
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kerasish import fusion, tree
+from kerasish.replay.interpreter import run_call, tensor_of
+from kerasish.replay.recorder import leaving_generators_alone
+from kerasish.replay.recording import Memory, Recording, operands_in
+
+# In units of a type's precision: the plain allowance for a result, and the noise that stands in for rounding.
+_ALLOWANCE, _NOISE = 1000, 30
+# How much further than that noise a program may move a result.
+_MARGIN = 4
+_SUMS = ("mm", "sum", "mean", "norm", "convolution", "softmax", "rnn", "attention", "index_add")
+
+
+class CompileError(Exception):
+    """A faster form of a recording could not be made, or gives other results."""
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Turn whatever goes wrong in loading or running LLVM into a CompileError."""
+    try:
+        yield
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {str(error).strip()[:300]}") from error
+
+
+class Replayer(Protocol):
+    """A `Program` or a `GraphProgram`."""
+
+    def run(
+        self, inputs: Sequence[Tensor], steps: int, hand_on: Callable[[list[Tensor]], object]
+    ) -> tree.Tree: ...
+
+
+def verify(program: Replayer, recording: Recording) -> None:
+    """Raise CompileError unless one step gives the recorded results up to rounding. It leaves no trace."""
+    handed_on: list[Tensor] = []
+    expected, state = recording.results, recording.state
+    with _trial(recording) as before:
+        kept = program.run([x.clone() for x in recording.examples], 1, handed_on.extend)
+        outputs = [*handed_on, *(leaf[0] for leaf in tree.flatten(kept) if isinstance(leaf, Tensor))]
+        errors = list(map(_distance, [*outputs, *state], expected))
+        # A weight's update is judged by its own size, which is far less than the weight's.
+        sizes = list(map(_distance, [*(0 for _ in outputs), *before], expected))
+    # A gradient that should be zero, as a bias's before a normalization, is all rounding.
+    least = statistics.median(sizes or [0]) / 100
+    limits = [
+        _precision(result) * (_ALLOWANCE * max(size, least) + _distance(0, result))
+        for size, result in zip(sizes, expected, strict=True)
+    ]
+    if all(map(float.__le__, errors, limits)):
+        return
+    # Rounding can also tip a ReLU or a maximum. Noise of both signs tips whatever is that close.
+    spreads = zip(limits, *(_spread(recording, sign) for sign in (1, -1)), strict=True)
+    if not all(error <= _MARGIN * max(spread) for error, spread in zip(errors, spreads, strict=True)):
+        raise CompileError("its first step differs from the eager one by more than rounding")
+
+
+_has_warned = False
+
+
+def warn_of_fallback(error: CompileError) -> None:
+    """Say, once in a process, that torch's kernels take over."""
+    global _has_warned
+    has_warned, _has_warned = _has_warned, True
+    if not has_warned:
+        warnings.warn(
+            f"kerasish could not use the code that it compiled on this machine: {error}. It goes on with torch's "
+            "kernels, which give the right results more slowly. Please report this, with your CPU or GPU and "
+            "your versions of torch and llvmlite.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+@contextlib.contextmanager
+def _trial(recording: Recording) -> Iterator[list[Tensor]]:
+    """Run a step that draws what the recorded one drew and involves no other process, and undo it."""
+    arguments = (
+        leaf for call in recording.calls if call.is_random for leaf in (*call.args, *call.kwargs.values())
+    )
+    states = {leaf: leaf.get_state() for leaf in arguments if isinstance(leaf, torch.Generator)}
+    before = [tensor.clone() for tensor in recording.state]
+    try:
+        with leaving_generators_alone(recording.examples), fusion.recording(), torch.no_grad():
+            yield before
+    finally:
+        for tensor, values in zip(recording.state, before, strict=True):
+            tensor.copy_(values)
+        for generator, state in states.items():
+            generator.set_state(state)
+
+
+def _spread(recording: Recording, sign: int) -> list[float]:
+    """Return how far each result moves, on torch's kernels, if every sum is a little off."""
+    blocks: dict[Memory, Tensor] = {
+        operand.memory: x.clone() for operand, x in zip(recording.inputs, recording.examples, strict=True)
+    }
+    noise = torch.Generator("cpu").manual_seed(0)
+    with _trial(recording), torch.enable_grad():  # Some kernels keep less for their backward pass without it.
+        for call in recording.calls:
+            run_call(call, blocks)
+            for out in call.writes if any(word in call.name for word in _SUMS) else ():
+                if out.dtype.is_floating_point and out.numel:
+                    result = tensor_of(out, blocks)
+                    scale = sign * _NOISE * _precision(result) * _distance(0, result) / out.numel**0.5
+                    result += (
+                        torch.randn(out.shape, generator=noise, device="cpu").to(result)
+                        * scale
+                        * (result != 0)
+                    )
+        outputs = map(functools.partial(tensor_of, blocks=blocks), operands_in(recording.outputs))
+        return list(map(_distance, [*outputs, *recording.state], recording.results))
+
+
+def _distance(actual: Tensor | int, expected: Tensor) -> float:
+    """The Euclidean distance, over the elements that should be finite."""
+    wide = expected.double()
+    return torch.linalg.vector_norm(torch.where(wide.isfinite(), wide.add(actual, alpha=-1), 0)).item()
+
+
+def _precision(tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
