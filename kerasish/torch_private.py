@@ -1,9 +1,11 @@
 """Every use of torch's underscored API, so that a new torch release is checked in one place."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Hashable
-from typing import Any, TypeAlias
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -28,6 +30,11 @@ def view_base(tensor: Tensor) -> Tensor:
 def inside_func_transform() -> bool:
     """Whether the caller runs under `vmap`, `grad` or another transform of `torch.func`."""
     return torch._C._are_functorch_transforms_active()
+
+
+def inside_backward_pass() -> bool:
+    """Whether autograd has called this code, which on a GPU it does from a thread of its own."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def operations_are_intercepted() -> bool:
@@ -67,6 +74,11 @@ def standard_gamma(alpha: Tensor, generator: torch.Generator | None) -> Tensor:
     return torch._standard_gamma(alpha, generator)
 
 
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`scaled_dot_product_attention` from plain operations, for a mask of floats."""
+    return torch._scaled_dot_product_attention_math(query, key, value, *args, **kwargs)[0]
+
+
 def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """Return `left @ right + bias` for float32 matrices on the CPU, by oneDNN and without autograd."""
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
@@ -94,8 +106,26 @@ fused_adagrad_ = torch._fused_adagrad_
 fused_adam_ = torch._fused_adam_
 
 
+@contextlib.contextmanager
+def dispatch_mode_announced() -> Iterator[None]:
+    """Set the process-wide flags by which torch knows that some dispatch mode is active."""
+    with TorchDispatchMode() as mode:
+        torch._C._pop_torch_dispatch_stack(None)
+        try:
+            yield
+        finally:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
 class DispatchMode(TorchDispatchMode):
-    """Sees every kernel call, forward and backward."""
+    """Sees every kernel call, forward and backward. torch's own `with` would let threads mix up those flags."""
+
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -156,6 +186,15 @@ def has_gradient_hooks(weight: Tensor) -> bool:
 def native_library() -> ctypes.CDLL:
     """Return torch's compiled core, through which the symbols of its OpenMP library are found."""
     return ctypes.CDLL(torch._C.__file__)
+
+
+@functools.cache
+def native_function(name: str) -> Any:
+    """Return a C function of torch's OpenMP or MKL, or None if this build does not offer it."""
+    if sys.platform == "win32":  # It does not look in the libraries that a library needs.
+        with contextlib.suppress(OSError):
+            return getattr(ctypes.CDLL("libiomp5md.dll"), name, None)
+    return getattr(native_library(), name, None)
 
 
 @functools.cache

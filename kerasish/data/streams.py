@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import itertools
-import random
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from kerasish import draws, threads
 from kerasish.data.block import Block, unpack_x_y_sample_weight
 from kerasish.data.convert import holds_arrays, stack_rows
 from kerasish.data.labels import ClassWeights
@@ -20,20 +20,20 @@ from kerasish.data.source import BatchSource, pass_seed, shuffled_order
 from kerasish.tree import Tree
 
 _END = object()
+# Two threads that seed torch's generator for a while would each put back the other's seed.
+_seeding = threads.Lock()
 
 
 @contextlib.contextmanager
 def _random_state_kept(*generators: torch.Generator) -> Iterator[None]:
     """Undo the draws that are made for batches which are then thrown away."""
-    states = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    states = [(each, each.get_state()) for each in generators]
     try:
-        yield
+        with draws.Rewind(torch.device("cpu"), of_python=True):
+            yield
     finally:
         for each, state in states:
             each.set_state(state)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _length(data: Any) -> int | None:
@@ -224,7 +224,7 @@ class LoaderSource(IterableSource):
             super()._start(seed, skip)
             return
         # A loader takes its order and its workers' seeds from torch's generator as it makes its first batch.
-        with torch.random.fork_rng(devices=[]):
+        with _seeding, threads.drawing(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(pass_seed(seed))
             if not skip:
                 self._hold()
