@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -81,9 +82,10 @@ def are_in_step() -> bool:
 
 
 def say(text: str) -> None:
-    """Print in the first process only."""
+    """Print in the first process only. Letters that the output lacks, as a pipe on Windows may, are escaped."""
     if _job.rank == 0:
-        print(text)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @functools.cache

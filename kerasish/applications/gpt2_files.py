@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from kerasish import arguments
-from kerasish.files import PathLike
+from kerasish.files import MAY_MAP, PathLike
+from kerasish.utils.download import blaming
 
 # For each of our arguments: its key in config.json, and what that means when it is left out.
 _SETTINGS = {
@@ -48,11 +49,17 @@ def folder_of(name_or_folder: PathLike, revision: str | None) -> Path:
         return Path(name_or_folder)
     if not isinstance(name_or_folder, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name_or_folder):
         raise FileNotFoundError(f"'{name_or_folder}' is neither a folder nor a name on the Hugging Face hub.")
-    download = arguments.import_extra("huggingface_hub", "hub").snapshot_download
+    hub = arguments.import_extra("huggingface_hub", "hub")
+
+    def download(*patterns: str) -> Path:
+        with blaming(f"{name_or_folder} from the hub"):
+            return Path(
+                hub.snapshot_download(name_or_folder, revision=revision, allow_patterns=list(patterns))
+            )
+
     # The config comes first, so that a model of another kind is refused before its weights are fetched.
-    read_settings(Path(download(name_or_folder, revision=revision, allow_patterns="config.json")))
-    patterns = ["config.json", "model.safetensors", _SHARDS]
-    return Path(download(name_or_folder, revision=revision, allow_patterns=patterns))
+    read_settings(download("config.json"))
+    return download("config.json", "model.safetensors", _SHARDS)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -75,7 +82,8 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
             f"There is no model.safetensors in {folder}. Pickled weights are not read, since they can run "
             "code: convert them with `save_pretrained` in transformers."
         )
-    load = arguments.import_extra("safetensors.torch", "hub").load_file
+    library = arguments.import_extra("safetensors.torch", "hub")
+    load = library.load_file if MAY_MAP else lambda path: library.load(path.read_bytes())
     tensors = {key.removeprefix("transformer."): value for path in paths for key, value in load(path).items()}
     if "lm_head.weight" in tensors:
         head = tensors.pop("lm_head.weight")

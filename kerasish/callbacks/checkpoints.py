@@ -1,9 +1,11 @@
 """Callbacks that save the model while it trains."""
 
 import contextlib
+import functools
 import os
 import re
 import string
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from kerasish import processes
 from kerasish.callbacks.base import Logs, missing_log
 from kerasish.callbacks.monitor import MonitorCallback
 from kerasish.callbacks.periodic import PeriodicCallback, frequency
-from kerasish.files import PathLike
+from kerasish.files import NotReplacedError, PathLike, patiently, spare_path, take_spare
 
 
 class ModelCheckpoint(PeriodicCallback, MonitorCallback):
@@ -22,6 +24,9 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
     batches, both counted from 1. With `save_best_only`, a model is saved only if `monitor` beats
     `initial_value_threshold` and every model that this callback has saved, in an earlier `fit` too. A run that
     is continued from a file must also beat the model that it left at `filepath`.
+
+    While another program holds the file, the model is saved beside it with a warning. If that lasts until the
+    end of `fit`, a PermissionError names the new file.
     """
 
     state_attributes = (*PeriodicCallback.state_attributes, "best", "_epoch", "_identity")
@@ -49,6 +54,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         self._epoch, self._has_saved, self._saved_for = 0, False, (self.filepath, monitor)
         # Files note the best value under this name, which a backup hands on to the callback that resumes.
         self._identity = os.urandom(8).hex()
+        self._held: set[str] = set()
         self.file_notes: dict[str, float | None] = {}
         ending = ".weights.h5" if save_weights_only else ".keras"
         if not self.filepath.endswith(ending):
@@ -142,10 +148,20 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         self.file_notes = {self._identity: best, self._scale(): best} if self.save_best_only else {}
         try:
             (self.model.save_weights if self.save_weights_only else self.model.save)(path)
+            self._held.discard(path)
+        except NotReplacedError as error:
+            self._held.add(path)
+            warnings.warn(f"{error} Training goes on.", stacklevel=2)
         finally:
             self.file_notes = {}
         self.best, self._has_saved, self._saved_for = best, True, (self.filepath, self.monitor)
         self._say(epoch, f"{reason}saved {path}.")
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        # What follows `fit` must not take the old file for the new one.
+        while self._held:
+            if spare_path(path := self._held.pop()).exists():
+                take_spare(path)
 
     def _say(self, epoch: int, message: str) -> None:
         if self.verbose:
@@ -183,8 +199,10 @@ class BackupAndRestore(PeriodicCallback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._restart_count()
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        if self.path.exists():
-            self.model.restore_backup(self.path)
+        found = filter(Path.exists, (spare_path(self.path), self.path))
+        newest = max(found, key=os.path.getmtime, default=None)
+        if newest is not None and (newest == self.path or newest.stat().st_size):
+            self.model.restore_backup(newest)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         if self._count_batch(batch):
@@ -197,8 +215,14 @@ class BackupAndRestore(PeriodicCallback):
     def _save(self) -> None:
         # Killed between this backup and its removal, a run would resume past the point where it had stopped.
         if not (self.delete_checkpoint and self.model.stop_training):
-            self.model.save_backup(self.path)
+            with contextlib.suppress(NotReplacedError):  # The spare file serves as well.
+                self.model.save_backup(self.path)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.delete_checkpoint and processes.rank() == 0:
-            self.path.unlink(missing_ok=True)
+            try:
+                for path in self.path, spare_path(self.path):
+                    patiently(functools.partial(path.unlink, missing_ok=True))
+            except OSError:
+                # An empty spare tells the next run that the backup is of one that has ended.
+                spare_path(self.path).write_bytes(b"")

@@ -4,12 +4,13 @@ import contextlib
 import csv
 import io
 import os
+import warnings
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from kerasish import processes
 from kerasish.callbacks.base import Callback, Logs
-from kerasish.files import PathLike, atomic_write, locked
+from kerasish.files import NotReplacedError, PathLike, atomic_write, locked, patiently
 from kerasish.tensors import to_numpy
 
 Row: TypeAlias = dict[str, str]
@@ -29,7 +30,8 @@ class CSVLogger(Callback):
     """Write a row of logs after each epoch, below the file's earlier rows if `append`.
 
     A quantity that first appears in a later epoch gets a new column, and epochs without it hold "NA". With
-    `append`, several runs may write to one file at the same time.
+    `append`, several runs may write to one file at the same time. While another program holds the file, as a
+    spreadsheet does on Windows, the table is kept beside it with a warning.
     """
 
     def __init__(self, filename: PathLike, separator: str = ",", append: bool = False) -> None:
@@ -49,13 +51,14 @@ class CSVLogger(Callback):
         self._empties_file = not self.append
         # After a backup is restored: the rows that are younger, and may be those of epochs that run again.
         self._younger: list[Row] = []
+        # More than one only while another program holds the file.
+        self._unwritten: list[Row] = []
 
     def _read(self) -> tuple[list[Row], bool]:
         """Return the file's rows, and whether another can simply follow them."""
         text = ""
         if not self._empties_file and os.path.isfile(self.filename):
-            with open(self.filename, newline="", encoding="utf-8-sig") as file:
-                text = file.read()
+            text = patiently(Path(self.filename).read_bytes).decode("utf-8-sig")
         lines = csv.reader(io.StringIO(text, newline=""), delimiter=self.separator)
         header, *rows = [row for row in lines if row] or [["epoch"]]
         if "epoch" not in header or len(set(header)) < len(header) or any(len(r) > len(header) for r in rows):
@@ -94,7 +97,7 @@ class CSVLogger(Callback):
         Path(self.filename).parent.mkdir(parents=True, exist_ok=True)
         self._reset()
         with self._locked():
-            open(self.filename, "a").close()
+            patiently(lambda: open(self.filename, "a").close())
             self._read()
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -110,16 +113,38 @@ class CSVLogger(Callback):
             if all(earlier.get(name) == row[name] for name in names):
                 self._younger.remove(earlier)
                 return
+        self._unwritten.append(row)
+        self._flush()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._unwritten:
+            self._flush()
+
+    def _flush(self) -> None:
         with self._locked():
-            if self._stamp is None or self._stamp != self._stamp_now() or row.keys() - self._columns:
-                rows, can_follow = self._read()
-                new_columns = sorted(row.keys() - self._columns)
-                self._columns += new_columns
-                if new_columns or not can_follow:
-                    self._rewrite([*rows, row])
+            if len(self._unwritten) > 1 or not self._appends(self._unwritten[0]):
+                rows = self._read()[0]
+                for row in self._unwritten:
+                    self._columns += sorted(row.keys() - self._columns)
+                try:
+                    self._rewrite(rows + self._unwritten)
+                except NotReplacedError as error:
+                    self._stamp = None
+                    warnings.warn(str(error), stacklevel=2)
                     return
+        self._unwritten = []
+
+    def _appends(self, row: Row) -> bool:
+        """Add a row to the file, unless the whole of that must be written anew."""
+        is_as_left = self._stamp is not None and self._stamp == self._stamp_now()
+        if not (is_as_left or self._read()[1]) or row.keys() - self._columns:
+            return False
+        try:
             self._write(self.filename, "a", [row])
-            self._count, self._stamp = self._count + 1, self._stamp_now()
+        except PermissionError:
+            return False
+        self._count, self._stamp = self._count + 1, self._stamp_now()
+        return True
 
     def _stamp_now(self) -> tuple[int, ...] | None:
         try:

@@ -21,7 +21,10 @@ _METER = "{n_fmt}/{total_fmt} |{bar:20}|"
 
 def can_redraw() -> bool:
     """Whether stdout is a terminal or a notebook, where a carriage return overwrites the line."""
-    return type(sys.stdout).__module__.startswith("ipykernel") or sys.stdout.isatty()
+    # There is no stdout under pythonw.
+    return sys.stdout is not None and (
+        type(sys.stdout).__module__.startswith("ipykernel") or sys.stdout.isatty()
+    )
 
 
 def _duration(seconds: float) -> str:
@@ -105,7 +108,7 @@ class ProgressBar:
         if self._draws and len(line) > (width := shutil.get_terminal_size().columns):
             line = "\n".join(_folded(head, results, width))
         self._erase()
-        print(line, flush=True)
+        processes.say(line)
 
     def _position(self) -> str:
         """The last line keeps the bar, since a quick epoch is over before its first redrawing."""

@@ -4,7 +4,6 @@ import ast
 import difflib
 import itertools
 import os
-import shutil
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from pathlib import Path
 import libcst as cst
 from libcst.metadata import PositionProvider
 
-from kerasish.files import atomic_write
+from kerasish.files import atomic_write, copy_mode
 from kerasish.migrate import imports
 from kerasish.migrate.bindings import names_read
 from kerasish.migrate.context import Context, Note
@@ -98,7 +97,7 @@ def _replace(path: Path, old: bytes, new: bytes) -> None:
     endings = itertools.chain([".orig"], (f".orig.{number}" for number in itertools.count(2)))
     backup = next(name for ending in endings if not os.path.lexists(name := f"{path}{ending}"))
     with atomic_write(backup) as temporary:
-        shutil.copymode(path, temporary)
+        copy_mode(path, temporary)
         temporary.write_bytes(old)
     with atomic_write(path) as temporary:
         temporary.write_bytes(new)

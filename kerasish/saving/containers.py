@@ -6,7 +6,6 @@ import dataclasses
 import io
 import json
 import math
-import mmap
 import struct
 import time
 import zipfile
@@ -18,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from kerasish import processes
-from kerasish.files import PathLike, atomic_write, release_pages
+from kerasish.files import PathLike, atomic_write, contents_of, patiently, release_pages
 from kerasish.saving import hdf5, limits
 from kerasish.saving.checksums import crc32
 from kerasish.saving.limits import DamagedFileError
@@ -56,7 +55,7 @@ class _Writer(io.BufferedWriter):
     """Writes each large piece on another thread, while the caller computes the checksum of the next."""
 
     def __init__(self, path: Path, worker: concurrent.futures.Executor) -> None:
-        super().__init__(io.FileIO(path, "r+"))
+        super().__init__(patiently(lambda: io.FileIO(path, "r+")))
         self._worker = worker
         self._pending: list[concurrent.futures.Future[Any]] = []
 
@@ -150,11 +149,11 @@ def read(path: PathLike) -> Contents:
         raise IsADirectoryError(f"'{path}' is a folder. Only .keras and .weights.h5 files can be loaded.")
     if str(path).endswith(".weights.json"):
         raise ValueError("Sharded weights are not supported. Save them from Keras without `max_shard_size`.")
-    with open(path, "rb") as file:
+    with patiently(lambda: Path(path).open("rb")) as file:
         start = file.read(len(hdf5.SIGNATURE))
         if start != hdf5.SIGNATURE and not start.startswith(b"PK"):
             raise DamagedFileError("It begins like neither a .keras archive nor an HDF5 file.")
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        data = contents_of(file)
         members = _read_archive(file, data) if start != hdf5.SIGNATURE else {_WEIGHTS: _checked(data)}
     arrays, legacy = hdf5.decode(members[_WEIGHTS])
     if legacy:

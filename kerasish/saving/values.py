@@ -53,4 +53,7 @@ def unpack(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
                 return list(map(rebuilt, value))
         return value
 
-    return rebuilt(value)
+    try:
+        return rebuilt(value)
+    finally:
+        unused.clear()  # `rebuilt` refers to itself, so they would keep their file mapped until a collection.

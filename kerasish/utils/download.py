@@ -1,17 +1,25 @@
 """Downloading a file once, into a cache."""
 
+import contextlib
+import filecmp
 import hashlib
 import os
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from kerasish import arguments
+from kerasish import arguments, processes
 from kerasish.callbacks.progress import can_redraw
 from kerasish.files import PathLike, atomic_write
 
 TIMEOUT_SECONDS = 60
 _ALGORITHM_BY_LENGTH = {32: "md5", 64: "sha256"}
+
+
+class _DamagedDownloadError(ConnectionError, ValueError):
+    """What came is not the file. Keras raises a ValueError for that."""
 
 
 def cache_path(name: PathLike, subfolder: PathLike, cache_dir: PathLike | None = None) -> Path:
@@ -74,8 +82,13 @@ def get_file(
     if force_download or not path.is_file():
         _download(origin, path, file_hash)
     elif file_hash and not has_hash(path, file_hash):
-        print(f"{path} does not have the expected hash, so it is fetched again.")
+        processes.say(f"{path} does not have the expected hash, so it is fetched again.")
         _download(origin, path, file_hash)
+    elif not file_hash and _doubt(path).exists():
+        try:
+            _download(origin, path, None)
+        except ConnectionError as error:
+            warnings.warn(f"{error} The copy at {path} is used, but may be cut short.", stacklevel=2)
     if extract or untar:
         _extract(path, result, "tar" if untar else archive_format)
     return str(result)
@@ -93,39 +106,65 @@ def _checked_hash(file_hash: str | None, algorithm: str) -> str | None:
     return file_hash.lower()
 
 
+def _doubt(path: Path) -> Path:
+    """This file marks a download that nothing shows to be whole. That is fetched until two copies agree."""
+    return path.with_name(f".{path.name}.unconfirmed")
+
+
 def _download(origin: str, path: Path, file_hash: str | None) -> None:
-    print(f"Downloading {origin}", flush=True)
+    processes.say(f"Downloading {origin}")
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as temporary:
         with temporary.open("wb") as file:
-            _receive(origin, file)
+            is_whole = _receive(origin, file)
         if file_hash and not has_hash(temporary, file_hash):
-            raise ValueError(
+            raise _DamagedDownloadError(
                 f"What came from {origin} does not have the hash {file_hash}, and was not kept. "
                 "It was damaged on the way, or the file there has changed."
             )
+        is_whole = is_whole or bool(file_hash) or (path.exists() and filecmp.cmp(temporary, path, False))
+        if not is_whole:
+            _doubt(path).write_bytes(b"")
+    if is_whole:
+        _doubt(path).unlink(missing_ok=True)
 
 
-def _receive(origin: str, file: BinaryIO) -> None:
-    import http.client
-    import urllib.error
+@contextlib.contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    """Make any failure to fetch something a ConnectionError."""
+    try:
+        yield
+    except Exception as error:  # Sockets, TLS, HTTP and the parsing of addresses each have their own kinds.
+        raise ConnectionError(f"Could not download {origin}: {error}.") from error
+
+
+def _receive(origin: str, file: BinaryIO) -> bool:
+    """Return whether the server said where the file ends. If it just hangs up, a cut looks the same."""
     import urllib.request
 
     from tqdm import tqdm
 
-    try:
-        with urllib.request.urlopen(origin, timeout=TIMEOUT_SECONDS) as response:
-            length = response.headers.get("Content-Length", "")
-            size = int(length) if length.isdigit() else None
-            with tqdm(
-                total=size, unit="B", unit_scale=True, file=sys.stdout, disable=not can_redraw()
-            ) as bar:
-                while chunk := response.read(1 << 16):
-                    bar.update(file.write(chunk))
-    except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
-        raise ConnectionError(f"Could not download {origin}: {error}.") from error
+    with blaming(origin):
+        response = urllib.request.urlopen(origin, timeout=TIMEOUT_SECONDS)
+
+    def read() -> bytes:
+        with blaming(origin):
+            return response.read(1 << 16)
+
+    length = response.headers.get("Content-Length", "").partition(",")[0].strip()
+    is_chunked = getattr(response, "chunked", False)
+    size = int(length) if length.isdecimal() and not is_chunked else None
+    with (
+        response,
+        tqdm(total=size, unit="B", unit_scale=True, file=sys.stdout, disable=not can_redraw()) as bar,
+    ):
+        if response.status == 206:
+            raise ConnectionError(f"Could not download {origin}: the server sent only a part of it.")
+        for chunk in iter(read, b""):
+            bar.update(file.write(chunk))
     if size is not None and file.tell() != size:
         raise ConnectionError(f"Could not download {origin}: only {file.tell()} of {size} bytes came.")
+    return size is not None or is_chunked
 
 
 def _extract(path: Path, folder: Path, archive_format: str) -> None:
@@ -143,7 +182,7 @@ def _extract(path: Path, folder: Path, archive_format: str) -> None:
             with zipfile.ZipFile(path) as archive:
                 archive.extractall(folder)
     except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
-        raise ValueError(
+        raise (_DamagedDownloadError if _doubt(path).exists() else ValueError)(
             f"Could not unpack {path} with `archive_format={archive_format!r}`: {error}. "
             "If the file is damaged, pass `force_download=True`."
         ) from error

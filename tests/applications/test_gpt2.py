@@ -1,5 +1,6 @@
 import copy
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -41,14 +42,20 @@ def test_a_folder_gives_the_logits_of_transformers(tiny):
 
 
 def test_distilgpt2_gives_the_logits_and_the_text_of_transformers():
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-
     try:
         model = GPT2.from_pretrained(HUB_NAME)
-    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+    except ConnectionError as error:
         pytest.skip(f"The hub does not serve {HUB_NAME} here: {error}")
     np.testing.assert_allclose(model.predict(HUB_IDS, verbose=0)[..., KEPT], EXPECTED["hub_logits"], 0, 1e-3)
     assert model.generate(HUB_IDS[0], 10, temperature=0).tolist() == EXPECTED["hub_greedy"].tolist()
+
+
+def test_a_failure_of_the_hub_is_a_connection_error():
+    with (
+        mock.patch("huggingface_hub.snapshot_download", side_effect=OSError("Consistency check failed")),
+        pytest.raises(ConnectionError, match="gpt2 from the hub: Consistency"),
+    ):
+        GPT2.from_pretrained("gpt2")
 
 
 def test_shards_old_names_and_overrides(tmp_path):

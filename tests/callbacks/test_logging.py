@@ -18,7 +18,8 @@ def test_csv_matches_that_of_keras(keras, tmp_path):
     for epoch, row in enumerate(logs):
         theirs.on_epoch_end(epoch, row)
     theirs.on_train_end()
-    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+    theirs = (tmp_path / "theirs").read_bytes().replace(b"\r\r", b"\r")  # Keras doubles it on Windows.
+    assert (tmp_path / "ours").read_bytes() == theirs
 
 
 def test_csv_keeps_late_columns_and_is_whole_after_an_interrupt(tmp_path):

@@ -92,3 +92,10 @@ def test_the_time_per_step_leaves_out_skipped_steps(capsys, monkeypatch):
     bar.advance(2)
     bar.finish({})
     assert capsys.readouterr().out == "10 steps - 4.0s - 2.0s/step\n"
+
+
+def test_an_output_that_lacks_letters_or_is_absent(monkeypatch):
+    for output in None, io.TextIOWrapper(io.BytesIO(), "cp1252"):
+        monkeypatch.setattr(sys, "stdout", output)
+        ProgressBar(1, 1).finish({"\N{GREEK SMALL LETTER ALPHA}": 1})
+    assert output.buffer.getvalue().rstrip().endswith(rb"\u03b1: 1")

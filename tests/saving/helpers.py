@@ -5,6 +5,7 @@ import traceback
 import zipfile
 
 import numpy as np
+import pytest
 import torch
 
 import kerasish
@@ -71,6 +72,8 @@ def with_json_edited(path, edit, member="config.json"):
 
 def start_child(function):
     """Run a function in a forked process. Returns its id, and a file with its pickled result or traceback."""
+    if not hasattr(os, "fork"):
+        pytest.skip("Windows has no fork.")
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:

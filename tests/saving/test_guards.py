@@ -4,7 +4,6 @@ import io
 import json
 import os
 import random
-import resource
 import signal
 import sys
 import time
@@ -33,6 +32,9 @@ from tests.saving.helpers import (
     with_json_edited,
     write_members,
 )
+
+if sys.platform != "win32":
+    import resource
 
 NAMES = ["model.keras", "model.weights.h5"]
 KERNEL = "layers/dense_1/vars/0"

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,15 +46,16 @@ def fitted(model, source, *watchers, epochs=3, **options):
 
 
 def begin():
-    """Save each run after an epoch. Then stop it in the second: the last by SIGKILL, the others by Ctrl-C."""
+    """Save each run after an epoch. Then stop it in the second: the last by a sudden death, the others by Ctrl-C."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    for source, ending in zip(SOURCES, [signal.SIGINT, signal.SIGINT, signal.SIGKILL], strict=True):
+    endings = [partial(signal.raise_signal, signal.SIGINT)] * 2 + [partial(os._exit, 9)]
+    for source, ending in zip(SOURCES, endings, strict=True):
         fitted(started(0), source, epochs=1).save(f"{source}.keras")
         model = started(0)
 
         def stop(batch, logs, model=model, ending=ending):
             if int(model.optimizer.iterations) == 9:
-                os.kill(os.getpid(), ending)
+                ending()
 
         try:
             fitted(
@@ -70,7 +72,7 @@ def test_runs_go_on_to_the_bit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     child = subprocess.run([sys.executable, "-c", f"import {__name__} as t; t.begin()"], env=environment)
-    assert child.returncode == -signal.SIGKILL
+    assert child.returncode == 9
     for source in SOURCES:
         whole = fitted(started(0), source)
         loaded = fitted(load_model(f"{source}.keras"), source, initial_epoch=1)

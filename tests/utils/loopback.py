@@ -15,6 +15,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if name not in self.server.files:
             self.send_error(404)
             return
+        if name in self.server.raw:
+            self.wfile.write(self.server.files[name])
+            return
         self.send_response(200)
         self.send_header("Content-Length", len(self.server.files[name]) + self.server.withheld_bytes)
         self.end_headers()
@@ -27,11 +30,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("KERASISH_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("KERAS_HOME", raising=False)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.withheld_bytes = {}, [], 0
+        server.raw = set()  # The files that hold a whole response, with its head.
         server.url = f"http://127.0.0.1:{server.server_port}/"
         monkeypatch.setattr(sources, "BASE_URL", server.url)
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()

@@ -1,10 +1,12 @@
 import hashlib
 import io
 import os
+import ssl
 import sys
 import tarfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -76,6 +78,47 @@ def test_a_failed_download_leaves_the_cache_as_it_was(server, url):
         get_file(origin=server.url + "absent")
     assert path.read_bytes() == CONTENT
     assert os.listdir(path.parent) == ["data.bin"]
+
+
+def raw_url(server, head, body):
+    server.files["raw"], server.raw = b"HTTP/1.1 " + head + b"\r\n\r\n" + body, {"raw"}
+    return server.url + "raw"
+
+
+@pytest.mark.parametrize(
+    "head, body, check",
+    [
+        (b"200 OK\r\nTransfer-Encoding: chunked", b"5\r\n01234\r\n", {}),
+        (b"200 OK\r\nContent-Length: 10 ", b"01234", {}),
+        (b"200 OK\r\nContent-Length: 10, 10", b"01234", {}),
+        (b"206 Partial Content\r\nContent-Length: 5", b"01234", {}),
+        (b"200 OK", b"01234", {"file_hash": SHA256}),
+        (b"nonsense", b"", {}),
+    ],
+)
+def test_a_cut_download_is_not_kept(server, tmp_path, head, body, check):
+    with pytest.raises(ConnectionError):
+        get_file(origin=raw_url(server, head, body), **check)
+    assert not os.listdir(tmp_path / "cache/datasets")
+
+
+def test_a_download_of_unknown_length_is_fetched_until_two_copies_agree(server):
+    whole = tar_of("a.txt")
+    with pytest.raises(ConnectionError, match="Could not unpack"):
+        get_file(origin=raw_url(server, b"200 OK", whole[:40]), extract=True)
+    with pytest.warns(UserWarning, match="may be cut short"), pytest.raises(ConnectionError):
+        get_file(origin=raw_url(server, b"503 Busy", b""), extract=True)
+    for _ in range(4):
+        assert Path(get_file(origin=raw_url(server, b"200 OK", whole), extract=True), "a.txt").exists()
+    assert len(server.requests) == 4
+
+
+def test_every_failure_on_the_way_is_a_connection_error(server, url):
+    with pytest.raises(ConnectionError, match="Could not download"):
+        get_file("a", server.url + "\N{SNOWMAN}")
+    failure = ssl.SSLError("bad record mac")
+    with mock.patch("http.client.HTTPResponse.read", side_effect=failure), pytest.raises(ConnectionError):
+        get_file(origin=url)
 
 
 @pytest.mark.parametrize("terminal", [False, True])
