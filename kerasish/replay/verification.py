@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import statistics
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -51,13 +51,15 @@ def verify(program: Replayer, recording: Recording) -> None:
         kept = program.run([x.clone() for x in recording.examples], 1, handed_on.extend)
         outputs = [*handed_on, *(leaf[0] for leaf in tree.flatten(kept) if isinstance(leaf, Tensor))]
         errors = list(map(_distance, [*outputs, *state], expected))
+        lengths = list(map(_length, expected))
         # A weight's update is judged by its own size, which is far less than the weight's.
-        sizes = list(map(_distance, [*(0 for _ in outputs), *before], expected))
+        changes = [*lengths[: len(outputs)], *map(_distance, before, expected[len(outputs) :])]
+        sizes = list(map(min, lengths, changes))
     # A gradient that should be zero, as a bias's before a normalization, is all rounding.
-    least = statistics.median(sizes or [0]) / 100
+    least = sorted(sizes or [0])[len(sizes) // 2] / 100
     limits = [
-        _precision(result) * (_ALLOWANCE * max(size, least) + _distance(0, result))
-        for size, result in zip(sizes, expected, strict=True)
+        _precision(result) * (_ALLOWANCE * max(size, least) + length)
+        for size, length, result in zip(sizes, lengths, expected, strict=True)
     ]
     if all(map(float.__le__, errors, limits)):
         return
@@ -114,7 +116,7 @@ def _spread(recording: Recording, sign: int) -> list[float]:
             for out in call.writes if any(word in call.name for word in _SUMS) else ():
                 if out.dtype.is_floating_point and out.numel:
                     result = tensor_of(out, blocks)
-                    scale = sign * _NOISE * _precision(result) * _distance(0, result) / out.numel**0.5
+                    scale = sign * _NOISE * _precision(result) * _length(result) / out.numel**0.5
                     result += (
                         torch.randn(out.shape, generator=noise, device="cpu").to(result)
                         * scale
@@ -124,10 +126,15 @@ def _spread(recording: Recording, sign: int) -> list[float]:
         return list(map(_distance, [*outputs, *recording.state], recording.results))
 
 
-def _distance(actual: Tensor | int, expected: Tensor) -> float:
+def _distance(actual: Tensor, expected: Tensor) -> float:
     """The Euclidean distance, over the elements that should be finite."""
-    wide = expected.double()
-    return torch.linalg.vector_norm(torch.where(wide.isfinite(), wide.add(actual, alpha=-1), 0)).item()
+    if expected.dtype is torch.float32 and math.isfinite(quick := torch.dist(actual, expected).item()):
+        return quick
+    return torch.where(expected.isfinite(), actual.double() - expected.double(), 0).norm().item()
+
+
+def _length(tensor: Tensor) -> float:
+    return _distance(tensor.new_zeros(()), tensor)
 
 
 def _precision(tensor: Tensor) -> float:

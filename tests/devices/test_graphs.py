@@ -173,7 +173,7 @@ def test_an_interrupt_leaves_the_count_of_steps_right(card):
         model, launch, count = model_with("adam", 8), graph.GraphProgram._graph_for, itertools.count()
 
         def interrupted(program, steps):
-            if next(count) == 3:  # In the middle of the second block.
+            if next(count) == 4:  # After the trial, and in the middle of the second block.
                 raise KeyboardInterrupt
             return launch(program, steps)
 
