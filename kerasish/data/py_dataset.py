@@ -1,18 +1,14 @@
-"""Datasets that hand out a batch for an index, and the workers that fetch those ahead of time."""
+"""Datasets that hand out a batch for an index."""
 
-import collections
 import copy
-import functools
 import itertools
-import random
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, NoReturn, Self
 
 import numpy as np
-import torch
 
 from kerasish import arguments
-from kerasish.data.source import pass_seed, shuffled_order
+from kerasish.data.source import shuffled_order
 from kerasish.tree import Tree, map_structure
 
 _INSTEAD = {
@@ -133,55 +129,3 @@ class RowDataset(PyDataset):
                 " This is a PyDataset, not a tf.data dataset: " + _INSTEAD[name] if name in _INSTEAD else ""
             )
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")
-
-
-_worker_dataset: PyDataset
-
-
-def worker_seed() -> int | None:
-    """Return the seed of this process if it is a worker of a DataLoader or a PyDataset."""
-    is_worker = "_worker_dataset" in globals() or torch.utils.data.get_worker_info() is not None
-    return torch.initial_seed() if is_worker else None
-
-
-def _start_worker(dataset: PyDataset) -> None:
-    global _worker_dataset
-    _worker_dataset = dataset
-    torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
-
-
-def _fetch_in_worker(seed: int, index: int) -> Tree:
-    # Forked workers would otherwise all draw the same "random" augmentations.
-    batch_seed = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
-    random.seed(batch_seed)
-    np.random.seed(batch_seed)
-    torch.default_generator.manual_seed(batch_seed)
-    return _worker_dataset[index]
-
-
-def fetch_batches(
-    dataset: PyDataset, indices: Iterable[int], seed: int | None
-) -> Generator[Tree, None, None]:
-    """Yield the batches in the order of `indices`, through the dataset's workers. Closing stops those."""
-    if dataset.workers < (1 if dataset.use_multiprocessing else 2):
-        yield from (dataset[index] for index in indices)
-        return
-    from concurrent import futures
-
-    pool: futures.Executor
-    fetch: Callable[[int], Tree]
-    if dataset.use_multiprocessing:
-        pool = futures.ProcessPoolExecutor(dataset.workers, initializer=_start_worker, initargs=(dataset,))
-        fetch = functools.partial(_fetch_in_worker, pass_seed(seed))
-    else:
-        pool = futures.ThreadPoolExecutor(dataset.workers)
-        fetch = dataset.__getitem__
-    try:
-        submitted = (pool.submit(fetch, index) for index in indices)
-        queue = collections.deque(itertools.islice(submitted, dataset.max_queue_size))
-        while queue:
-            batch = queue.popleft().result()
-            queue.extend(itertools.islice(submitted, 1))
-            yield batch
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -14,9 +14,10 @@ from kerasish import draws, threads
 from kerasish.data.block import Block, unpack_x_y_sample_weight
 from kerasish.data.convert import holds_arrays, stack_rows
 from kerasish.data.labels import ClassWeights
-from kerasish.data.py_dataset import PyDataset, RowDataset, fetch_batches
+from kerasish.data.py_dataset import PyDataset, RowDataset
 from kerasish.data.samples import Expected, Samples
 from kerasish.data.source import BatchSource, pass_seed, shuffled_order
+from kerasish.data.workers import Workers
 from kerasish.tree import Tree
 
 _END = object()
@@ -279,6 +280,7 @@ class PyDatasetSource(StreamSource):
     def __init__(self, data: Any, shuffle: bool, expected: Expected, weights: ClassWeights | None) -> None:
         super().__init__(data, shuffle, expected, weights)
         self.rows = len(data.order) if isinstance(data, RowDataset) else None
+        self._workers = Workers()
 
     @property
     def steps(self) -> int | None:
@@ -292,7 +294,7 @@ class PyDatasetSource(StreamSource):
 
     def _start(self, seed: int | None, skip: int) -> None:
         if self._batches is not None:
-            self.close()
+            self._end_pass()
         self._begin()
         dataset, count = self._data, self.steps
         indices: Iterable[int] = itertools.count(skip) if count is None else range(skip, count)
@@ -300,14 +302,14 @@ class PyDatasetSource(StreamSource):
             dataset = dataset.reshuffled(seed)
         elif self._shuffle and count is not None:
             indices = shuffled_order(count, seed)[skip:].tolist()
-        self._batches, self._finished = fetch_batches(dataset, indices, seed), False
+        self._batches, self._finished = self._workers.fetch(dataset, indices, seed), False
 
     def _next_batch(self) -> Tree:
         if self._batches is None and not self._finished:
             self._start(None, 0)
         batch = next(self._batches or iter(()), _END)
         if batch is _END:
-            self.close()
+            self._end_pass()
         return batch
 
     def _first_batch(self) -> Tree:
@@ -316,6 +318,10 @@ class PyDatasetSource(StreamSource):
             return _END if self.steps == 0 else self._data[0]
 
     def close(self) -> None:
+        with contextlib.closing(self._workers):
+            self._end_pass()
+
+    def _end_pass(self) -> None:
         if self._batches is not None:
             self._batches.close()
         begun, self._batches, self._begun, self._finished = self._begun, None, False, True

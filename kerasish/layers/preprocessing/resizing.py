@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kerasish import arguments, config, random
-from kerasish.data.py_dataset import worker_seed
+from kerasish.data.workers import worker_seed
 from kerasish.layers.calling import context
 from kerasish.layers.layer import Layer
 from kerasish.layers.symbolic import is_symbolic
