@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kerasish import arguments, torch_private
+
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
 DATA_FORMATS = ("channels_last", "channels_first")
 
@@ -92,13 +94,20 @@ def default_device() -> torch.device:
 
 @contextlib.contextmanager
 def threads(count: int | None) -> Iterator[None]:
-    """Let torch use so many threads inside a `with` block. None changes nothing."""
+    """Let torch use so many threads for this thread's calls inside a `with` block. None changes nothing."""
     before = torch.get_num_threads()
     if count is None or count == before:
         yield
         return
-    torch.set_num_threads(count)
+    _set_own_threads(arguments.integer("count", count))
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        _set_own_threads(before)
+
+
+def _set_own_threads(count: int) -> None:
+    """A thread that starts after `torch.set_num_threads` would keep that number for good."""
+    (torch_private.native_function("omp_set_num_threads") or torch.set_num_threads)(count)
+    if set_for_mkl := torch_private.native_function("MKL_Set_Num_Threads_Local"):
+        set_for_mkl(count)

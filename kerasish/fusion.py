@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kerasish import threads
+
 
 class _Switch(threading.local):
     def __init__(self) -> None:
@@ -14,6 +16,7 @@ class _Switch(threading.local):
 
 
 _switch = _Switch()
+_plain_attention = threads.SharedSetting(lambda: sdpa_kernel(SDPBackend.MATH))
 
 
 def is_fused() -> bool:
@@ -26,12 +29,18 @@ def unfused() -> Iterator[None]:
     """Inside a `with` block, compute recurrent layers and attention from plain operations.
 
     The results are the same up to rounding, and can be differentiated twice. Recurrent layers switch in this
-    thread only; torch's choice of attention kernel holds for the whole process.
+    thread only; torch's choice of attention kernel holds for the whole process, until the last thread leaves.
     """
+    with unfused_layers(), _plain_attention:
+        yield
+
+
+@contextlib.contextmanager
+def unfused_layers() -> Iterator[None]:
+    """The part of `unfused` that concerns this thread alone. A recording spells out attention by itself."""
     before, _switch.is_on = _switch.is_on, False
     try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
+        yield
     finally:
         _switch.is_on = before
 

@@ -1,13 +1,23 @@
 """Default names for objects, and suggestions for misspelt ones."""
 
-import collections
 import contextlib
 import difflib
 import functools
 import re
+import threading
 from collections.abc import Iterable, Iterator
 
-_uses: collections.Counter[str] = collections.Counter()
+_uses: dict[str, int] = {}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.shared = _uses
+        # Another thread's `clear_session` must not repeat a name in the model that this one is making.
+        self.own: dict[str, int] = {}
+
+
+_thread = _Thread()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -19,24 +29,26 @@ def snake_case(name: str) -> str:
 def unique_name(class_name: str) -> str:
     """Return dense, then dense_1, dense_2 and so on."""
     stem = snake_case(class_name)
-    _uses[stem] += 1
-    return stem if _uses[stem] == 1 else f"{stem}_{_uses[stem] - 1}"
+    number = max(_thread.shared.get(stem, 0), _thread.own.get(stem, 0))
+    _thread.shared[stem] = _thread.own[stem] = number + 1
+    return f"{stem}_{number}" if number else stem
 
 
 def reset_names() -> None:
     """Start the numbering of default names again."""
     _uses.clear()
+    _thread.own.clear()
 
 
 @contextlib.contextmanager
 def keeping_numbers() -> Iterator[None]:
     """Give back the default names that are taken inside a `with` block."""
-    before = _uses.copy()
+    before = _thread.shared, _thread.own
+    _thread.shared, _thread.own = (uses.copy() for uses in before)
     try:
         yield
     finally:
-        _uses.clear()
-        _uses.update(before)
+        _thread.shared, _thread.own = before
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, config, fusion, registry, torch_private
+from kerasish import arguments, config, fusion, registry, threads, torch_private
 from kerasish.tensors import DType, device_for, to_tensor, torch_dtype
 
 Device: TypeAlias = torch.device | str | None
@@ -155,9 +155,9 @@ def _place(dtype: torch.dtype, device: Device) -> torch.device:
 def _source(seed: Seed, device: Device) -> dict[str, Any]:
     """The `device` and `generator` keywords of a draw. torch.compile objects even to `generator=None`."""
     device = device or config.default_device()
-    if seed is None:
-        return {"device": device}
-    if isinstance(seed, SeedGenerator):
+    if seed is None or (isinstance(seed, SeedGenerator) and seed.seed is None):
+        generator = threads.generator_for(device)
+    elif isinstance(seed, SeedGenerator):
         generator = seed.generator(device)
     else:
         fusion.refuse_recording("an integer seed starts its generator afresh at each call")
@@ -348,6 +348,7 @@ def dropout(
         return inputs * _mask_from_words(shape, rate, inputs.dtype, _source(seed, _CPU).get("generator"))
     is_seeded = (seed.seed if isinstance(seed, SeedGenerator) else seed) is not None
     if noise_shape is None and not is_seeded and inputs.is_floating_point():
+        threads.note_draw()
         return torch.dropout(inputs, rate, True)
     return inputs * (_noise(False, shape, torch.float32, seed, inputs.device) >= rate) / (1 - rate)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -124,6 +125,7 @@ def _within(roots: list[Any]) -> dict[int, nn.Module]:
 class _Thread(threading.local):
     turn: _Turn | None = None
     draws = 0
+    generator: torch.Generator | None = None
 
 
 _thread, _queue_changed = _Thread(), threading.Condition()
@@ -155,6 +157,24 @@ def note_draw() -> None:
     if not torch.compiler.is_compiling():
         _thread.draws += 1
         _draws += 1
+
+
+def generator_for(device: torch.device | str) -> torch.Generator | None:
+    """Return what an unseeded draw takes its numbers from. None is the global generator."""
+    if torch.compiler.is_compiling() or _thread.generator is None or torch.device(device).type != "cpu":
+        note_draw()
+        return None
+    return _thread.generator
+
+
+@contextlib.contextmanager
+def drawing_apart() -> Iterator[None]:
+    """Inside a `with` block, `kerasish.random` draws from a copy of the CPU's global generator."""
+    before, _thread.generator = _thread.generator, torch.default_generator.clone_state()
+    try:
+        yield
+    finally:
+        _thread.generator = before
 
 
 def count_draws() -> tuple[int, int]:
@@ -215,5 +235,11 @@ def _forget_other_threads() -> None:
             setting._leave(user)
 
 
+def _dismiss_openmp_threads() -> None:
+    """With GNU's OpenMP, a child would wait for ever for its parent's threads. The next kernel starts new ones."""
+    if sys.platform == "linux" and (pause := torch_private.native_function("omp_pause_resource_all")):
+        pause(1)  # omp_pause_soft
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+    os.register_at_fork(before=_dismiss_openmp_threads, after_in_child=_forget_other_threads)

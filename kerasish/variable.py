@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, Self, SupportsIndex
 
@@ -22,8 +23,16 @@ _OPERATORS = {
     np.power: operator.pow,
     np.matmul: operator.matmul,
 }
-# The ids of the weights that NumPy has read since a step began. Autograd cannot follow them there.
-read_by_numpy: set[int] = set()
+
+
+class _ReadByNumPy(threading.local):
+    """The weights that NumPy has read since this thread's step began. Autograd cannot follow them there."""
+
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+
+
+read_by_numpy = _ReadByNumPy()
 
 
 class NumPyOperand(Tensor):
@@ -34,7 +43,7 @@ class NumPyOperand(Tensor):
     def numpy(self, *, force: bool = True) -> np.ndarray:
         """Return a copy, which later training leaves alone."""
         if self.requires_grad and self.is_leaf:
-            read_by_numpy.add(id(self))
+            read_by_numpy.ids.add(id(self))
         return to_numpy(self).copy()
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The echo state network."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, random
+from kerasish import arguments, random, threads
 from kerasish.callbacks import History
 from kerasish.callbacks.base import Logs
 from kerasish.classic.readout import ReadoutNetwork
@@ -24,8 +23,7 @@ def _for_products(matrix: Tensor) -> Tensor:
     """Return a matrix in the form that multiplies vectors fastest."""
     if len(matrix) <= _DENSE_UNITS or matrix.count_nonzero() > _DENSE_SHARE * matrix.numel():
         return matrix.contiguous()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse ")
+    with threads.ignoring_warnings("Sparse "):
         sparse = matrix.contiguous().to_sparse_csr()
         # torch would otherwise narrow the indices at every product.
         indices = sparse.crow_indices().int(), sparse.col_indices().int()

@@ -4,14 +4,13 @@
 """
 
 import contextlib
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, curvature
+from kerasish import arguments, curvature, threads
 from kerasish.fusion import unfused
 from kerasish.gradients.batch import Batch, as_arrays
 from kerasish.gradients.differences import gradients_of
@@ -108,8 +107,8 @@ def _mapped_gradients(batch: Batch, weights: list[Tensor]) -> list[Tensor]:
         for name, weight in layer.named_parameters(path, recurse=False, remove_duplicate=False)
         if weight in views
     }
-    with unfused(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")  # That one kernel runs row by row.
+    # That warning is about one kernel, which runs row by row.
+    with unfused(), threads.ignoring_warnings("There is a performance drop"):
         total = torch.vmap(loss)(torch.arange(batch.rows, device=model.device), by_name).sum()
     found = gradients_of(total, [*views.values(), *weights])
     # The weights themselves are reached only by their penalties, which are the same for every row.

@@ -26,7 +26,7 @@ class Listing:
 def _containers_of(layer: Any) -> dict[str, Any]:
     return {
         attribute: value
-        for attribute, value in vars(layer).items()
+        for attribute, value in vars(layer).copy().items()  # Another thread's call may add some.
         if attribute not in _MODULE_ATTRIBUTES
         and isinstance(value, (list, tuple, dict))
         and layer._may_hold_layers(attribute)

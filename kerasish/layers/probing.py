@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from kerasish import config, tags, tree
+from kerasish import config, draws, tags, threads, tree
 from kerasish.layers import precision
 from kerasish.layers.calling import call_layer, context, masks_of
 from kerasish.layers.spec import Spec
 from kerasish.layers.weighted import WeightedModule, all_modules
-from kerasish.random import SeedGenerator, global_state, set_global_state
+from kerasish.random import SeedGenerator
+from kerasish.registry import is_builtin
 from kerasish.tensors import dtype_name
 from kerasish.tree import Tree
 
@@ -189,6 +190,12 @@ def _common_spec(first: Any, second: Any) -> Any:
 def leaving_no_trace(operation: object) -> Iterator[None]:
     """Run in eval mode without gradients, and put modes, buffers and random generators back afterwards."""
     module = operation if isinstance(operation, nn.Module) else nn.Module()
+    with threads.turn(module, alone=True), _on_trial(module, _device_of(operation)):
+        yield
+
+
+@contextlib.contextmanager
+def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
     members = all_modules(module)
     own_mode, modes = module.training, [member.training for member in members]
     streams = [
@@ -199,8 +206,14 @@ def leaving_no_trace(operation: object) -> Iterator[None]:
     is_built = all(getattr(member, "built", True) for member in members) and not any(
         map(is_lazy, module.parameters())
     )
-    device = _device_of(operation)
-    draws, outer = global_state(device), context.probed_buffers
+    # Neither a user's class or function, nor a function in a graph.
+    is_ours = all(
+        is_builtin(member)
+        and not getattr(member, "_runs_user_code", False)
+        and all(vars(member).get("_node_keys", {}).values())
+        for member in members
+    )
+    rewind, outer = draws.Rewind(device, may_hide_draws=not is_ours), context.probed_buffers
     saved = context.probed_buffers = [
         (buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)
     ]
@@ -210,7 +223,7 @@ def leaving_no_trace(operation: object) -> Iterator[None]:
             yield
     finally:
         if is_built:
-            set_global_state(device, draws)
+            rewind.restore()
         for buffer, value in reversed(saved):
             buffer.data.copy_(value)
         for stream, state in zip(streams, stream_states, strict=True):

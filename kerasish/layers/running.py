@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import propagation, tags, tree
+from kerasish import propagation, tags, threads, tree
 from kerasish.layers import calling, containers, direct_calls, precision, symbolic
 from kerasish.layers.building import Buildable
 from kerasish.layers.calling import context
@@ -62,6 +62,9 @@ class Runnable(Buildable):
             raise
 
     def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        if threads.lacks_turn(alone := not self.built):
+            with threads.turn(self, alone, is_call=True):
+                return self._call_in_full(args, kwargs)
         names = self._call_signature.names
         if len(args) == 1 and type(args[0]) is Tensor and not kwargs:
             args = (self._as_input(args[0]),)

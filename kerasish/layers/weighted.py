@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
-from kerasish import config, constraints, fusion, initializers, regularizers
+from kerasish import config, constraints, fusion, initializers, regularizers, threads
 from kerasish.layers import allocation, attributes, containers, direct_calls, foreign
 from kerasish.layers.calling import context
 from kerasish.mixed_precision import MIXED, Policy, as_policy
@@ -223,19 +223,19 @@ class WeightedModule(Configurable, nn.Module):
     @contextlib.contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
         """Use training or eval mode inside a `with` block, then put each module's own mode back."""
-        modes = [(module, module.training) for module in all_modules(self)]
-        with direct_calls.scope.having("mode", training):
-            if all(mode == training for _, mode in modes):
+        with threads.turn(self), direct_calls.scope.having("mode", training):
+            if all(module.training == training for module in all_modules(self)):
                 yield
                 return
-            own_mode = self.training
-            self.train(training)
-            try:
-                yield
-            finally:
-                self.train(own_mode)  # Reaches children that were made in the meantime.
-                for module, mode in modes:
-                    vars(module)["training"] = mode
+            with threads.turn(self, alone=True):
+                own_mode, modes = self.training, [(module, module.training) for module in all_modules(self)]
+                self.train(training)
+                try:
+                    yield
+                finally:
+                    self.train(own_mode)  # Reaches children that were made in the meantime.
+                    for module, mode in modes:
+                        vars(module)["training"] = mode
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._refresh()

@@ -4,14 +4,13 @@ import collections
 import copy
 import itertools
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
-from kerasish import arguments, processes
+from kerasish import arguments, processes, threads
 from kerasish.data import PyDataset, directories
 from kerasish.data.images import (
     COLOR_MODES,
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 
 _CLASS_MODES = ("categorical", "binary", "sparse")
 # `numpy.random` is one generator for all threads, so seeded batches are made one at a time.
-_turn = threading.RLock()
+_turn = threads.Lock()
 
 
 class Iterator(PyDataset):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import devices, tree
+from kerasish import devices, draws, tree
 from kerasish.replay.interpreter import run_call, tensor_of
 from kerasish.replay.lanes import LANES, assign_lanes, with_foreach_spread
 from kerasish.replay.passes import last_uses, needed_calls, split_constants
@@ -96,7 +96,7 @@ class GraphProgram:
         saved = [(storage, storage.clone()) for storage in changed]
         states = [(generator, generator.get_state()) for generator in self._generators]
         try:
-            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            with draws.Rewind(self._device):
                 if devices.waits_for_card(functools.partial(self._queue, 1), self._device):
                     raise Unrecordable("a kernel waits for the card")
         finally:

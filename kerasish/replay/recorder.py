@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kerasish import devices, fusion, torch_private, tree
+from kerasish import devices, draws, fusion, threads, torch_private, tree
 from kerasish.fusion import Unrecordable
 from kerasish.replay.decompositions import DECOMPOSITIONS
 from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
@@ -41,6 +41,7 @@ _FILLS_WITH_LAST_ARGUMENT = {"full", "full_like", "new_full", "scalar_tensor"}
 _COPIES = {"clone", "_to_copy"}
 # Arguments that an operation changes although its schema does not say so.
 _UNDECLARED_CHANGES = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4)}
+_announced = threads.SharedSetting(torch_private.dispatch_mode_announced)
 
 
 class TooLarge(Unrecordable):
@@ -63,11 +64,12 @@ def record(
     examples = [tensor.detach().contiguous() for tensor in inputs]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in examples]
     recorder = _Recorder(DECOMPOSITIONS if decompose else {}, largest_tensor)
+    generators = leaving_generators_alone(inputs)
     operands = [recorder.fresh(tensor) for tensor in inputs]
     try:
         on_card = any(devices.is_card(tensor.device) for tensor in inputs)
         reordering = PoolBeforeRelu() if decompose or on_card else nullcontext()
-        with leaving_generators_alone(inputs), fusion.recording(), recorder, reordering, _NoEscape():
+        with fusion.recording(), _announced, recorder, reordering, _NoEscape():
             outputs = function(*inputs)
         state = list(recorder.state.values())
         results = [
@@ -76,12 +78,14 @@ def record(
     finally:
         for undo in reversed(recorder.undo):
             undo()
+        if recorder.has_drawn:
+            generators.restore()
     return Recording(operands, recorder.calls, recorder.operands(outputs), examples, state, results)
 
 
-def leaving_generators_alone(inputs: Sequence[Tensor]) -> AbstractContextManager[None]:
+def leaving_generators_alone(inputs: Sequence[Tensor]) -> draws.Rewind:
     """Put torch's default generators for these tensors' devices back after a `with` block."""
-    return torch.random.fork_rng(list({tensor.device.index for tensor in inputs if tensor.is_cuda}))
+    return draws.Rewind(next((tensor.device for tensor in inputs if tensor.is_cuda), torch.device("cpu")))
 
 
 class _NoEscape(torch.overrides.TorchFunctionMode):
@@ -94,7 +98,19 @@ class _NoEscape(torch.overrides.TorchFunctionMode):
             raise Unrecordable(f"{name} reads the values in a tensor")
         if torch_private.inside_func_transform():
             raise Unrecordable("torch.func wraps its tensors")
+        is_attention = name == "scaled_dot_product_attention"
+        if is_attention and not (fusion.is_fused() or torch.is_autocast_enabled("cpu")):
+            return _plain_attention(*args, **kwargs)
         return function(*args, **kwargs)
+
+
+def _plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """What `sdpa_kernel` would choose for every thread."""
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -math.inf))
+    return torch_private.plain_attention(query, key, value, attn_mask, *args, **kwargs)
 
 
 def _read_directly(name: str, arguments: Sequence[Any]) -> tree.Tree:
@@ -143,6 +159,7 @@ class _Recorder(torch_private.DispatchMode):
     def __init__(self, decompositions: Mapping[str, Callable[..., Any]], largest_tensor: float) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.has_drawn = False
         self.undo: list[Callable[[], object]] = []
         self._decompositions, self._largest_tensor = decompositions, largest_tensor
         self._being_decomposed: list[str] = []
@@ -177,6 +194,7 @@ class _Recorder(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.has_drawn |= torch.Tag.nondeterministic_seeded in op.tags
         name = op.__name__.partition(".")[0]
         if name == "lift_fresh":  # A literal, which the function may go on to change.
             op, name = aten.clone.default, "clone"

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, tree
+from kerasish import arguments, threads, tree
 from kerasish.files import PathLike, atomic_write
 from kerasish.layers import calling, probing
 from kerasish.layers.spec import Spec
@@ -21,6 +20,8 @@ from kerasish.tree import Tree
 _FORMATS = {".onnx": "onnx", ".pt2": "torch"}
 # Runs a written file on a flat list of inputs.
 Runner: TypeAlias = Callable[[list[Tensor]], Tree]
+# torch's exporters keep their state in globals.
+_tracing = threads.Lock()
 
 
 def export(model: Any, filepath: PathLike, format: str | None, input_signature: Tree) -> None:
@@ -37,7 +38,13 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
     signature = _signature(model, input_signature)
     _require_exportable(model, signature)
     flat = _Flat(model, signature)
-    with atomic_write(filepath) as temporary, probing.leaving_no_trace(model), _unmixed(model), _quiet():
+    with (
+        _tracing,
+        atomic_write(filepath) as temporary,
+        probing.leaving_no_trace(model),
+        _unmixed(model),
+        _quiet(),
+    ):
         traced, *others = _trials(flat)
         open_axes = [
             {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(spec._shape) if size is None}
@@ -173,7 +180,7 @@ def _quiet() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with threads.ignoring_warnings():
             yield
     finally:
         logger.setLevel(level)

@@ -2,18 +2,15 @@
 
 import contextlib
 import inspect
-import random
-import warnings
 import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from kerasish import config, naming, registry
+from kerasish import config, draws, naming, registry, threads
 from kerasish.saving import limits, objects, weights
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout
@@ -33,10 +30,10 @@ def require_loadable(layout: Layout, contents: Contents, members: registry.Membe
         return
     try:
         with (
-            keeping_draws(),
             naming.keeping_numbers(),
-            warnings.catch_warnings(action="ignore"),
+            threads.ignoring_warnings(),
             registry.custom_object_scope(custom_objects),
+            keeping_draws(),
         ):
             with limits.allowing(contents.numbers, defers=True):
                 twin, made = objects.construct(limits.parse_json(contents.config))
@@ -119,13 +116,9 @@ def _alike(first: object, second: object) -> bool:
 @contextlib.contextmanager
 def keeping_draws() -> Iterator[None]:
     """Undo what constructors draw, so that a save or a load does not change the run around it."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    device = config.default_device()
-    gpus, kind = ([device], "mps") if device.type == "mps" else (cards, "cuda")
-    try:
-        with torch.random.fork_rng(gpus, device_type=kind):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    may_run_user_code = bool(registry._scoped.get() or registry.get_custom_objects())
+    with (
+        draws.Rewind(config.default_device(), of_python=True, may_hide_draws=may_run_user_code),
+        contextlib.nullcontext() if may_run_user_code else threads.drawing_apart(),
+    ):
+        yield

@@ -152,7 +152,7 @@ class _Survey:
             self._names |= _overrides_in(owner.__class__)
         for value in tree.flatten(settings.followed(owner)):
             self.add_setting(value)
-        for name, value in vars(owner).items():
+        for name, value in vars(owner).copy().items():  # Another thread's call may add some.
             if not _matters(name):
                 continue
             self.facts.append(name)

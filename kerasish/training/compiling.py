@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, optimizers, tree
+from kerasish import arguments, optimizers, threads, tree
 from kerasish.callbacks.base import Logs
 from kerasish.layers import attributes, foreign
 from kerasish.layers.layer import Layer
@@ -52,6 +52,12 @@ class Compiled:
 
 # Models may share layers without holding each other, as the two stacks of a GAN do.
 _compiled_models: "weakref.WeakSet[Compilable]" = weakref.WeakSet()
+_listing = threads.Lock()
+
+
+def _all_compiled() -> list["Compilable"]:
+    with _listing:
+        return list(_compiled_models)
 
 
 def _checked_option(name: str, value: object) -> Any:
@@ -142,14 +148,15 @@ class Compilable(Layer):
             if isinstance(inner, Compilable) and _is_frozen(inner) and (inner.built or not inner.trainable)
         ]
         self._tell_sharing_models(self._compiled)
-        _compiled_models.add(self)
+        with _listing:
+            _compiled_models.add(self)
 
     def _tell_sharing_models(self, compiled: Compiled) -> None:
         """Weights that were frozen for this `compile` still train in the models that were compiled to train them."""
         for inner in compiled.frozen_models:
             if inner._compiled is not None:
                 inner._compiled.trains_as_compiled, inner._compiled.is_thawed_for_itself = True, False
-        for other in list(_compiled_models) if compiled.frozen else ():
+        for other in _all_compiled() if compiled.frozen else ():
             if other is not self and (theirs := other._compiled) is not None:
                 weights = _trained_by(theirs)
                 if weights and compiled.frozen.issuperset(weights):
@@ -284,7 +291,7 @@ def _trainers_of(inner: Compilable, outer: Compilable) -> list[Compiled]:
     if inner._compiled is not None:
         return [] if inner.optimizer is None else [inner._compiled]
     weights = set(inner.parameters())
-    others = (other._compiled for other in list(_compiled_models) if other is not outer)
+    others = (other._compiled for other in _all_compiled() if other is not outer)
     return [
         other for other in others if other and (trained := _trained_by(other)) and weights.issuperset(trained)
     ]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish import replay, tree
+from kerasish import replay, threads, tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.probing import leaving_no_trace
 from kerasish.layers.weighted import all_modules
@@ -43,8 +43,12 @@ class Forward:
         self.group_size = 1
         if source is None or not (source.at_hand and source.batch_size and source.rows):
             return
-        if (steps := source.steps or 0) <= _FEW_STEPS:
-            return
+        if (steps := source.steps or 0) > _FEW_STEPS:
+            with threads.turn(model):
+                self._choose(source, steps, may_widen)
+
+    def _choose(self, source: BatchSource, steps: int, may_widen: bool) -> None:
+        model = self._model
         build_on(model, source)
         assumptions, size = model.assumptions(), source.batch_size
         is_known = not assumptions.has_hooks and assumptions.is_pure
@@ -67,7 +71,9 @@ class Forward:
         model, first = self._model, _inputs_of(on_device(self._model, source.peek()))
         costs, leaves = model.recordings.costs, tree.flatten(first.x)
         key = hash(assumptions.key), kind_of(first)
-        if key not in costs:
+        if key in costs:
+            return costs[key]
+        with threads.turn(model, alone=True):
             if len(costs) >= _MOST_COSTS_KEPT:
                 costs.clear()
             costs[key] = None
@@ -79,7 +85,7 @@ class Forward:
                     costs[key] = _Cost(
                         sum(call.work for call in recording.calls), len(recording.calls), largest
                     )
-        return costs[key]
+            return costs[key]
 
     def replay(self, block: Block) -> Tree:
         """Return the outputs of a block's batches, joined, or None if the block has to run eagerly."""
@@ -97,8 +103,9 @@ class Forward:
 def build_on(model: Steps, source: BatchSource) -> None:
     """Make the weights of a model that has none yet, from the first batch."""
     if not model.built:
+        x = on_device(model, source.peek()).x
         with leaving_no_trace(model):
-            model(model.own_copy(on_device(model, source.peek()).x))
+            model(model.own_copy(x))
 
 
 def replayed_forward(model: Steps, block: Block, keeps_logits: bool) -> ReplayedForward | None:
@@ -117,7 +124,8 @@ def replayed_forward(model: Steps, block: Block, keeps_logits: bool) -> Replayed
         with torch.no_grad(), model.being_recorded(training=False):
             return ReplayedForward(forward, block, keeps_logits)
 
-    return model.recordings.forward.get(assumptions, (kind_of(block), keeps_logits), record)
+    with threads.turn(model, alone=True):  # Before the store's lock, which no thread may hold while it waits.
+        return model.recordings.forward.get(assumptions, (kind_of(block), keeps_logits), record)
 
 
 def _inputs_of(block: Block) -> Block:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import tree
+from kerasish import threads, tree
 from kerasish.callbacks import CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
 from kerasish.data import BatchSource, Block
@@ -31,6 +31,11 @@ def epoch_logs(model: Steps, step_logs: dict[str, Any] | None) -> Logs:
     return as_logs(model._or_reported(model.get_metrics_result()) if step_logs is None else step_logs)
 
 
+def _may_stop(model: Steps, callbacks: CallbackList, phase: str) -> bool:
+    """Whether the model's flag to stop could be meant for this pass, and not for another thread's."""
+    return phase == "test" or bool(callbacks.callbacks) or model.overrides("predict_step")
+
+
 def _blocks(
     model: Steps, feed: Feed, forward: Forward, callbacks: CallbackList, phase: str
 ) -> Iterator[tuple[int, Block, bool]]:
@@ -41,7 +46,7 @@ def _blocks(
         if is_watched:
             getattr(callbacks, f"on_{phase}_batch_begin")(step)
         yield step, block, is_watched
-        if getattr(model, flag):
+        if getattr(model, flag) and _may_stop(model, callbacks, phase):
             break
     feed.end_epoch()
 
@@ -70,7 +75,8 @@ class Evaluation:
         with ProgressBar(verbose, self.feed.steps) as bar:
             for step, block, is_watched in _blocks(model, self.feed, self._forward, callbacks, "test"):
                 self.checks.check_streamed(block, step)
-                with torch.no_grad(), model.in_mode(False):
+                # Alone, since any other call would clear the losses that the layers add.
+                with torch.no_grad(), threads.turn(model, alone=True), model.in_mode(False):
                     step_logs = self._test(on_device(model, block))
                 if is_watched:
                     callbacks.on_test_batch_end(step, epoch_logs(model, step_logs))
@@ -156,11 +162,13 @@ def predict_all(
     """Return the predictions for every batch, joined."""
     forward = Forward(model, None if model.overrides("predict_step") else feed.source, may_widen)
     pieces, rows = [], 0
-    model.stop_predicting = False
+    if _may_stop(model, callbacks, "predict"):
+        model.stop_predicting = False
     callbacks.on_predict_begin()
     with ProgressBar(verbose, feed.steps) as bar:
         for step, block, is_watched in _blocks(model, feed, forward, callbacks, "predict"):
-            pieces.append(_predict(model, feed.source, block, rows, forward.replay))
+            with threads.turn(model):
+                pieces.append(_predict(model, feed.source, block, rows, forward.replay))
             rows += block.rows
             if is_watched:
                 callbacks.on_predict_batch_end(step, {"outputs": pieces[-1]})

@@ -1,10 +1,11 @@
 """`fit`, `evaluate`, `predict` and their forms for one batch: where arguments become batch sources."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kerasish import arguments, devices, processes
+from kerasish import arguments, devices, processes, threads
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
@@ -48,6 +49,7 @@ _PARTS = {
         parallel.predict_all,
     ),
 }
+_locks: weakref.WeakKeyDictionary[Steps, threads.Lock] = weakref.WeakKeyDictionary()
 
 
 class Loops(Steps):
@@ -67,12 +69,13 @@ class Loops(Steps):
         return None, None
 
     def _open(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
-        for module in all_modules(self):
-            if isinstance(module, Layer):
-                module.check_ready()
-        if isinstance(x, PyDataset) and not options.get("shuffle") and is_stateful(self):
-            x = x.in_order()
-        input_count, output_count = self._counts()
+        with threads.turn(self):
+            for module in all_modules(self):
+                if isinstance(module, Layer):
+                    module.check_ready()
+            if isinstance(x, PyDataset) and not options.get("shuffle") and is_stateful(self):
+                x = x.in_order()
+            (input_count, output_count), columns = self._counts(), known_columns(self)
         return open_source(
             x,
             y,
@@ -80,7 +83,7 @@ class Loops(Steps):
             float_dtype=self.torch_dtype,
             input_count=input_count,
             output_count=output_count,
-            columns=known_columns(self),
+            columns=columns,
             **options,
         )
 
@@ -143,6 +146,7 @@ class Loops(Steps):
             parts = _PARTS[processes.are_in_step()]
             stack.enter_context(devices.AdviceOnMemory("fit"))
             stack.enter_context(parts.training())
+            stack.enter_context(threads.drawing())
             x = matching.training_data(self, x, class_weight is not None)
             source = self._open(
                 x, y, sample_weight, batch_size=batch_size, shuffle=shuffle, class_weight=class_weight
@@ -228,7 +232,7 @@ class Loops(Steps):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("test"))
-            with self._metrics_kept_for_fit():
+            with _lock_of(self), self._metrics_kept_for_fit():
                 evaluation = parts.evaluation(self, feed, "data", may_widen)
                 return _as_result(evaluation.run(hooks, verbose), return_dict)
 
@@ -264,14 +268,15 @@ class Loops(Steps):
             return outputs
         source = self._open(in_own_order(x), batch_size=batch_size)
         if source.at_hand and source.steps == 1 and callbacks is None:
-            with devices.AdviceOnMemory("predict"):
+            with devices.AdviceOnMemory("predict"), threads.turn(self):
                 return inference.predict_one(self, source)
         parts = _PARTS[processes.are_in_step()]
         with contextlib.closing(source), parts.inferring(), devices.AdviceOnMemory("predict"):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("predict"))
-            return parts.predict_all(self, feed, hooks, verbose, may_widen)
+            with _lock_of(self) if hooks.callbacks else contextlib.nullcontext():
+                return parts.predict_all(self, feed, hooks, verbose, may_widen)
 
     def train_on_batch(
         self,
@@ -288,6 +293,7 @@ class Loops(Steps):
         checks = DataChecks(self, source, "train_step", "batch", one_batch=True)
         note_columns(self, source.columns)
         with (
+            threads.drawing(),
             self._trainable_as_compiled("train_on_batch"),
             self._metrics_kept_for_fit(),
             self._run.without_epochs(self),
@@ -309,14 +315,21 @@ class Loops(Steps):
         """Return the loss and metrics of these rows, taken as one batch."""
         self._required_compiled("test_on_batch")
         feed = Feed(self._open_batch(x, y, sample_weight), None, "steps")
-        with self._metrics_kept_for_fit():
+        with _lock_of(self), self._metrics_kept_for_fit():
             return _as_result(
                 Evaluation(self, feed, "batch", False, True).run(CallbackList(), 0), return_dict
             )
 
     def predict_on_batch(self, x: Any) -> Tree:
         """Return the outputs for these rows, taken as one batch."""
-        return inference.predict_one(self, self._open_batch(x))
+        source = self._open_batch(x)
+        with threads.turn(self):
+            return inference.predict_one(self, source)
+
+
+def _lock_of(model: Loops) -> threads.Lock:
+    """A model has one set of metrics and of flags to stop, so passes that use them wait for each other."""
+    return _locks.setdefault(model, threads.Lock())
 
 
 def _steps(name: str, value: float | None) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import devices, processes, replay, tree
+from kerasish import devices, processes, replay, threads, tree
 from kerasish.data import pack_x_y_sample_weight
 from kerasish.layers.weighted import all_modules
 from kerasish.losses.weighting import copied
@@ -52,15 +52,16 @@ class Recordable(Compilable):
     @contextlib.contextmanager
     def being_recorded(self, training: bool) -> Iterator[None]:
         """Set the mode for a recording, and refuse one that changes what it reads."""
-        before = self.assumptions()
-        variables = before.user_variables()
-        try:
-            with self.in_mode(training):
-                yield
-        finally:
-            self.clear_losses()
-            if has_changed := self.assumptions().key != before.key:
-                variables.restore()  # The step is about to run again, eagerly.
+        with threads.turn(self, alone=True):
+            before = self.assumptions()
+            variables = before.user_variables()
+            try:
+                with self.in_mode(training):
+                    yield
+            finally:
+                self.clear_losses()
+                if has_changed := self.assumptions().key != before.key:
+                    variables.restore()  # The step is about to run again, eagerly.
         if has_changed:
             raise replay.Unrecordable("the model changed something that it reads")
 

@@ -4,14 +4,13 @@ import collections
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from kerasish import activations, config, devices, fusion, replay, tags, tree
+from kerasish import activations, config, devices, fusion, replay, tags, threads, tree
 from kerasish.data import Block
 from kerasish.optimizers.recorded import AfterStep, RecordedUpdate
 from kerasish.training.assumptions import Assumptions
@@ -107,7 +106,7 @@ class ReplayedForward:
         self.program = _program_of(
             lambda batch: ([], _untagged(forward(batch[0]), keeps_logits)), block, True
         )
-        self._lock = threading.Lock()
+        self._lock = threads.Lock()
 
     def run(self, block: Block) -> Tree:
         """Return the outputs of all of a block's batches, joined, in memory of their own."""
@@ -164,7 +163,7 @@ class StepCache(Generic[Kept]):
         self._misses: collections.Counter[int] = collections.Counter()
         self._free = FREE_RECORDINGS
         self._first: Hashable = None
-        self._lock = threading.RLock()
+        self._lock = threads.Lock()
 
     def renew(self) -> None:
         """Allow a few more recordings at first sight, as each epoch does."""
@@ -252,7 +251,7 @@ def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) ->
 
 def _decomposed(record: Callable[[bool, int], replay.Recording]) -> replay.Recording:
     """Generated code does best with recurrent layers and attention written out in full."""
-    with contextlib.suppress(replay.TooLarge), fusion.unfused():
+    with contextlib.suppress(replay.TooLarge), fusion.unfused_layers():
         return record(True, LARGEST_UNFUSED)
     return record(True, MOST_BYTES)
 

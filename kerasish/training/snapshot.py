@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import random as python_random
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from kerasish import config
+from kerasish import config, draws
 from kerasish.layers.weighted import WeightedModule
-from kerasish.random import SeedGenerator, global_state, set_global_state
+from kerasish.random import SeedGenerator
 from kerasish.training import purity
 
 
@@ -37,8 +36,7 @@ class Snapshot:
         ]
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         devices = (member.device for member in members if isinstance(member, WeightedModule))
-        self._device = next(devices, config.default_device())
-        self._global = global_state(self._device), np.random.get_state(), python_random.getstate()
+        self._global = draws.Rewind(next(devices, config.default_device()), of_python=True)
 
     def restore(self) -> None:
         for member, key, buffer, value in self._buffers:
@@ -50,9 +48,7 @@ class Snapshot:
         for stream, state in self._streams:
             stream.set_state(state)
         torch.cuda.set_rng_state_all(self._cuda)
-        set_global_state(self._device, self._global[0])
-        np.random.set_state(self._global[1])
-        python_random.setstate(self._global[2])
+        self._global.restore()
 
     def __enter__(self) -> None:
         pass

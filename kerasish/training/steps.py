@@ -73,7 +73,7 @@ class Steps(Recordable):
     def _differentiate(
         self, weights: list[Tensor], x: Tree, y: Tree, sample_weight: Tree
     ) -> tuple[list[Tensor | None], Measurement, Tree]:
-        read_by_numpy.clear()
+        read_by_numpy.ids.clear()
         with torch.enable_grad():
             measurement, y_pred = self._measure(x, y, sample_weight)
             loss = self._required_optimizer().scale_loss(measurement.total)
@@ -86,8 +86,8 @@ class Steps(Recordable):
                 "without a gradient, such as rounding, `argmax`, NumPy code or `detach`."
             )
         pairs = list(zip(gradients, weights, strict=True))
-        for gradient, weight in pairs if read_by_numpy else ():
-            if gradient is None and id(weight) in read_by_numpy:
+        for gradient, weight in pairs if read_by_numpy.ids else ():
+            if gradient is None and id(weight) in read_by_numpy.ids:
                 raise ValueError(
                     f"Weight '{getattr(weight, 'path', '')}' is used only through NumPy, so it gets no gradient. "
                     "Use `kerasish.ops` or torch's functions on it, or make it with `trainable=False`."
