@@ -146,8 +146,9 @@ def _captured(
 ) -> torch.cuda.CUDAGraph:
     graph, stream = torch.cuda.CUDAGraph(), _stream(device, "capture")
     pool = None if sibling is None else sibling.pool()
-    for generator in generators:
-        graph.register_generator_state(generator)
+    if torch.__version__ < "2.14":  # Later versions find the generators themselves, and warn of this call.
+        for generator in generators:
+            graph.register_generator_state(generator)
     # The outer block puts the stream back after a failure. Other threads may go on using CUDA.
     with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "thread_local"):
         function()
