@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar
 import numpy as np
 import torch
 
-from kerasish import keras_only, torch_names
+from kerasish import keras_only, signatures, torch_names
 from kerasish.naming import suggestion
 from kerasish.settings import FollowsVariables, Reading
 from kerasish.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
@@ -226,11 +226,11 @@ def function_record(function: Callable[..., Any]) -> Record:
 
 def _instance_record(value: Any) -> Record:
     kind = type(value)
-    name = None if kind in _family_of else get_registered_name(kind)
-    record = _record(kind, kind.__name__, serialize(value.get_config()), name)
-    for key, default in (("activity_regularizer", None), ("trainable", True)):
-        if name is None and key in record["config"] and record["config"][key] is default:
-            del record["config"][key]  # Some of Keras's layers do not take these two.
+    config = serialize(value.get_config())
+    if kind in _family_of:
+        record = _record(kind, kind.__name__, keras_only.for_any_keras(_family_of[kind], kind, config), None)
+    else:
+        record = _record(kind, kind.__name__, config, get_registered_name(kind))
     if shapes := getattr(value, "get_build_config", lambda: None)():
         record["build_config"] = serialize(shapes)
     return record
@@ -355,7 +355,7 @@ def constructor_names(kind: type) -> tuple[str, ...]:
     names: list[str] = []
     for base in kind.__mro__:
         if is_builtin(base) and "__init__" in vars(base):
-            spec = inspect.getfullargspec(inspect.unwrap(vars(base)["__init__"]))
+            spec = signatures.names(vars(base)["__init__"])
             names += [*spec.args[1:], *spec.kwonlyargs]
             if spec.varkw is None:
                 break
@@ -389,7 +389,7 @@ class Configurable(FollowsVariables):
         config = {name: getattr(self, self.stored_as.get(name, name)) for name in constructor_names(kind)}
         if is_builtin(kind.__init__) or not is_builtin(kind.get_config):
             return serialize(config)
-        spec = inspect.getfullargspec(inspect.unwrap(kind.__init__))
+        spec = signatures.names(kind.__init__)
         args, kwargs = self._given
         if len(args) >= len(spec.args):
             raise TypeError(f"{kind.__name__} takes *args, so it needs its own `get_config`.")

@@ -1,10 +1,9 @@
 """Callbacks that set the learning rate between epochs. Both log the rate at which each epoch ran."""
 
-import inspect
 import math
 from collections.abc import Callable
 
-from kerasish import arguments, processes, registry
+from kerasish import arguments, processes, registry, signatures
 from kerasish.callbacks.base import Callback, Logs
 from kerasish.callbacks.monitor import MonitorCallback
 
@@ -40,7 +39,7 @@ class LearningRateScheduler(_SetsLearningRate):
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         # Trying the call itself would hide a TypeError raised inside the schedule.
         try:
-            given = inspect.signature(self.schedule).bind(epoch, self._rate()).args
+            given = signatures.of(self.schedule).bind(epoch, self._rate()).args
         except (TypeError, ValueError):
             given = (epoch,)
         self._set_rate(epoch, arguments.number(f"schedule({epoch})", self.schedule(*given), low=0))

@@ -1,6 +1,5 @@
 """What `Layer.__call__` needs to know about a call: the signature, the arguments and the calls around it."""
 
-import inspect
 import numbers
 import threading
 import warnings
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import propagation, tags, torch_private, tree
+from kerasish import propagation, signatures, tags, torch_private, tree
 from kerasish.propagation import rules
 from kerasish.propagation.calls import Call
 from kerasish.tensors import Shape, to_tensor
@@ -45,7 +44,7 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, method: Callable[..., Any]) -> "Signature":
-        parameters = list(inspect.signature(method).parameters.values())[1:]
+        parameters = list(signatures.of(method).parameters.values())[1:]
         names = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         return cls(names, any(p.kind is p.VAR_KEYWORD for p in parameters))
 

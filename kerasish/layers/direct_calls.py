@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kerasish import signatures
 from kerasish.layers.calling import context
 
 
@@ -47,7 +47,7 @@ scope = Scope()
 
 @functools.lru_cache(maxsize=1024)
 def _trains_by_default(forward: Callable[..., Any]) -> bool:
-    training = inspect.signature(forward).parameters.get("training")
+    training = signatures.of(forward).parameters.get("training")
     return training is not None and training.default is True
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kerasish import tree
+from kerasish import signatures, tree
 from kerasish.layers import calling, probing
 from kerasish.layers.layer import Layer
 from kerasish.registry import register
@@ -124,7 +124,7 @@ class Lambda(_Wrapper):
 
 def _extras_taken_by(function: Callable[..., Tree]) -> tuple[str, ...]:
     try:
-        later_parameters = list(inspect.signature(function).parameters)[1:]
+        later_parameters = list(signatures.of(function).parameters)[1:]
     except ValueError:  # torch's compiled functions have no signature.
         return ()
     return tuple(name for name in ("mask", "training") if name in later_parameters)

@@ -3,13 +3,12 @@
 Its bases hold the workings: `weighted` (weights, children and mode), `building` (shapes) and `running` (calls).
 """
 
-import inspect
 from typing import Any, Self
 
 import numpy.typing as npt
 from torch import Tensor
 
-from kerasish import regularizers
+from kerasish import regularizers, signatures
 from kerasish.layers import subclassing
 from kerasish.layers.running import Runnable
 from kerasish.layers.weighted import all_modules
@@ -94,7 +93,7 @@ class Layer(Runnable):
         if is_builtin(cls.__init__) or not is_builtin(cls.get_config):
             return super().from_config(config)
         # A user's constructor need not take these two, or may pass its own values on.
-        taken = inspect.signature(cls.__init__).parameters
+        taken = signatures.of(cls.__init__).parameters
         late = {key: config[key] for key in cls.always_in_config if key in config and key not in taken}
         layer = super().from_config({key: value for key, value in config.items() if key not in late})
         layer.name = late.get("name", layer.name)
@@ -126,6 +125,6 @@ class Elementwise(Layer):
 
 
 def _unknown_argument(kind: type[Layer], keyword: str) -> TypeError:
-    known = {name for owner in (kind, Layer) for name in inspect.signature(owner.__init__).parameters}
+    known = {name for owner in (kind, Layer) for name in signatures.of(owner.__init__).parameters}
     hint = suggestion(keyword, known - {"self", "kwargs", "unknown"})
     return TypeError(f"{kind.__name__} has no argument `{keyword}`. {hint}")

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kerasish import registry, tags
+from kerasish import registry, signatures, tags
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, complete_shape
 from kerasish.losses.crossentropy import BinaryCrossentropy, SparseCategoricalCrossentropy
@@ -25,7 +25,7 @@ from kerasish.losses.weighting import (
     without_trailing_ones,
 )
 from kerasish.naming import snake_case
-from kerasish.tensors import DType, Shape
+from kerasish.tensors import DType, Shape, take
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -72,7 +72,7 @@ _MODULE_OF_FUNCTION: dict[Any, type[nn.Module]] = {
 def takes_outputs_first(function: Callable[..., Any]) -> bool:
     """Whether a callable follows torch's order, (input, target). A module does unless it says `y_true`."""
     if isinstance(function, nn.Module):
-        return next(iter(inspect.signature(function.forward).parameters), None) != "y_true"
+        return next(iter(signatures.of(function.forward).parameters), None) != "y_true"
     return getattr(getattr(function, "func", function), "__module__", None) == F.__name__
 
 
@@ -142,7 +142,7 @@ class TorchLoss(LossFunctionWrapper):
         if labels.is_floating_point():
             return reduce_values(values, mask, weight, reduction)
         # torch divides by the sum of the labels' class weights.
-        count = blanked(self._module.weight.take(labels), mask).sum()
+        count = blanked(take(self._module.weight, labels), mask).sum()
         return divide_or_zero(reduce_values(values, mask, weight, "sum")[0], count), count
 
     def check_targets(

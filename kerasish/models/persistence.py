@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from kerasish import processes, registry
+from kerasish import processes, registry, signatures
 from kerasish.files import PathLike
 from kerasish.layers import symbolic
 from kerasish.models import graph_config
@@ -106,15 +106,15 @@ class Persistence(Loops):
         if is_builtin(type(self).__init__):
             return {}
         args, kwargs = self._given
-        spec = inspect.getfullargspec(inspect.unwrap(type(self).__init__))
+        spec = signatures.names(type(self).__init__)
         ours: Any = next(base for base in type(self).__mro__ if is_builtin(base))
-        names = [*spec.args[1:], *inspect.getfullargspec(ours.__init__).args[1:]]
+        names = [*spec.args[1:], *signatures.names(ours.__init__).args[1:]]
         return dict(zip(names, args, strict=False)) | kwargs
 
     def _passes_arguments_on(self) -> bool:
         """Whether the constructor is ours, or takes *args as if it were."""
         constructor = inspect.unwrap(type(self).__init__)
-        return is_builtin(constructor) or inspect.getfullargspec(constructor).varargs is not None
+        return is_builtin(constructor) or signatures.names(constructor).varargs is not None
 
     def _structure_config(self, given: dict[str, Any]) -> dict[str, Any] | None:
         """Describe the layers, unless the constructor makes them. What is described leaves `given`."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kerasish import signatures
 from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Closure, Optimizer, Plan, conform
 from kerasish.optimizers.state import Rate
@@ -23,7 +24,7 @@ class TorchOptimizer(Optimizer):
     def __init__(self, optimizer: "torch.optim.Optimizer", **kwargs: Any) -> None:
         self.optimizer = optimizer
         self._ratios: list[float] = []
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        closure = signatures.of(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         if self.needs_closure and set(kwargs) - {"name", "learning_rate"}:
             raise ValueError(

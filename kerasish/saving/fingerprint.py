@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dis
 import functools
 import gc
 import heapq
@@ -20,13 +19,14 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from kerasish import registry, tree
+from kerasish import registry, signatures, tree
 from kerasish.callbacks import BackupAndRestore, CallbackList
 from kerasish.data import BatchSource, Block, PyDataset
 from kerasish.data.convert import is_instance_of
 from kerasish.data.table import Table
 from kerasish.saving.layout import Layout
 from kerasish.tensors import to_numpy
+from kerasish.training import purity
 from kerasish.training.resuming import unwrapped
 
 Facts: TypeAlias = dict[str, Any]
@@ -53,9 +53,7 @@ def differences(saved: Facts, now: Facts) -> list[str]:
 @functools.cache
 def _argument_names(kind: type) -> list[str]:
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
-    specs = [
-        inspect.getfullargspec(inspect.unwrap(made)) for made in constructors if inspect.isfunction(made)
-    ]
+    specs = [signatures.names(made) for made in constructors if inspect.isfunction(made)]
     return sorted({name for spec in specs for name in spec.args + spec.kwonlyargs} - _FREE)
 
 
@@ -81,7 +79,7 @@ def _setting(key: str, value: object) -> Pairs:
     elif isinstance(value, (list, tuple)):
         for index, item in enumerate(value[:16]):
             yield from _setting(f"{key}[{index}]", item)
-    elif inspect.isroutine(value):
+    elif inspect.isroutine(value) and hasattr(value, "__name__"):  # Python 3.14 counts a `partial` as one.
         yield key, value.__name__
     elif isinstance(value, registry.Configurable) and not isinstance(value, torch.nn.Module):
         yield from _arguments(key, value)
@@ -212,8 +210,7 @@ def _members(holder: Any) -> dict[str, Any]:
         code, scope = read.__code__, read.__globals__
         with contextlib.suppress(ValueError):  # A variable has no value yet.
             members = dict(inspect.getclosurevars(read).nonlocals) | members
-    used = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    return {name: scope.get(name) for name in used} | members
+    return {name: scope.get(name) for name, _ in purity.read(code).global_paths} | members
 
 
 def _spread(key: str, value: Any) -> Pairs:

@@ -1,5 +1,6 @@
 """A backup is resumed by the run that made it, and by no other."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -293,3 +294,21 @@ def test_a_fold_is_known_by_what_its_stream_was_given(stream):
     with pytest.raises(ValueError, match="other data"):
         run(made(), stream(1), steps_per_epoch=2)
     assert run(made(), stream(0), steps_per_epoch=2)[0] == 2
+
+
+def test_a_global_array_counts_inside_a_comprehension(monkeypatch):
+    """Before Python 3.12, a comprehension is a function of its own."""
+
+    def batches():
+        while True:
+            yield np.stack([X[row] for row in range(8)]), Y[:8]
+
+    run(made(), batches(), steps_per_epoch=1, stops=True)
+    monkeypatch.setitem(globals(), "X", np.r_[X[:8], -X[8:]])
+    assert_refused("other data: x.X differs", made(), batches(), steps_per_epoch=1)
+
+
+def test_a_partial_as_a_setting():
+    activation = functools.partial(torch.clamp, min=0)
+    run(made(activation=activation), X, Y, stops=True)
+    assert run(made(activation=activation), X, Y) == [2]
