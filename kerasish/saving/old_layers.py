@@ -93,7 +93,7 @@ def refuse_bicubic(model: dict[str, Any]) -> None:
 
 def make_loadable(model: dict[str, Any], keras_version: str) -> None:
     """Take out of a model's record what we would refuse although it changes no prediction."""
-    members, faults = _dicts(model), []
+    members, faults, version = _dicts(model), [], legacy_config.major_and_minor(keras_version)
     for record in filter(_is_builtin, members):
         faults += _drop_faulty_settings(record["class_name"], record["config"])
         if record["class_name"] in ("Attention", "AdditiveAttention"):
@@ -103,10 +103,12 @@ def make_loadable(model: dict[str, Any], keras_version: str) -> None:
             record["config"] = {key: value for key, value in record["config"].items() if key in known}
         if legacy_config.is_multi_backend(keras_version) or re.match(r"3\.(\d|1[0-3])\.", keras_version):
             _sum_activity_over_batch(record)
-    # Before 3.16, Keras wrote `training=False` for plain calls too, and `fit` overrode it.
-    means_training = legacy_config.major_and_minor(keras_version) >= (3, 16)
+    # Before 3.16, Keras wrote a layer's default `training` into plain calls, and its loops overrode it.
+    for record in filter(_may_train_by_default, members) if (3, 0) <= version < (3, 16) else ():
+        for node in record.get("inbound_nodes", ()):
+            node["kwargs"].pop("training", None)
     for config in members:
-        if means_training and config.keys() >= {"args", "kwargs"}:
+        if version >= (3, 16) and config.keys() >= {"args", "kwargs"}:
             config["keeps_training"] = True
         if isinstance(records := config.get("layers"), list) and all(map(_is_record, records)):
             if any(record["class_name"] == "AddLoss" for record in records):
@@ -117,6 +119,11 @@ def make_loadable(model: dict[str, Any], keras_version: str) -> None:
                 config[key] = legacy_graph.only_member(config[key])
     if faults:
         _forbid_training(model, faults[0])
+
+
+def _may_train_by_default(record: dict[str, Any]) -> bool:
+    """Whether its `call` may have the default `training=True`, as Keras's augmentations and a user's do."""
+    return _is_record(record) and (not _is_builtin(record) or record["class_name"].startswith("Random"))
 
 
 def _sum_activity_over_batch(record: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from kerasish.layers import foreign
+from kerasish.layers.weighted import WeightedModule
 from kerasish.metrics import Metric
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
@@ -44,6 +45,14 @@ class _Keras215(_Keras214):
         yield from sorted(dict(Layout._children(self, layer)).items(), reverse=True)
 
 
+class _Keras314(Layout):
+    """Up to 3.14 it skips a list inside a list, so it finds such layers only among a model's `layers`."""
+
+    def _visit(self, path: str, part: object) -> None:
+        if isinstance(part, WeightedModule) or not re.search(r"/container(_\d+)?$", path):
+            super()._visit(path, part)
+
+
 def update(layout: Layout, contents: Contents) -> None:
     """Move the arrays and assets of one of Keras's files to the paths of `layout`, and drop its metrics."""
     # On Windows, Keras 2 joined paths with backslashes.
@@ -52,7 +61,8 @@ def update(layout: Layout, contents: Contents) -> None:
     if not contents.keras_version and any(_GRAPH in name or name.startswith("metrics/") for name in arrays):
         contents.keras_version = "2."
     assets = {name.replace("\\", "/"): data for name, data in contents.assets.items()}
-    moves = _moves(layout, arrays, assets) if not contents.keras_version.startswith("3.") else {}
+    keras_2 = [] if contents.keras_version.startswith("3.") else [_Keras215, _Keras214, _Keras213]
+    moves = _moves(layout, [_Keras314, *keras_2], arrays, assets)
     trackers = tuple(
         join(moves.get(path, path), key, "vars")
         for path, layer in layout.layers.items()
@@ -82,7 +92,9 @@ def _paths(layout: Layout) -> dict[int, str]:
     return found | {id(layer): path for path, layer in layout.layers.items()}
 
 
-def _moves(layout: Layout, arrays: dict[str, Any], assets: dict[str, bytes]) -> dict[str, str]:
+def _moves(
+    layout: Layout, versions: list[type[Layout]], arrays: dict[str, Any], assets: dict[str, bytes]
+) -> dict[str, str]:
     """A file of weights does not say who wrote it, so take the version whose paths fit best."""
 
     def fit(candidate: Layout) -> int:
@@ -94,6 +106,6 @@ def _moves(layout: Layout, arrays: dict[str, Any], assets: dict[str, bytes]) -> 
     if fit(layout) == len(layout.groups) + len(assets):
         return {}
     root: nn.Module = layout.layers[""]
-    old = max([layout, _Keras215(root), _Keras214(root), _Keras213(root)], key=fit)
+    old = max([layout, *(version(root) for version in versions)], key=fit)
     new = _paths(layout)
     return {path: new[key] for key, path in _paths(old).items() if key in new}
