@@ -15,10 +15,11 @@ from kerasish.replay.interpreter import run_call, tensor_of
 from kerasish.replay.recorder import leaving_generators_alone
 from kerasish.replay.recording import Memory, Recording, operands_in
 
-# In units of a type's precision: the plain allowance for a result, and the noise that stands in for rounding.
-_ALLOWANCE, _NOISE = 1000, 30
-# How much further than that noise a program may move a result.
-_MARGIN = 4
+# Among many ReLUs, rounding is sure to tip some, which moves the gradients by a share that grows with their number.
+_SHARE_FOR_A_KINK, _MOST_FOR_KINKS = 5e-9, 0.03
+_KINKS = ("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
+# The noise that stands in for the rounding of float32 sums, and how much further a program may move a result.
+_NOISE, _MARGIN = 4e-6, 4
 _SUMS = ("mm", "sum", "mean", "norm", "convolution", "softmax", "rnn", "attention", "index_add")
 
 
@@ -57,13 +58,16 @@ def verify(program: Replayer, recording: Recording) -> None:
         sizes = list(map(min, lengths, changes))
     # A gradient that should be zero, as a bias's before a normalization, is all rounding.
     least = sorted(sizes or [0])[len(sizes) // 2] / 100
-    limits = [
-        _precision(result) * (_ALLOWANCE * max(size, least) + length)
-        for size, length, result in zip(sizes, lengths, expected, strict=True)
-    ]
+    kinks = sum(call.uses[0].numel for call in recording.calls if call.name in _KINKS)
+    tipped = min(kinks * _SHARE_FOR_A_KINK, _MOST_FOR_KINKS)
+    limits = []
+    for place, precision in enumerate(map(_precision, expected)):
+        is_forward = len(handed_on) <= place < len(outputs)
+        share = max(math.sqrt(precision) / 3, 0 if is_forward else tipped)
+        limits.append(share * max(sizes[place], least) + precision * lengths[place])
     if all(map(float.__le__, errors, limits)):
         return
-    # Rounding can also tip a ReLU or a maximum. Noise of both signs tips whatever is that close.
+    # In a small step one tipped ReLU or maximum can weigh more. Noise of both signs tips whatever is that close.
     spreads = zip(limits, *(_spread(recording, sign) for sign in (1, -1)), strict=True)
     if not all(error <= _MARGIN * max(spread) for error, spread in zip(errors, spreads, strict=True)):
         raise CompileError("its first step differs from the eager one by more than rounding")
@@ -116,7 +120,7 @@ def _spread(recording: Recording, sign: int) -> list[float]:
             for out in call.writes if any(word in call.name for word in _SUMS) else ():
                 if out.dtype.is_floating_point and out.numel:
                     result = tensor_of(out, blocks)
-                    scale = sign * _NOISE * _precision(result) * _length(result) / out.numel**0.5
+                    scale = sign * max(_NOISE, _precision(result)) * _length(result) / out.numel**0.5
                     result += (
                         torch.randn(out.shape, generator=noise, device="cpu").to(result)
                         * scale
