@@ -167,7 +167,8 @@ class AdviceOnMemory:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, RuntimeError):
             return
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        signs = "can't allocate memory", "MPS backend out of memory"
+        if isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
             training = (
                 " To keep the same updates, give the optimizer `gradient_accumulation_steps` as well. If it "
                 "happened in validation, lower `validation_batch_size`."

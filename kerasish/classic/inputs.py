@@ -143,7 +143,7 @@ def class_numbers(labels: np.ndarray, classes: list[Any]) -> Tensor:
             f"y has the label {unknown[0]!r}, but the network's classes are {classes!r:.200}. They are fixed "
             "by the first data it sees: name them all with `classes=` if later data brings more."
         )
-    return torch.tensor([places[label] for label in found.tolist()])[torch.from_numpy(inverse)]
+    return torch.tensor([places[label] for label in found.tolist()], device="cpu")[torch.from_numpy(inverse)]
 
 
 def numbers(name: str, value: Any) -> Any:

@@ -24,7 +24,8 @@ _UNMOVED = 12  # The middle one of the top cells' 5 x 5 views.
 
 def _bell(size: int, spread: float, like: Tensor) -> Tensor:
     """A Gaussian window that sums to 1."""
-    line = (-0.5 * ((torch.arange(size).to(like) - (size - 1) / 2) / spread).square()).exp()
+    offsets = torch.arange(size, dtype=like.dtype, device=like.device) - (size - 1) / 2
+    line = (-0.5 * (offsets / spread).square()).exp()
     return line.outer(line) / line.sum().square()
 
 

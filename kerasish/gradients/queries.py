@@ -83,7 +83,8 @@ def _may_be_mapped(batch: Batch) -> bool:
 def _each_row(batch: Batch, weights: list[Tensor]) -> list[Tensor]:
     if batch.rows == 1:
         return [gradient[None] for gradient in gradients_of(batch.loss(), weights)]
-    with contextlib.suppress(RuntimeError):  # `vmap` refuses text, random draws and branches on values.
+    # `vmap` refuses text, random draws and branches on values. On a GPU, text gives a TypeError.
+    with contextlib.suppress(RuntimeError, TypeError):
         return _mapped_gradients(batch, weights)
     rows = [_each_row(row, weights) for row in batch.parts(1)]
     return list(map(torch.cat, zip(*rows, strict=True)))

@@ -1,4 +1,4 @@
-"""Products, norms, matrix functions and Fourier transforms."""
+"""Products, norms, matrix functions and Fourier transforms. Those that MPS lacks in torch 2.11 run on the CPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,7 +67,7 @@ def norm(x: Floats, ord: float | str | None = None, axis: Axes = None, keepdims:
 @operation
 def det(x: Floats) -> Tensor:
     """Return the determinant of each matrix."""
-    return torch.linalg.det(x)
+    return torch.linalg.det(off_mps(x)).to(x.device)
 
 
 @operation
@@ -79,7 +79,8 @@ def inv(x: Floats) -> Tensor:
 @operation
 def solve(a: Operand, b: Operand) -> Tensor:
     """Return x such that a @ x = b."""
-    return torch.linalg.solve(*map(as_floats, promoted(a, b)))
+    a, b = map(as_floats, promoted(a, b))
+    return torch.linalg.solve(off_mps(a), off_mps(b)).to(a.device)
 
 
 @operation

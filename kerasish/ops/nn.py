@@ -16,7 +16,7 @@ from kerasish.ops.windows import (  # noqa: F401
     max_pool,
     separable_conv,
 )
-from kerasish.tensors import DType, to_tensor, torch_dtype
+from kerasish.tensors import DType, off_mps, to_tensor, torch_dtype
 
 
 def _epsilon(epsilon: float | None) -> float:
@@ -150,6 +150,5 @@ def ctc_loss(
 ) -> Tensor:
     """Return each sample's CTC loss, for logits (batch, steps, classes). `mask_index` is the blank."""
     logs = _precise(output).log_softmax(-1).transpose(0, 1)
-    return functional.ctc_loss(
-        logs, target.long(), output_length.long(), target_length.long(), mask_index, "none"
-    )
+    labels, steps, lengths = (off_mps(part).long() for part in (target, output_length, target_length))
+    return functional.ctc_loss(off_mps(logs), labels, steps, lengths, mask_index, "none").to(logs.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kerasish.ops.dispatch import Axes, Floats, Operand, axes_of, operation, promoted, widened
-from kerasish.tensors import DType, torch_dtype
+from kerasish.tensors import DType, off_mps, torch_dtype
 
 
 def _reduce(kernel: Callable[..., Tensor], x: Tensor, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
@@ -75,7 +75,7 @@ mean = _reduction("mean", "the mean", torch.mean, Floats)
 var = _reduction("var", "the biased variance", _variance, Floats)
 std = _reduction("std", "the root of `var`", lambda x, **where: x.std(**where, correction=0), Floats)
 median = _reduction(
-    "median", "the median", _on_last_axis(lambda x: widened(x).quantile(0.5, -1).to(x.dtype)), Floats
+    "median", "the median", _on_last_axis(lambda x: widened(off_mps(x)).quantile(0.5, -1).to(x)), Floats
 )
 logsumexp = _reduction("logsumexp", "log(sum(exp(x))) without overflow", torch.logsumexp, Floats)
 all = _reduction("all", "whether every element is true", lambda x, **where: x.bool().all(**where))

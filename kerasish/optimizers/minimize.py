@@ -80,7 +80,8 @@ class FunctionSurface(Surface):
     def autograd_misses_terms(self) -> bool:
         """Autograd silently skips `math.exp(x[0])` or `torch.tensor([x[0], x[1]])`, and differences do not."""
         start, losses = self.x.detach().clone(), []
-        move = 1e-4 * start.abs().clamp(min=1e-2) * torch.arange(start.numel()).to(start).cos().view_as(start)
+        direction = torch.arange(start.numel(), dtype=start.dtype, device=start.device).cos().view_as(start)
+        move = 1e-4 * start.abs().clamp(min=1e-2) * direction
         with torch.enable_grad():
             loss = self.evaluate().loss + 0 * self.x.sum()  # Autograd may miss all of it.
         (gradient,), loss = torch.autograd.grad(loss, self.x), loss.detach()

@@ -126,7 +126,7 @@ class _Flat(nn.Module):
         generator, inputs = torch.Generator().manual_seed(0), []
         for spec in self.specs:
             dtype = self.model.torch_dtype if "float" in spec._dtype else torch_dtype(spec._dtype)
-            values = torch.randint(2, spec.sized(batch, length), generator=generator)
+            values = torch.randint(2, spec.sized(batch, length), generator=generator, device="cpu")
             inputs.append(values.to(self.model.device, dtype))
         return inputs
 
