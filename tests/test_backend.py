@@ -47,7 +47,7 @@ CASES = [
     ("zeros", ((2,),), [0, 0]),
     ("eye", (2,), np.eye(2)),
     ("cast_to_floatx", (torch.ones(1).long(),), [1]),
-    ("dot", (A, B.swapaxes(1, 2)), np.dot(A, B.swapaxes(1, 2))),
+    ("dot", (A, B.swapaxes(1, 2)), np.tensordot(A, B.swapaxes(1, 2), (-1, -2))),
     ("batch_dot", (A, B.swapaxes(1, 2)), A @ B.swapaxes(1, 2)),
     ("batch_dot", (A, B, 1), A.swapaxes(1, 2) @ B),
     ("batch_dot", (A[0], B[0]), (A[0] * B[0]).sum(1, keepdims=True)),

@@ -1,5 +1,6 @@
 """A `torch.optim.Optimizer` behind the interface of ours."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -81,7 +82,7 @@ class TorchOptimizer(Optimizer):
             for slot in slots.values()
         ):
             with torch.inference_mode(False):  # Loading takes the state to where the weights have moved.
-                self.optimizer.load_state_dict(self.optimizer.state_dict())
+                load_torch_state(self.optimizer, self.optimizer.state_dict())
         super()._form_groups(plan)
 
     def _offer(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
@@ -165,8 +166,15 @@ class TorchOptimizer(Optimizer):
                     if isinstance(slot, Tensor) and slot.ndim and slot.shape == weight.shape:
                         saved["state"][index][key] = conform(slot, weight)
             super().load_exact_state(weights, state)
-            self.optimizer.load_state_dict(saved)
+            load_torch_state(self.optimizer, saved)
         self._ratios = ratios
+
+
+def load_torch_state(owner: Any, state: dict[str, Any]) -> None:
+    """Load the state of a torch optimizer or scheduler, with slots in their weights' types."""
+    # torch 2.16 warns that it will stop casting unless it is asked to.
+    with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(False):
+        owner.load_state_dict(state)
 
 
 def _is_finite(value: object) -> bool:

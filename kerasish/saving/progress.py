@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kerasish import arguments, random, registry
 from kerasish.optimizers import LossScaleOptimizer, Optimizer
-from kerasish.optimizers.torch_optimizer import TorchOptimizer
+from kerasish.optimizers.torch_optimizer import TorchOptimizer, load_torch_state
 from kerasish.saving import fingerprint, values
 from kerasish.saving.containers import Contents
 from kerasish.saving.layout import Layout, join
@@ -158,7 +158,7 @@ def _restore(
     optimizer: Any, described: dict[str, Any], arrays: Any, weights: list[Tensor], state: dict[str, Any]
 ) -> None:
     if not isinstance(optimizer, Optimizer):
-        optimizer.load_state_dict(state)
+        load_torch_state(optimizer, state)
         return
     if arrays is not None:
         optimizer.load_state_in_keras_order([weights[place] for place in described["weights"]], arrays)

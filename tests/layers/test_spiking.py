@@ -44,7 +44,7 @@ def test_spikes_and_gradients_follow_the_formulas(surrogate, reset):
     assert_close(layer(current), np.stack(potentials, 1), 1e-12)
 
 
-@pytest.mark.parametrize("reset, surrogate", zip(RESETS, SLOPES, strict=True))
+@pytest.mark.parametrize("reset, surrogate", list(zip(RESETS, SLOPES, strict=True)))
 def test_spikes_and_gradients_are_snntorchs(reset, surrogate):
     snn = pytest.importorskip("snntorch")
     betas = torch.full((3,), 0.75, dtype=torch.float64)

@@ -193,7 +193,10 @@ GUARDS = [
         kernel_becomes(lambda file, path: file.update({path: h5py.ExternalLink("other.h5", "/")})),
         "never followed",
     ),
-    (kernel_becomes(lambda file, path: file.create_dataset(path, (8, 3), compression="gzip")), "compressed"),
+    (
+        kernel_becomes(lambda file, path: file.create_dataset(path, (8, 3), "f4", compression="gzip")),
+        "compressed",
+    ),
     (lambda file: file.attrs.update(model_config="[" * 5000), "nested"),
     (lambda file: file.attrs.update(keras_version="1.2.2"), "only Keras 2 and 3"),
     (lambda file: file["model_weights"].attrs.update(backend="theano"), "mirrored"),
