@@ -4,12 +4,13 @@ import collections
 import contextlib
 import functools
 import gc
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from kerasish import threads
 
 # What to queue, in which lane, and the numbers of the jobs in other lanes that must end first.
 Job = tuple[Callable[[], None], int, Sequence[int]]
@@ -17,6 +18,8 @@ Job = tuple[Callable[[], None], int, Sequence[int]]
 # How many uploads the host may be ahead of the card. Each holds its memory on both until the card gets there.
 _MOST_AHEAD = 3
 _marks: dict[torch.device, collections.deque[torch.cuda.Event]] = collections.defaultdict(collections.deque)
+# A process makes one capture at a time, and has one sync debug mode.
+_capturing = threads.Lock()
 
 
 def is_card(device: torch.device) -> bool:
@@ -55,9 +58,14 @@ def send(values: Tensor, target: Tensor) -> None:
     target.copy_(_pinned_copy(values), non_blocking=True)
 
 
-@contextlib.contextmanager
-def repeatable_kernels() -> Iterator[None]:
+def repeatable_kernels() -> contextlib.AbstractContextManager[None]:
     """Let cuDNN choose only kernels that give the same bits each time, unless the user has it time them."""
+    return _repeatable
+
+
+@threads.SharedSetting
+@contextlib.contextmanager
+def _repeatable() -> Iterator[None]:
     cudnn = torch.backends.cudnn
     before, cudnn.deterministic = cudnn.deterministic, cudnn.deterministic or not cudnn.benchmark
     try:
@@ -103,9 +111,8 @@ def run_in_lanes(jobs: Iterable[Job], device: torch.device) -> None:
 
 def waits_for_card(function: Callable[[], object], device: torch.device) -> bool:
     """Run a function until it makes the host wait, and say whether it did."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with torch.cuda.device(device), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
+    with _capturing, torch.cuda.device(device), threads.ignoring_warnings("Synchronization debug mode"):
+        mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
             function()
@@ -125,17 +132,18 @@ def capture(
     sibling: torch.cuda.CUDAGraph | None = None,
 ) -> torch.cuda.CUDAGraph | None:
     """Capture a function's kernels without running them, if CUDA allows it. They may reuse a sibling's memory."""
-    collects = gc.isenabled()
-    gc.disable()  # Destroying an older graph would spoil the capture.
-    try:
-        return _captured(function, generators, device, sibling)
-    except RuntimeError:
-        # Only a capture that succeeds lets the generators draw outside one again.
-        _captured(lambda: torch.zeros(1, device=device), generators, device, None)
-        return None
-    finally:
-        if collects:
-            gc.enable()
+    with _capturing:
+        collects = gc.isenabled()
+        gc.disable()  # Destroying an older graph would spoil the capture.
+        try:
+            return _captured(function, generators, device, sibling)
+        except RuntimeError:
+            # Only a capture that succeeds lets the generators draw outside one again.
+            _captured(lambda: torch.zeros(1, device=device), generators, device, None)
+            return None
+        finally:
+            if collects:
+                gc.enable()
 
 
 def _captured(

@@ -83,6 +83,11 @@ def custom_object_scope(custom_objects: Mapping[str, Any] | None) -> Iterator[No
         _scoped.reset(token)
 
 
+def has_custom_objects() -> bool:
+    """Whether a name could stand for a user's class or function."""
+    return bool(_scoped.get() or _registered_by_users)
+
+
 def _custom(*names: str | None) -> Any:
     tables = (_scoped.get() or {}, _registered_by_users)
     return next(

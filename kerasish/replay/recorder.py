@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import devices, draws, fusion, threads, torch_private, tree
+from kerasish import devices, draws, fusion, random, threads, torch_private, tree
 from kerasish.fusion import Unrecordable
 from kerasish.replay.decompositions import DECOMPOSITIONS
 from kerasish.replay.recording import Call, Memory, Operand, Recording, operands_in
@@ -64,14 +64,14 @@ def record(
     examples = [tensor.detach().contiguous() for tensor in inputs]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in examples]
     recorder = _Recorder(DECOMPOSITIONS if decompose else {}, largest_tensor)
-    generators = leaving_generators_alone(inputs)
+    generators = draws.Rewind(device := generator_device(inputs))
     operands = [recorder.fresh(tensor) for tensor in inputs]
     try:
         on_card = any(devices.is_card(tensor.device) for tensor in inputs)
         reordering = PoolBeforeRelu() if decompose or on_card else nullcontext()
         with fusion.recording(), _announced, recorder, reordering, _NoEscape():
             outputs = function(*inputs)
-        state = list(recorder.state.values())
+        state, drawn_to = list(recorder.state.values()), random.global_state(device)
         results = [
             leaf.detach().clone() for leaf in tree.flatten((outputs, state)) if isinstance(leaf, Tensor)
         ]
@@ -80,12 +80,12 @@ def record(
             undo()
         if recorder.has_drawn:
             generators.restore()
-    return Recording(operands, recorder.calls, recorder.operands(outputs), examples, state, results)
+    return Recording(operands, recorder.calls, recorder.operands(outputs), examples, state, results, drawn_to)
 
 
-def leaving_generators_alone(inputs: Sequence[Tensor]) -> draws.Rewind:
-    """Put torch's default generators for these tensors' devices back after a `with` block."""
-    return draws.Rewind(next((tensor.device for tensor in inputs if tensor.is_cuda), torch.device("cpu")))
+def generator_device(inputs: Sequence[Tensor]) -> torch.device:
+    """Return the device whose default generator a step on these tensors draws from."""
+    return next((tensor.device for tensor in inputs if tensor.is_cuda), torch.device("cpu"))
 
 
 class _NoEscape(torch.overrides.TorchFunctionMode):

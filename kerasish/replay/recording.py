@@ -149,7 +149,7 @@ class Recording:
     """What a function did: `outputs` is its result, with operands in place of tensors.
 
     It ran on `examples`, and changed the tensors in `state`. `results` holds the values of its outputs, followed
-    by those that it left in its state.
+    by those that it left in its state. `drawn_to` is where it left torch's default generators.
     """
 
     inputs: list[Operand]
@@ -158,6 +158,7 @@ class Recording:
     examples: Sequence[Tensor] = ()
     state: Sequence[Tensor] = ()
     results: Sequence[Tensor] = ()
+    drawn_to: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def largest_result(self) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -10,9 +11,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from kerasish import fusion, tree
+from kerasish import draws, fusion, random, tree
 from kerasish.replay.interpreter import run_call, tensor_of
-from kerasish.replay.recorder import leaving_generators_alone
+from kerasish.replay.recorder import generator_device
 from kerasish.replay.recording import Memory, Recording, operands_in
 
 # Among many ReLUs, rounding is sure to tip some, which moves the gradients by a share that grows with their number.
@@ -50,6 +51,8 @@ def verify(program: Replayer, recording: Recording) -> None:
     expected, state = recording.results, recording.state
     with _trial(recording) as before:
         kept = program.run([x.clone() for x in recording.examples], 1, handed_on.extend)
+        if _lost_its_draws(recording):
+            return
         outputs = [*handed_on, *(leaf[0] for leaf in tree.flatten(kept) if isinstance(leaf, Tensor))]
         errors = list(map(_distance, [*outputs, *state], expected))
         lengths = list(map(_length, expected))
@@ -90,6 +93,19 @@ def warn_of_fallback(error: CompileError) -> None:
         )
 
 
+def _draws_globally(recording: Recording) -> bool:
+    drawn = ((*call.args, *call.kwargs.values()) for call in recording.calls if call.is_random)
+    return any(torch.Generator not in map(type, arguments) for arguments in drawn)
+
+
+def _lost_its_draws(recording: Recording) -> bool:
+    """After a trial: whether another thread has taken random numbers, so that it could not repeat the step."""
+    if threading.active_count() == 1 or not _draws_globally(recording):
+        return False
+    now = random.global_state(generator_device(recording.examples))
+    return not all(state.equal(now[kind]) for kind, state in recording.drawn_to.items())
+
+
 @contextlib.contextmanager
 def _trial(recording: Recording) -> Iterator[list[Tensor]]:
     """Run a step that draws what the recorded one drew and involves no other process, and undo it."""
@@ -99,7 +115,11 @@ def _trial(recording: Recording) -> Iterator[list[Tensor]]:
     states = {leaf: leaf.get_state() for leaf in arguments if isinstance(leaf, torch.Generator)}
     before = [tensor.clone() for tensor in recording.state]
     try:
-        with leaving_generators_alone(recording.examples), fusion.recording(), torch.no_grad():
+        with (
+            draws.Rewind(generator_device(recording.examples), may_hide_draws=_draws_globally(recording)),
+            fusion.recording(),
+            torch.no_grad(),
+        ):
             yield before
     finally:
         for tensor, values in zip(recording.state, before, strict=True):

@@ -116,7 +116,7 @@ def _alike(first: object, second: object) -> bool:
 @contextlib.contextmanager
 def keeping_draws() -> Iterator[None]:
     """Undo what constructors draw, so that a save or a load does not change the run around it."""
-    may_run_user_code = bool(registry._scoped.get() or registry.get_custom_objects())
+    may_run_user_code = registry.has_custom_objects()
     with (
         draws.Rewind(config.default_device(), of_python=True, may_hide_draws=may_run_user_code),
         contextlib.nullcontext() if may_run_user_code else threads.drawing_apart(),

@@ -1,6 +1,7 @@
 """A model's outputs in eval mode, by whichever way suits the amount of data: the choice depends on shapes alone."""
 
 import contextlib
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -39,18 +40,18 @@ class Forward:
 
     def __init__(self, model: Steps, source: BatchSource | None, may_widen: bool) -> None:
         self._model = model
-        self._replayed_kind = None
+        self._replayed_kind: Hashable = None
         self.group_size = 1
         if source is None or not (source.at_hand and source.batch_size and source.rows):
             return
         if (steps := source.steps or 0) > _FEW_STEPS:
             with threads.turn(model):
-                self._choose(source, steps, may_widen)
+                self._choose(source, source.rows, source.batch_size, steps, may_widen)
 
-    def _choose(self, source: BatchSource, steps: int, may_widen: bool) -> None:
+    def _choose(self, source: BatchSource, rows: int, size: int, steps: int, may_widen: bool) -> None:
         model = self._model
         build_on(model, source)
-        assumptions, size = model.assumptions(), source.batch_size
+        assumptions = model.assumptions()
         is_known = not assumptions.has_hooks and assumptions.is_pure
         if not is_known or (cost := self._cost(assumptions, source)) is None:
             return
@@ -58,7 +59,7 @@ class Forward:
         generates = is_recordable and cost.work * steps >= _WORK_TO_GENERATE_CODE
         if may_widen and not assumptions.has_user_code and _rows_are_independent(model):
             # A short last batch runs eagerly, so beside generated code it should be a small part.
-            most_rows = min(_MOST_ROWS, source.rows // 16) if generates else _MOST_ROWS
+            most_rows = min(_MOST_ROWS, rows // 16) if generates else _MOST_ROWS
             affordable = size * _BYTES_OF_A_BATCH.get(model.device.type, 0) // cost.largest_tensor
             source.batch_size = max(size, 2 ** max(min(most_rows, affordable), 1).bit_length() // 2)
         elif is_recordable:
