@@ -14,6 +14,9 @@ from kerasish import tree
 from tests.training import torchrun_script as script
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.skipif(
+    sys.platform == "win32", reason="torchrun needs libuv, which torch lacks on Windows."
+)
 
 
 def launch(folder, **environment):
