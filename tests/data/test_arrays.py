@@ -1,4 +1,5 @@
 import decimal
+import io
 import json
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def record_field(x):
 
 
 def in_hdf5(x):
-    return h5py.File.in_memory().create_dataset("x", data=x.astype(">f8"))
+    return h5py.File(io.BytesIO(), "w").create_dataset("x", data=x.astype(">f8"))
 
 
 def mixed_frame(x):
