@@ -19,7 +19,7 @@ from kerasish import torch_private
 from kerasish.registry import is_builtin
 
 # Each Python has new instructions, so one that may reach outside the function is barred unless it is listed.
-_MAY_REACH_OUTSIDE = re.compile("STORE|DELETE|IMPORT|GLOBAL|NAME|ATTR|METHOD|BUILD_CLASS")
+_MAY_REACH_OUTSIDE = re.compile("STORE|DELETE|IMPORT|GLOBAL|NAME|ATTR|METHOD|BUILD_CLASS|MATCH_CLASS")
 _UNDERSTOOD = frozenset(
     (
         "STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST STORE_DEREF STORE_SUBSCR STORE_SLICE DELETE_FAST "

@@ -39,6 +39,7 @@ def test_local_work_is_allowed(body):
         "import random",
         "class Inner: pass",
         "return super().save(x)",
+        "match cell:\n   case Settings(draw=draw): return draw(x)",
         "try: return x.item()\n  except ValueError: return x",
     ],
 )
