@@ -184,7 +184,7 @@ class Runnable(Buildable):
     def _gives_mask_to_user(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Code that is given a mask is trusted with it, and computes exactly what it says."""
         given = self._call_signature.by_name(args, kwargs) if len(args) > 1 else kwargs
-        return bool(given) and any(given[name] is not None for name in given if name.endswith("mask"))
+        return len(given) > 0 and any(given[name] is not None for name in given if name.endswith("mask"))
 
     def _start_pass(self) -> list["Runnable"]:
         """Bring every layer up to date for an outermost call. Return those whose lists now hold stand-ins."""
