@@ -219,7 +219,7 @@ def _with_tensor_scalar(call: Call) -> Call:
     tensor, number = call.args
     if not isinstance(tensor, Operand) or tensor.dtype not in (torch.float32, torch.float64):
         return call
-    scalar = torch.tensor(number, dtype=tensor.dtype)
+    scalar = torch.tensor(number, dtype=tensor.dtype, device="cpu")
     operand = Operand(
         Memory(scalar.nbytes, scalar.device, scalar.untyped_storage(), True), 0, (), (), scalar.dtype
     )
