@@ -254,6 +254,8 @@ def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Fact
         arguments = tuple(_argument_names(type(holder)))  # type: ignore[arg-type]
 
     def add(name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and value.is_meta:
+            return  # It has no numbers, and asking for them corrupts the heap in torch for Windows.
         # A generator may be a method of the object that has the data.
         is_owner = inspect.isgenerator(holder) and hasattr(value, "__dict__") and not callable(value)
         if _is_table(value):
