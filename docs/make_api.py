@@ -47,6 +47,7 @@ row_shape rows_of_batch run_kernel sample_losses save_assets save_backup save_ow
 sizes_of slope snapshot start state_count state_in_keras_order symbolic_outputs times_seeded to_numpy to_tensor
 in_order keeping_logits keeps_ids_apart named_classes relabelled sample_keys seed_of seeding used_labels widened
 torch_dtype train_level transform undone_on_error unflattened watches_batches weights_to_train
+as_float64 off_mps global_state set_global_state
 """.split()
 
 
