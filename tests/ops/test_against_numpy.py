@@ -11,6 +11,7 @@ from kerasish import ops
 from tests.ops.oracle import floats
 
 X = floats(3, 4, 5)
+needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 is no oracle for this")
 
 
 def same(actual, expected):
@@ -33,6 +34,7 @@ def test_get_item_with_any_slices(key):
     same(ops.get_item(X, key), X[key])
 
 
+@needs_numpy_2
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=2, max_size=2),
     st.sampled_from(["constant", "reflect", "symmetric"]),
@@ -55,7 +57,7 @@ def test_pad_wider_than_the_tensor(widths, mode, rows):
         lambda m: m.clip(X, X[0], None),
         lambda m: m.take(X, -1),
         lambda m: m.take_along_axis(X, np.array([[[1, -1]]]), -1),
-        lambda m: m.average(X, (2, 0), np.abs(floats(5, 3))),
+        pytest.param(lambda m: m.average(X, (2, 0), np.abs(floats(5, 3))), marks=needs_numpy_2),
         lambda m: m.split(X, np.array([1, 3]), 2)[1],
         lambda m: m.concatenate([X, X[0]], None),
         lambda m: m.linspace(X[0, 0], 5.0, 4, axis=1),
