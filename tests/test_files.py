@@ -86,7 +86,7 @@ def test_the_next_write_removes_what_a_kill_left(tmp_path):
 
     (tmp_path / ".notes.0123456789ab.tmp").touch()
     for _ in range(2):
-        in_child(killed, killed_by=signal.SIGKILL)
+        in_child(killed, is_killed=True)
         assert any(path.read_text() == "half" for path in tmp_path.iterdir())
         with atomic_write(tmp_path / "epoch_2"):
             pass

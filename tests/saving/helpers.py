@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import signal
 import traceback
 import zipfile
 
@@ -90,12 +91,12 @@ def start_child(function):
     return child, open(reader, "rb")
 
 
-def in_child(function, killed_by=None):
+def in_child(function, is_killed=False):
     child, pipe = start_child(function)
     with pipe:
         answer = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     failure, result = pickle.loads(answer) if answer else (None, None)
     assert failure is None, failure
-    assert status == (-killed_by if killed_by else 0)
+    assert status == (-signal.SIGKILL if is_killed else 0)
     return result

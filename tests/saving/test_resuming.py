@@ -190,7 +190,7 @@ def backed_up_run(make, seed, name, save_freq, kill_after=-1):
 @pytest.mark.parametrize("save_freq, kill_after", [("epoch", 13), (2, 13), (1, 10)])
 def test_a_backup_after_a_kill(make, save_freq, kill_after):
     whole = backed_up_run(make, 0, "whole", save_freq)
-    in_child(lambda: backed_up_run(make, 0, "broken", save_freq, kill_after), killed_by=signal.SIGKILL)
+    in_child(lambda: backed_up_run(make, 0, "broken", save_freq, kill_after), is_killed=True)
     assert_equal(backed_up_run(make, 1, "broken", save_freq), whole)
 
 
@@ -226,7 +226,7 @@ def test_a_backup_with_data_that_draws_its_own_numbers(make):
         model.fit(make(), epochs=3, callbacks=watchers, **OPTIONS)
         return model.get_weights()
 
-    in_child(lambda: run(0, BackupAndRestore("backup", 1), Kill(7)), killed_by=signal.SIGKILL)
+    in_child(lambda: run(0, BackupAndRestore("backup", 1), Kill(7)), is_killed=True)
     assert_equal(run(1, BackupAndRestore("backup", 1)), run(0))
 
 
@@ -237,7 +237,7 @@ def test_a_checkpoint_younger_than_the_backup_survives_a_kill():
         watchers = [scorer, keeper, BackupAndRestore("backup", 7), Kill(kill_after)]
         noisy(0).fit(*data(), epochs=3, callbacks=watchers, **OPTIONS)
 
-    in_child(lambda: run([3, 1, 1], 11), killed_by=signal.SIGKILL)
+    in_child(lambda: run([3, 1, 1], 11), is_killed=True)
     best = os.stat("best.keras").st_ino, load_model("best.keras").get_weights()
     run([3, 2, 2])
     assert_equal((os.stat("best.keras").st_ino, load_model("best.keras").get_weights()), best)
@@ -320,7 +320,7 @@ def test_a_backup_keeps_the_second_of_pythons_pair_of_normal_draws():
         noisy(seed).fit(*data(), epochs=2, callbacks=[drawer, *watchers], **OPTIONS)
         return draws[-1]
 
-    in_child(lambda: run(0, BackupAndRestore("backup"), Kill(7)), killed_by=signal.SIGKILL)
+    in_child(lambda: run(0, BackupAndRestore("backup"), Kill(7)), is_killed=True)
     assert run(1, BackupAndRestore("backup")) == run(0)
 
 
