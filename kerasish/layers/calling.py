@@ -160,7 +160,7 @@ def warn_if_mask_is_lost(layer: Any, masks: tree.Tree, outputs: tree.Tree) -> No
 
 def is_array(value: object) -> bool:
     """Whether `value` is a NumPy array or a pandas object, whose memory a tensor would share."""
-    return hasattr(type(value), "__array__") and hasattr(value, "copy") and not isinstance(value, Tensor)
+    return hasattr(value, "copy") and hasattr(type(value), "__array__") and not isinstance(value, Tensor)
 
 
 def copied_if_array(value: Any) -> Any:
