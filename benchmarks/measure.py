@@ -85,24 +85,24 @@ def train(library, model, workload, x, y, end_epoch):
     model.fit(**options, epochs=EPOCHS, callbacks=callbacks, verbose=0)
 
 
-def require_card(library):
+def require_gpu(library):
     """Refuse to time a back end that was installed without CUDA, and would quietly use the CPU."""
     backend = library.config.backend()
     if backend == "jax":
-        has_card = importlib.import_module("jax").default_backend() == "gpu"
+        has_gpu = importlib.import_module("jax").default_backend() == "gpu"
     elif backend == "tensorflow":
-        has_card = importlib.import_module("tensorflow").config.list_physical_devices("GPU")
+        has_gpu = importlib.import_module("tensorflow").config.list_physical_devices("GPU")
     else:
-        has_card = importlib.import_module("torch").cuda.is_available()
-    if not has_card:
-        raise SystemExit(f"{backend} sees no CUDA card.")
+        has_gpu = importlib.import_module("torch").cuda.is_available()
+    if not has_gpu:
+        raise SystemExit(f"{backend} sees no CUDA GPU.")
 
 
 def keras_like(peer, workload, x, y, end_epoch, device):
     module, os.environ["KERAS_BACKEND"], options = KERAS_LIKE[peer]
     library = importlib.import_module(module)
     if device == "cuda":
-        require_card(library)
+        require_gpu(library)
     library.utils.set_random_seed(0)
     library.mixed_precision.set_global_policy(workload.policy)
     inputs = library.Input(x.shape[1:], dtype=str(x.dtype))
@@ -141,7 +141,7 @@ def main(peer, name, folder, device):
 
     def end_epoch(loss):
         losses.append(float(loss))
-        if device == "cuda" and len(losses) == 1:  # Wait until the card is free.
+        if device == "cuda" and len(losses) == 1:  # Wait until the GPU is free.
             print(WARM, flush=True)
             sys.stdin.read()
         marks.append(time.perf_counter())

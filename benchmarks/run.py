@@ -3,7 +3,7 @@
 python benchmarks/run.py                 # the seven main workloads
 python benchmarks/run.py seed mlp        # some of them
 python benchmarks/run.py --width         # other shapes, optimizers and interfaces
-python benchmarks/run.py --device cuda   # on a card, with a ResNet-18 and faster torch loops
+python benchmarks/run.py --device cuda   # on a GPU, with a ResNet-18 and faster torch loops
 """
 
 import argparse
@@ -52,7 +52,7 @@ def start(peer, name, folder, device):
 
 
 def time_workloads(names, peers, device):
-    """Time one process after another. On a card, they all compile and train their first epoch side by side."""
+    """Time one process after another. On a GPU, they all compile and train their first epoch side by side."""
     results = {name: {} for name in names}
     with tempfile.TemporaryDirectory() as folder:
         for name in names:
@@ -105,9 +105,7 @@ def main():
     parser.add_argument("--width", action="store_true")
     parser.add_argument("--peers", nargs="+", choices=PEERS + CARD_PEERS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument(
-        "--together", type=int, default=1, help="how many workloads warm up at once on a card"
-    )
+    parser.add_argument("--together", type=int, default=1, help="how many workloads warm up at once on a GPU")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     names = options.names or (workloads.WIDTH if options.width else workloads.MAIN)

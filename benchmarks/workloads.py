@@ -30,7 +30,7 @@ def require(device):
         import torch
 
         if not torch.cuda.is_available():
-            raise SystemExit("--device cuda needs a CUDA card, and torch sees none.")
+            raise SystemExit("--device cuda needs a CUDA GPU, and torch sees none.")
 
 
 def fashion(rows, shape=(784,)):

@@ -26,13 +26,13 @@ from kerasish import (
     utils,
     wrappers,
 )
+from kerasish.core.variable import Variable
 from kerasish.layers import Input, Layer
-from kerasish.layers.symbolic import KerasTensor
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.losses import Loss
 from kerasish.metrics import Metric
 from kerasish.mixed_precision import DTypePolicy
 from kerasish.models import Model, Sequential
 from kerasish.optimizers import Optimizer
-from kerasish.variable import Variable
 
 __version__ = "0.1.0"

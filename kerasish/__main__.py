@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.migrate import table
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments, registry
+from kerasish.core import arguments, registry
 from kerasish.ops import nonlinear
 from kerasish.ops.dispatch import Floats, operation
 

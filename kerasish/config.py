@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kerasish import arguments, torch_private
+from kerasish.core import arguments, torch_private
 
 FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
 DATA_FORMATS = ("channels_last", "channels_first")
@@ -86,7 +86,7 @@ def default_device() -> torch.device:
     if torch.backends.mps.is_built() and (chosen := torch.get_default_device()).type == "mps":
         return chosen
     if _device is None:
-        if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:  # torchrun's processes take a card each.
+        if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:  # torchrun's processes take a GPU each.
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         _device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return _device

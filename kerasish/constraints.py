@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, config, registry
+from kerasish import config
+from kerasish.core import arguments, registry
 from kerasish.ops.dispatch import Axes, as_floats, axes_of
 
 

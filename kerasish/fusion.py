@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kerasish import threads
+from kerasish.core import threads
 
 
 class _Switch(threading.local):

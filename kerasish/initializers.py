@@ -11,9 +11,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, random, registry
+from kerasish import random
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import DType, off_mps, to_tensor, torch_dtype
 from kerasish.random import Seed
-from kerasish.tensors import DType, off_mps, to_tensor, torch_dtype
 
 _CPU = torch.device("cpu")
 # The standard deviation that a unit normal keeps once it is cut off at -2 and 2.

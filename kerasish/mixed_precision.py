@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kerasish import config
-from kerasish.tensors import DType, dtype_name, torch_dtype
+from kerasish.core.tensors import DType, dtype_name, torch_dtype
 
 MIXED = {"mixed_bfloat16": torch.bfloat16, "mixed_float16": torch.float16}
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kerasish import config, fusion
-from kerasish.files import PathLike
+from kerasish.core.files import PathLike
 
 Value = TypeVar("Value")
 
@@ -90,7 +90,7 @@ def say(text: str) -> None:
 
 @functools.cache
 def _host_group() -> Any:
-    """Join the others, and return the group for tensors on the CPU, whose exchange never waits for a card."""
+    """Join the others, and return the group for tensors on the CPU, whose exchange never waits for a GPU."""
     if not dist.is_initialized():
         store, own, size = next(dist.rendezvous("env://"))
         # torchrun's store outlives a restart, and still holds the addresses of the processes that died.

@@ -17,8 +17,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, config, fusion, registry, threads, torch_private
-from kerasish.tensors import DType, device_for, to_tensor, torch_dtype
+from kerasish import config, fusion
+from kerasish.core import arguments, registry, threads, torch_private
+from kerasish.core.tensors import DType, device_for, to_tensor, torch_dtype
 
 Device: TypeAlias = torch.device | str | None
 Size: TypeAlias = Sequence[int] | int

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kerasish import arguments, registry, settings
+from kerasish.core import arguments, registry, settings
 from kerasish.ops.dispatch import as_floats
 from kerasish.ops.nn import normalize
 

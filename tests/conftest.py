@@ -19,14 +19,14 @@ torch.set_num_threads(1)
 
 
 def pytest_configure(config):
-    """Every other run is a run on the CPU, also on a machine with a card. CUDA reads this at its first use."""
+    """Every other run is a run on the CPU, also on a machine with a GPU. CUDA reads this at its first use."""
     if config.option.markexpr != "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card, and `pytest -m cuda`")
+        pytest.skip("needs a CUDA GPU, and `pytest -m cuda`")
 
 
 @pytest.fixture(autouse=True)

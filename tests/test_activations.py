@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from kerasish import activations, registry, tags
+from kerasish import activations
+from kerasish.core import registry, tags
 from tests.ops.oracle import assert_same, floats
 
 X = floats(3, 4, 6, low=-8, high=8)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from scipy import stats
 
-from kerasish import initializers, random, registry
+from kerasish import initializers, random
+from kerasish.core import registry
 
 CLASSES = registry.members("initializers")
 RANDOM = [kind for kind in CLASSES if "seed" in inspect.signature(kind).parameters]

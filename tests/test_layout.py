@@ -53,7 +53,7 @@ def test_there_are_no_cycles():
 def test_private_torch_functions_stay_in_one_module():
     assert [
         name for name, path in FILES.items() if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", path.read_text())
-    ] == ["kerasish.torch_private"]
+    ] == ["kerasish.core.torch_private"]
 
 
 def test_training_imports_nothing_slow_or_optional():

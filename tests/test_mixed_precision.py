@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import layers, mixed_precision, ops, optimizers, tags
-from kerasish.torch_private import DispatchMode
+from kerasish import layers, mixed_precision, ops, optimizers
+from kerasish.core import tags
+from kerasish.core.torch_private import DispatchMode
 from tests.layers.contract import all_cases, assert_close, outputs_and_gradients
 from tests.training.helpers import count_eager_steps
 

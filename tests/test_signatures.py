@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import callbacks, layers, signatures
+from kerasish import callbacks, layers
+from kerasish.core import signatures
 
 
 def every_kind(a, /, b, *rest, c, d=1, **more):

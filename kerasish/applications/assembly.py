@@ -5,15 +5,16 @@ import os
 import sys
 from collections.abc import Callable
 
-from kerasish import activations, arguments, config, layers
+from kerasish import activations, config, layers
 from kerasish.applications.imagenet_utils import CLASSES
-from kerasish.files import PathLike
-from kerasish.layers import allocation
-from kerasish.layers.symbolic import KerasTensor
+from kerasish.core import arguments
+from kerasish.core.files import PathLike
+from kerasish.core.registry import Identifier
+from kerasish.core.tensors import Shape
+from kerasish.layers.base import allocation
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.models import Model
-from kerasish.models.graph import is_input
-from kerasish.registry import Identifier
-from kerasish.tensors import Shape
+from kerasish.models.functional import is_input
 from kerasish.utils.download import get_file
 
 BASE_URL = "https://storage.googleapis.com/tensorflow/keras-applications/"

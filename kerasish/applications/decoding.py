@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, random
+from kerasish import random
+from kerasish.core import arguments
+from kerasish.core.tensors import to_numpy
 from kerasish.layers import KeyValueCache
-from kerasish.tensors import to_numpy
 
 # From ids (batch, steps), their mask, the first one's position and any caches, to the next token's logits.
 NextLogits = Callable[[Tensor, Tensor | None, int | Tensor, Sequence[KeyValueCache] | None], Tensor]

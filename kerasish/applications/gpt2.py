@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import activations, arguments, initializers, layers, random, tags
+from kerasish import activations, initializers, layers, random
 from kerasish.applications import decoding, gpt2_files
-from kerasish.files import PathLike
-from kerasish.layers import KeyValueCache, allocation
+from kerasish.core import arguments, tags
+from kerasish.core.files import PathLike
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
+from kerasish.core.tree import Tree
+from kerasish.layers import KeyValueCache
+from kerasish.layers.base import allocation
 from kerasish.models import Model
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
-from kerasish.tree import Tree
 
 
 class TiedEmbedding(layers.Embedding):

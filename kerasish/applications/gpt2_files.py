@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kerasish import arguments
-from kerasish.files import MAY_MAP, PathLike
+from kerasish.core import arguments
+from kerasish.core.files import MAY_MAP, PathLike
 from kerasish.utils.download import blaming
 
 # For each of our arguments: its key in config.json, and what that means when it is left out.

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kerasish import arguments, config, ops
-from kerasish.layers.symbolic import KerasTensor
-from kerasish.tensors import dtype_name, to_numpy
+from kerasish import config, ops
+from kerasish.core import arguments
+from kerasish.core.tensors import dtype_name, to_numpy
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.utils.download import get_file
 
 CLASSES = 1000

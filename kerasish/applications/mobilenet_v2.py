@@ -4,15 +4,16 @@ import functools
 import warnings
 from typing import Any
 
-from kerasish import arguments, layers
+from kerasish import layers
 from kerasish.applications import imagenet_utils
 from kerasish.applications.assembly import Assembly, channel_axis, sides_of
 from kerasish.applications.imagenet_utils import decode_predictions
-from kerasish.files import PathLike
-from kerasish.layers.symbolic import KerasTensor
+from kerasish.core import arguments
+from kerasish.core.files import PathLike
+from kerasish.core.registry import Identifier
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.models import Model
-from kerasish.registry import Identifier
-from kerasish.tensors import Shape
 
 __all__ = ["MobileNetV2", "decode_predictions", "preprocess_input"]
 

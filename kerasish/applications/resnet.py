@@ -6,11 +6,11 @@ from typing import Any
 from kerasish import layers
 from kerasish.applications.assembly import Assembly, Stage, channel_axis
 from kerasish.applications.vgg16 import decode_predictions, preprocess_input
-from kerasish.files import PathLike
-from kerasish.layers.symbolic import KerasTensor
+from kerasish.core.files import PathLike
+from kerasish.core.registry import Identifier
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.models import Model
-from kerasish.registry import Identifier
-from kerasish.tensors import Shape
 
 __all__ = ["ResNet18", "ResNet50", "decode_predictions", "preprocess_input"]
 

@@ -6,11 +6,11 @@ from kerasish import layers
 from kerasish.applications import imagenet_utils
 from kerasish.applications.assembly import Assembly
 from kerasish.applications.imagenet_utils import decode_predictions
-from kerasish.files import PathLike
-from kerasish.layers.symbolic import KerasTensor
+from kerasish.core.files import PathLike
+from kerasish.core.registry import Identifier
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.models import Model
-from kerasish.registry import Identifier
-from kerasish.tensors import Shape
 
 __all__ = ["VGG16", "decode_predictions", "preprocess_input"]
 

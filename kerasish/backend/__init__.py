@@ -10,7 +10,9 @@ from kerasish.config import (
     set_floatx,
     set_image_data_format,
 )
-from kerasish.layers.symbolic import is_symbolic as is_keras_tensor
+from kerasish.core.session import clear_session
+from kerasish.core.tensors import dtype_name as standardize_dtype
+from kerasish.layers.base.symbolic import is_symbolic as is_keras_tensor
 from kerasish.ops import (
     abs,
     all,
@@ -59,5 +61,3 @@ from kerasish.ops import (
 )
 from kerasish.ops import ravel as flatten
 from kerasish.ops import shape as int_shape
-from kerasish.session import clear_session
-from kerasish.tensors import dtype_name as standardize_dtype

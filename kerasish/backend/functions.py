@@ -10,10 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import activations, arguments, ops, random, tags, tree
+from kerasish import activations, ops, random
 from kerasish.config import epsilon, floatx
-from kerasish.layers.symbolic import holds_symbolic
-from kerasish.layers.symbolic import is_symbolic as is_keras_tensor
+from kerasish.core import arguments, tags, tree
+from kerasish.core.tensors import DType, to_numpy
+from kerasish.core.tree import Tree
+from kerasish.core.variable import Variable
+from kerasish.layers.base.symbolic import holds_symbolic
+from kerasish.layers.base.symbolic import is_symbolic as is_keras_tensor
 from kerasish.models import Model
 from kerasish.ops import (
     cast,
@@ -29,9 +33,6 @@ from kerasish.ops import (
 )
 from kerasish.ops import ravel as flatten
 from kerasish.ops.dispatch import Axes, Operand
-from kerasish.tensors import DType, to_numpy
-from kerasish.tree import Tree
-from kerasish.variable import Variable
 
 
 def variable(value: Operand, dtype: DType | None = None, name: str | None = None) -> Variable:

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from kerasish import registry
-from kerasish.naming import suggestion
+from kerasish.core import registry
+from kerasish.core.names import suggestion
 
 Logs: TypeAlias = dict[str, Any]
 

@@ -13,7 +13,7 @@ from kerasish import processes
 from kerasish.callbacks.base import Logs, missing_log
 from kerasish.callbacks.monitor import MonitorCallback
 from kerasish.callbacks.periodic import PeriodicCallback, frequency
-from kerasish.files import NotReplacedError, PathLike, patiently, spare_path, take_spare
+from kerasish.core.files import NotReplacedError, PathLike, patiently, spare_path, take_spare
 
 
 class ModelCheckpoint(PeriodicCallback, MonitorCallback):

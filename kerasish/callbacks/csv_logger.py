@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from kerasish import processes
 from kerasish.callbacks.base import Callback, Logs
-from kerasish.files import NotReplacedError, PathLike, atomic_write, locked, patiently
-from kerasish.tensors import to_numpy
+from kerasish.core.files import NotReplacedError, PathLike, atomic_write, locked, patiently
+from kerasish.core.tensors import to_numpy
 
 Row: TypeAlias = dict[str, str]
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kerasish import arguments, registry
 from kerasish.callbacks.base import Callback, Logs
-from kerasish.files import PathLike
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments, registry
+from kerasish.core.files import PathLike
+from kerasish.core.tensors import to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from kerasish.callbacks.base import Callback
-from kerasish.naming import suggestion
+from kerasish.core.names import suggestion
 
 Hook: TypeAlias = Callable[..., object] | None
 

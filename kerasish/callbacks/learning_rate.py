@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
-from kerasish import arguments, processes, registry, signatures
+from kerasish import processes
 from kerasish.callbacks.base import Callback, Logs
 from kerasish.callbacks.monitor import MonitorCallback
+from kerasish.core import arguments, registry, signatures
 
 
 class _SetsLearningRate(Callback):

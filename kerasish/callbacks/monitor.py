@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kerasish import arguments
 from kerasish.callbacks.base import Callback, Logs, missing_log
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments
+from kerasish.core.tensors import to_numpy
 
 # Whole words of a name. "score" is not here: a Brier score falls, and an F1 score rises.
 _LOWER_IS_BETTER = set("loss error crossentropy mse mae rmse mape msle perplexity".split())

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from kerasish import arguments, processes
+from kerasish import processes
 from kerasish.callbacks.base import Callback, Logs
 from kerasish.callbacks.monitor import MonitorCallback
+from kerasish.core import arguments
 
 
 class EarlyStopping(MonitorCallback):

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kerasish import arguments, processes
+from kerasish import processes
 from kerasish.callbacks.base import Logs
 from kerasish.callbacks.periodic import PeriodicCallback, frequency
-from kerasish.files import PathLike
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments
+from kerasish.core.files import PathLike
+from kerasish.core.tensors import to_numpy
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from kerasish import arguments, torch_private
 from kerasish.callbacks.base import Logs
 from kerasish.classic.network import LearningRate, Network
-from kerasish.registry import register
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments, torch_private
+from kerasish.core.registry import register
+from kerasish.core.tensors import to_numpy
 
 MOST_ENUMERATED = 24
 _BATCHES_OF_A_STEP = 64

@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from kerasish import arguments, layers, tree
+from kerasish import layers
 from kerasish.callbacks import CallbackList, EarlyStopping, History
 from kerasish.callbacks.base import Logs
 from kerasish.callbacks.monitor import MonitorCallback
 from kerasish.classic.boltzmann import BoltzmannStack
+from kerasish.core import arguments, tree
+from kerasish.core.registry import register
 from kerasish.models import Sequential
-from kerasish.registry import register
 
 
 @register("classic")

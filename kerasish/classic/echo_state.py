@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, random, threads
+from kerasish import random
 from kerasish.callbacks import History
 from kerasish.callbacks.base import Logs
 from kerasish.classic.readout import ReadoutNetwork
-from kerasish.registry import register
-from kerasish.tensors import Shape, to_numpy
+from kerasish.core import arguments, threads
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape, to_numpy
 
 _STATES_AT_A_TIME = 512  # More would leave the cache.
 # Up to this many units, or above this share of connections, dense kernels are the faster ones.

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, random
+from kerasish import random
 from kerasish.callbacks import History
 from kerasish.classic import plasticity
 from kerasish.classic.wiring import Chosen, hidden_wirings, synapses_of
-from kerasish.curvature import flat
+from kerasish.core import arguments
 from kerasish.models import Model
+from kerasish.optimizers.curvature import flat
 
 
 def damage(

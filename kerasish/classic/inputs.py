@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import tree
+from kerasish.core import tree
+from kerasish.core.tensors import to_numpy
 from kerasish.data import BatchSource, Block, open_source
 from kerasish.data.convert import is_array, is_instance_of, stack_rows
 from kerasish.data.frames import Columns
 from kerasish.data.labels import require_every_class_trained
 from kerasish.data.samples import open_table
-from kerasish.tensors import to_numpy
 
 Pair = tuple[Tensor, Tensor | None]
 

@@ -8,12 +8,13 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import activations, arguments, registry
+from kerasish import activations
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.network import LearningRate, Network
 from kerasish.classic.row_by_row import correct_errors
-from kerasish.registry import Identifier
+from kerasish.core import arguments, registry
+from kerasish.core.registry import Identifier
 
 
 @registry.register("classic")

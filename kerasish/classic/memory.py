@@ -11,11 +11,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.network import Network
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import to_numpy
 
 Coding = list[float]
 """The two values that patterns are written in, the lower first."""

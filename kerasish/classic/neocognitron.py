@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments
 from kerasish.callbacks.base import Logs
 from kerasish.classic.network import Network
-from kerasish.registry import register
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import to_numpy
 
 _IMAGES_AT_A_TIME = 16
 # Self-organisation settles after a few hundred images.

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments
 from kerasish.callbacks import BackupAndRestore, Callback, CallbackList, History, LambdaCallback, ProgressBar
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.inputs import Pair
 from kerasish.classic.state import NetworkState
+from kerasish.core import arguments
+from kerasish.core.registry import is_builtin
+from kerasish.core.tensors import Shape, to_numpy, to_tensor
 from kerasish.data import Block
 from kerasish.data.convert import is_instance_of
-from kerasish.registry import is_builtin
 from kerasish.saving import fingerprint
-from kerasish.tensors import Shape, to_numpy, to_tensor
 from kerasish.training.checks import Divergence
 
 # A tensor if the network has `targets`, and otherwise None. Each subclass knows which.

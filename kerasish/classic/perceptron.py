@@ -9,11 +9,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import registry
 from kerasish.callbacks.base import Logs
 from kerasish.classic.linear import BiasedLayer
 from kerasish.classic.row_by_row import correct_errors
-from kerasish.tensors import to_numpy
+from kerasish.core import registry
+from kerasish.core.tensors import to_numpy
 
 
 @registry.register("classic")

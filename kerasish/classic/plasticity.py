@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.prune import L1Unstructured
 
-from kerasish import arguments, random
+from kerasish import random
 from kerasish.classic.wiring import (
     Chosen,
     Synapses,
@@ -23,10 +23,11 @@ from kerasish.classic.wiring import (
     synapses_of,
     wiring_of,
 )
-from kerasish.curvature import flat
+from kerasish.core import arguments
+from kerasish.core.tensors import to_tensor
 from kerasish.layers import Layer
 from kerasish.models import Model
-from kerasish.tensors import to_tensor
+from kerasish.optimizers.curvature import flat
 
 
 def widen(model: Model, layer: Layer | str, units: int, seed: int | None = None) -> Model:

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, layers
+from kerasish import layers
 from kerasish.callbacks.base import Logs
 from kerasish.classic.readout import ReadoutNetwork, solve_ridge
+from kerasish.core import arguments
+from kerasish.core.registry import register
 from kerasish.layers.radial import squared_distances
 from kerasish.models import Sequential
-from kerasish.registry import register
 
 _ROWS = 4096
 _MOST_ITERATIONS = 50

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments
 from kerasish.classic.network import Network
+from kerasish.core import arguments
 
 _BLOCK = 128
 

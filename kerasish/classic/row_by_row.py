@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import replay
-from kerasish.replay.native.ir import Function, Index
+from kerasish import compiler
+from kerasish.compiler.cpu.ir import Function, Index
 
 _LANES = 32  # Several registers' worth, so that the sums do not wait for one another.
 _BYTES_OF_A_BLOCK = 2**17  # These rows stay in the cache while one unit after another learns from them.
@@ -39,7 +39,7 @@ def correct_errors(
     )
     rates = np.array([rate, 0 if bias is None else rate], rows.dtype)
     loop = _Loop(_KINDS[rows.dtype.name], features, units, is_threshold)
-    (loop.run if replay.HAS_COMPILER and _is_sound(loop) else loop.interpret)(
+    (loop.run if compiler.HAS_COMPILER and _is_sound(loop) else loop.interpret)(
         rows, errors, weights, offsets, rates
     )
     kernel.copy_(torch.from_numpy(weights).T)
@@ -67,7 +67,7 @@ class _Loop:
             biases += bias_rate * target
 
     def run(self, *arrays: np.ndarray) -> None:
-        from kerasish.replay.native import llvm  # Loading LLVM takes a moment.
+        from kerasish.compiler.cpu import llvm  # Loading LLVM takes a moment.
 
         code, rows = llvm.compile_all([self])[self], arrays[0]
         kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)(code.address)
@@ -126,12 +126,12 @@ def _is_sound(loop: _Loop) -> bool:
     actual = [array.copy() for array in expected]
     loop.interpret(*expected)
     try:
-        with replay.compiling():
+        with compiler.compiling():
             loop.run(*actual)
         if not all(map(np.allclose, actual, expected)):
-            raise replay.CompileError("its learning rule gives other weights than NumPy's")
-    except replay.CompileError as error:
-        replay.warn_of_fallback(error)
+            raise compiler.CompileError("its learning rule gives other weights than NumPy's")
+    except compiler.CompileError as error:
+        compiler.warn_of_fallback(error)
         return False
     return True
 

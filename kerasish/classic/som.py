@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry
 from kerasish.callbacks.base import Logs
 from kerasish.classic.network import LearningRate, Network
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import to_numpy
 
 _BLOCK = 48
 _ROWS_AT_A_TIME = 1024

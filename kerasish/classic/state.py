@@ -13,14 +13,16 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, processes, registry
-from kerasish.files import PathLike
-from kerasish.layers import Flatten, Input, allocation
-from kerasish.layers.weighted import WeightedModule
+from kerasish import processes
+from kerasish.core import arguments, registry
+from kerasish.core.files import PathLike
+from kerasish.core.tensors import DType, Shape, off_mps
+from kerasish.layers import Flatten, Input
+from kerasish.layers.base import allocation
+from kerasish.layers.base.weighted import WeightedModule
 from kerasish.models import Sequential, summary
 from kerasish.random import SeedGenerator
-from kerasish.saving import backups, model_files
-from kerasish.tensors import DType, Shape, off_mps
+from kerasish.saving import api, backups
 from kerasish.training.feed import RunState
 
 
@@ -199,16 +201,16 @@ class NetworkState(WeightedModule):
 
     def save(self, filepath: PathLike, overwrite: bool = True) -> None:
         """Write the settings and all that was learnt to a `.keras` file, for `saving.load_model`."""
-        model_files.save_model(self, filepath, overwrite)
+        api.save_model(self, filepath, overwrite)
 
     def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
         """Write all that was learnt to a `.weights.h5` file."""
-        model_files.save_weights(self, filepath, overwrite)
+        api.save_weights(self, filepath, overwrite)
 
     def load_weights(self, filepath: PathLike) -> None:
         """Take what a network with the same settings has learnt. Nothing changes unless it all fits."""
         with self.undone_on_error():
-            model_files.load_weights(self, filepath)
+            api.load_weights(self, filepath)
 
     def save_backup(self, filepath: PathLike) -> None:
         """During `fit`, write all that it needs to go on after this epoch. BackupAndRestore calls this."""
@@ -221,7 +223,7 @@ class NetworkState(WeightedModule):
 
     def notes_in(self, filepath: PathLike) -> dict[str, Any]:
         """Return the `file_notes` that callbacks held when a file was saved."""
-        return model_files.read_notes(filepath)
+        return api.read_notes(filepath)
 
 
 def _checked_shape(shape: Sequence[int | None]) -> Shape:

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from kerasish import activations, layers, registry, tree
+from kerasish import activations, layers
 from kerasish.constraints import Pruned
-from kerasish.layers.symbolic import Node
+from kerasish.core import registry, tree
+from kerasish.layers.base.symbolic import Node
 from kerasish.models import Model, clone_model
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.data.block import Block, named_leaves
 from kerasish.data.labels import ClassWeights, looks_one_hot, require_every_class_trained
 from kerasish.data.samples import Samples

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kerasish.tree import Tree, flatten
+from kerasish.core.tree import Tree, flatten
 
 
 class Block(NamedTuple):

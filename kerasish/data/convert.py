@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish.tensors import dtype_name, to_tensor
+from kerasish.core.tensors import dtype_name, to_tensor
 
 TEXT_KINDS = "USTO"  # Object arrays that get past `plain_array` hold nothing but text.
 SCALARS = (numbers.Number, np.generic, str, bytes)

@@ -8,13 +8,14 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 
-from kerasish import arguments, config, processes
+from kerasish import config, processes
+from kerasish.core import arguments
+from kerasish.core.files import PathLike
+from kerasish.core.tree import Tree
 from kerasish.data.images import COLOR_MODES, INTERPOLATIONS, ImageReader, image_files
 from kerasish.data.py_dataset import RowDataset
 from kerasish.data.source import pass_seed
 from kerasish.data.splits import Listed, held_out
-from kerasish.files import PathLike
-from kerasish.tree import Tree
 
 Labels: TypeAlias = str | Sequence[Any] | np.ndarray | None
 _MOST_CHARACTERS_KEPT = 1 << 27

@@ -11,8 +11,8 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from kerasish import arguments
-from kerasish.files import PathLike
+from kerasish.core import arguments
+from kerasish.core.files import PathLike
 
 if TYPE_CHECKING:
     from PIL.Image import Image

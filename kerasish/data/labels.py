@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.settings import FollowsVariables
+from kerasish.core.tree import map_structure
 from kerasish.data.block import Block, named_leaves
-from kerasish.settings import FollowsVariables
-from kerasish.tree import map_structure
 
 
 def looks_one_hot(y: Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.data.arrays import ArraySource
 from kerasish.data.block import unpack_x_y_sample_weight
 from kerasish.data.convert import ROW_LISTS, SCALARS, holds_arrays, is_array

@@ -8,10 +8,11 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from kerasish import arguments, config
+from kerasish import config
+from kerasish.core import arguments
+from kerasish.core.files import PathLike, atomic_write
+from kerasish.core.tensors import to_numpy
 from kerasish.data.images import COLOR_MODES, central_part, in_mode, is_wide, open_upright
-from kerasish.files import PathLike, atomic_write
-from kerasish.tensors import to_numpy
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NoReturn, Self
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.tree import Tree, map_structure
 from kerasish.data.source import shuffled_order
-from kerasish.tree import Tree, map_structure
 
 _INSTEAD = {
     "map": "put the function in the model, as a layer such as Rescaling or Lambda.",

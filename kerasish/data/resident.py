@@ -1,4 +1,4 @@
-"""Arrays that stay on a card for a whole `fit`, and are shuffled there."""
+"""Arrays that stay on a GPU for a whole `fit`, and are shuffled there."""
 
 from collections.abc import Callable
 
@@ -6,26 +6,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import devices, tree
+from kerasish.core import gpu, tree
 from kerasish.data.arrays import ArraySource
 from kerasish.data.block import Block
 from kerasish.data.source import BatchSource
 
-# The share of the card's free memory that data may take. The rest is for the model's activations.
+# The share of the GPU's free memory that data may take. The rest is for the model's activations.
 SHARE_OF_MEMORY = 0.25
 _BLOCK_BYTES = 1 << 26
 
 
 def kept_on(device: torch.device, source: BatchSource) -> BatchSource:
-    """Return a source of the same batches that holds its data on the card, or `source` if that cannot be."""
-    if not (devices.is_card(device) and isinstance(source, ArraySource)):
+    """Return a source of the same batches that holds its data on the GPU, or `source` if that cannot be."""
+    if not (gpu.is_gpu(device) and isinstance(source, ArraySource)):
         return source
     first = source.peek()
     leaves = [leaf for leaf in tree.flatten(first[:3]) if leaf is not None]
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         return source
     row_bytes = sum(leaf[0].nbytes for leaf in leaves)
-    fits = devices.has_free(device, row_bytes * source.rows / SHARE_OF_MEMORY)
+    fits = gpu.has_free(device, row_bytes * source.rows / SHARE_OF_MEMORY)
     return _ResidentSource(source, device, row_bytes) if fits else source
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kerasish.core.tree import Tree, flatten, map_structure
 from kerasish.data.block import Block, named_leaves
 from kerasish.data.convert import (
     ROW_LISTS,
@@ -21,7 +22,6 @@ from kerasish.data.convert import (
 )
 from kerasish.data.frames import Columns, FrameTable, require_same_row_order, series_table
 from kerasish.data.table import Hdf5Table, Rows, SparseTable, Table, TensorTable
-from kerasish.tree import Tree, flatten, map_structure
 
 SCAN_BYTES = 4 << 20
 

@@ -8,14 +8,14 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.tensors import to_numpy
+from kerasish.core.tree import Tree
 from kerasish.data.convert import block_leaf
 from kerasish.data.py_dataset import RowDataset
 from kerasish.data.samples import open_table
 from kerasish.data.source import shuffled_order
 from kerasish.data.table import Table
-from kerasish.tensors import to_numpy
-from kerasish.tree import Tree
 
 
 def pad_sequences(

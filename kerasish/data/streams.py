@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from kerasish import draws, threads
+from kerasish.core import draws, threads
+from kerasish.core.tree import Tree
 from kerasish.data.block import Block, unpack_x_y_sample_weight
 from kerasish.data.convert import holds_arrays, stack_rows
 from kerasish.data.labels import ClassWeights
@@ -18,7 +19,6 @@ from kerasish.data.py_dataset import PyDataset, RowDataset
 from kerasish.data.samples import Expected, Samples
 from kerasish.data.source import BatchSource, pass_seed, shuffled_order
 from kerasish.data.workers import Workers
-from kerasish.tree import Tree
 
 _END = object()
 # Two threads that seed torch's generator for a while would each put back the other's seed.

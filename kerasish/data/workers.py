@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from kerasish.core.tree import Tree
 from kerasish.data.py_dataset import PyDataset
 from kerasish.data.source import pass_seed
-from kerasish.tree import Tree
 
 # In a worker process: the dataset, under the file that it came from, or under None if it came with the process.
 _received: dict[Path | None, Any] = {}

@@ -5,7 +5,7 @@ The feature "B" assumes that racial segregation raises prices. Prefer `californi
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.datasets import arrays, sources
 
 

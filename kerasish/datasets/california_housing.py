@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.datasets import arrays, sources
 
 

@@ -1,6 +1,6 @@
 """CIFAR-100, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton: small colour photographs."""
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.datasets import arrays, cifar, sources
 
 

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.datasets import arrays, sources, words
 
 _TOPICS = (

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from kerasish.files import PathLike
+from kerasish.core.files import PathLike
 from kerasish.utils import download
 
 BASE_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"

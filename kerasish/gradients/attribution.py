@@ -9,15 +9,15 @@ import numpy.typing as npt
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, tags, tree
+from kerasish.core import arguments, tags, tree
+from kerasish.core.tensors import to_tensor
+from kerasish.core.tree import Tree
 from kerasish.gradients.batch import Batch, as_arrays, as_leaf, cloned, is_float, layer_names
 from kerasish.gradients.differences import gradients_of
 from kerasish.losses.weighting import blanked
 from kerasish.models import Model
-from kerasish.tensors import to_tensor
-from kerasish.training.naming import Outputs
 from kerasish.training.snapshot import Snapshot
-from kerasish.tree import Tree
+from kerasish.training.structures import Outputs
 
 
 def saliency(

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import activations, regularizers, tags, tree
+from kerasish import activations, regularizers
+from kerasish.core import tags, tree
+from kerasish.core.registry import is_builtin
+from kerasish.core.torch_private import has_call_hooks
+from kerasish.core.tree import Tree
 from kerasish.gradients.batch import Batch, as_arrays
 from kerasish.gradients.derivatives import backward_of, knows_loss, loss_gradient
 from kerasish.layers import Activation, Dense
 from kerasish.losses.wrappers import name_of
 from kerasish.models import Model
-from kerasish.registry import is_builtin
-from kerasish.torch_private import has_call_hooks
-from kerasish.tree import Tree
 
 
 class NoDerivation(ValueError):

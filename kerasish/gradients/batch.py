@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import losses, tags, tree
+from kerasish import losses
+from kerasish.core import tags, tree
+from kerasish.core.tensors import to_numpy
+from kerasish.core.tree import Tree
 from kerasish.data import Block
-from kerasish.layers.probing import leaving_no_trace
+from kerasish.layers.base.shape_inference import leaving_no_trace
 from kerasish.models import Model
 from kerasish.models.inputs import matched
-from kerasish.tensors import to_numpy
 from kerasish.training.checks import on_device
+from kerasish.training.distributed.split_check import cut
 from kerasish.training.objective import Objective
 from kerasish.training.snapshot import Snapshot
-from kerasish.training.splitting import cut
-from kerasish.tree import Tree
 
 
 class Batch:

@@ -11,7 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, config, curvature, tree
+from kerasish import config
+from kerasish.core import arguments, tree
+from kerasish.core.tensors import to_tensor
+from kerasish.core.tree import Tree
 from kerasish.data.block import named_leaves
 from kerasish.gradients import backpropagation
 from kerasish.gradients.batch import Batch, as_leaf, cloned, is_float, layer_names
@@ -20,9 +23,8 @@ from kerasish.gradients.tables import cell, table
 from kerasish.layers import LIF, Layer
 from kerasish.losses.wrappers import name_of
 from kerasish.models import Model
-from kerasish.tensors import to_tensor
+from kerasish.optimizers import curvature
 from kerasish.training.snapshot import Snapshot
-from kerasish.tree import Tree
 
 THE_LOSS = "the loss"
 

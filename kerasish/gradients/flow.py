@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from kerasish import activations, arguments, tags, tree
+from kerasish import activations
 from kerasish.callbacks import Callback
 from kerasish.callbacks.base import Logs
+from kerasish.core import arguments, tags, tree
+from kerasish.core.registry import is_builtin
+from kerasish.core.tensors import as_float64
+from kerasish.core.tree import Tree
 from kerasish.gradients.batch import Batch, is_float, layer_names
 from kerasish.gradients.differences import gradients_of
 from kerasish.gradients.functions import SigmoidFunction, TanhFunction
 from kerasish.gradients.tables import cell, table
 from kerasish.layers import ReLU
-from kerasish.layers.foreign import layers_in
+from kerasish.layers.base.torch_modules import layers_in
 from kerasish.models import Model
-from kerasish.registry import is_builtin
-from kerasish.tensors import as_float64
-from kerasish.tree import Tree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments, curvature, threads
+from kerasish.core import arguments, threads
+from kerasish.core.registry import is_builtin
+from kerasish.core.tensors import to_numpy
+from kerasish.core.tree import Tree
 from kerasish.fusion import unfused
 from kerasish.gradients.batch import Batch, as_arrays
 from kerasish.gradients.differences import gradients_of
 from kerasish.models import Model
-from kerasish.registry import is_builtin
-from kerasish.tensors import to_numpy
-from kerasish.tree import Tree
+from kerasish.optimizers import curvature
 
 # Rows share a pass while their gradients fit in the cache. Beyond that, a pass for each row is faster.
 _FEWEST_ROWS, _MOST_ROWS, _MOST_NUMBERS = 20, 64, 2**21

@@ -1,7 +1,9 @@
 """Layers: torch modules with Keras's names, arguments and numbers."""
 
+from kerasish.core.registry import deserialize, serialize
 from kerasish.layers.activation import ELU, Activation, LeakyReLU, PReLU, ReLU, Softmax
 from kerasish.layers.attention import AdditiveAttention, Attention
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.convolution import (
     Conv1D,
     Conv1DTranspose,
@@ -37,7 +39,6 @@ from kerasish.layers.embedding import Embedding, Masking
 from kerasish.layers.function import Identity, Lambda, TorchModuleWrapper
 from kerasish.layers.input import Input, InputLayer
 from kerasish.layers.key_value_cache import KeyValueCache
-from kerasish.layers.layer import Layer
 from kerasish.layers.locally_connected import LocallyConnected2D
 from kerasish.layers.merging import (
     Add,
@@ -123,4 +124,3 @@ from kerasish.layers.spatial import (
 from kerasish.layers.spiking import LIF, LatencyEncoder, RateEncoder, SpikeCount
 from kerasish.layers.time_distributed import TimeDistributed
 from kerasish.layers.transformer import TransformerBlock
-from kerasish.registry import deserialize, serialize

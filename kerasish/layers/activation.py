@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import activations, arguments, tags
-from kerasish.layers import symbolic
-from kerasish.layers.broadcasting import fitted_mask, padding_mask, stored_axes
-from kerasish.layers.layer import Elementwise, Layer
+from kerasish import activations
+from kerasish.core import arguments, tags
+from kerasish.core.registry import Identifier, is_builtin, register
+from kerasish.core.tensors import Shape, dtype_name
+from kerasish.layers.base import symbolic
+from kerasish.layers.base.broadcasting import fitted_mask, padding_mask, stored_axes
+from kerasish.layers.base.layer import Elementwise, Layer
 from kerasish.ops.dispatch import Axes, axes_of
-from kerasish.registry import Identifier, is_builtin, register
-from kerasish.tensors import Shape, dtype_name
 
 
 def activated_shape(activation: Callable[[Tensor], Tensor], shape: Shape) -> Shape:

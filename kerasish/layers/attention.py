@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments, random
-from kerasish.layers import calling, symbolic
+from kerasish import random
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.core.tree import Tree
 from kerasish.layers.activation import masked_softmax
-from kerasish.layers.broadcasting import common_shape, padding_mask
-from kerasish.layers.layer import Layer
-from kerasish.registry import register
-from kerasish.tensors import Shape
-from kerasish.tree import Tree
+from kerasish.layers.base import calling, symbolic
+from kerasish.layers.base.broadcasting import common_shape, padding_mask
+from kerasish.layers.base.layer import Layer
 
 
 class BaseAttention(Layer):

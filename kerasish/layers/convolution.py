@@ -4,14 +4,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kerasish import activations, arguments, config
+from kerasish import activations, config
+from kerasish.core import arguments
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
+from kerasish.core.variable import Variable
 from kerasish.layers.activation import activated_shape
 from kerasish.layers.spatial import Spatial
 from kerasish.ops import windows
 from kerasish.ops.windows import Sizes
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
-from kerasish.variable import Variable
 
 
 class _Convolution(Spatial):

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import activations, arguments
+from kerasish import activations
+from kerasish.core import arguments
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
 from kerasish.layers.activation import activated_shape
-from kerasish.layers.layer import Layer
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
+from kerasish.layers.base.layer import Layer
 
 
 @register("layers")

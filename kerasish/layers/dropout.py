@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kerasish import arguments, config, random, regularizers
-from kerasish.layers.layer import Elementwise
-from kerasish.registry import register
-from kerasish.tensors import Shape
+from kerasish import config, random, regularizers
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.layer import Elementwise
 
 # What selu gives for very negative inputs.
 _SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772

@@ -9,12 +9,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments
-from kerasish.layers import id_checks
-from kerasish.layers.layer import Elementwise, Layer
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape, constant, dtype_name, to_tensor
-from kerasish.tree import Tree
+from kerasish.core import arguments
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape, constant, dtype_name, to_tensor
+from kerasish.core.tree import Tree
+from kerasish.layers.base import id_checks
+from kerasish.layers.base.layer import Elementwise, Layer
 
 
 @register("layers")

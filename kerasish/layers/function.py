@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kerasish import signatures, tree
-from kerasish.layers import calling, probing
-from kerasish.layers.layer import Layer
-from kerasish.registry import register
-from kerasish.tree import Tree
+from kerasish.core import signatures, tree
+from kerasish.core.registry import register
+from kerasish.core.tree import Tree
+from kerasish.layers.base import calling, shape_inference
+from kerasish.layers.base.layer import Layer
 
 
 @register("layers")
@@ -34,7 +34,7 @@ class _Wrapper(Layer):
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.output_shape is None or not all(getattr(m, "built", True) for m in self.children()):
-            return probing.probe(self, args, kwargs)
+            return shape_inference.probe(self, args, kwargs)
         return super().symbolic_outputs(args, kwargs)
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:

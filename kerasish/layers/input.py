@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from kerasish import arguments
-from kerasish.layers.layer import Layer
-from kerasish.layers.spec import Spec
-from kerasish.layers.symbolic import KerasTensor, Node
-from kerasish.registry import register
-from kerasish.tensors import DType, Shape, dtype_name
-from kerasish.tree import Tree
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import DType, Shape, dtype_name
+from kerasish.core.tree import Tree
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.spec import Spec
+from kerasish.layers.base.symbolic import KerasTensor, Node
 
 
 @register("layers")

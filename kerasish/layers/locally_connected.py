@@ -7,12 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape, to_tensor
 from kerasish.layers.convolution import _Convolution
 from kerasish.ops import image, windows
 from kerasish.ops.windows import Sizes
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape, to_tensor
 
 
 @register("layers")

@@ -8,17 +8,18 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from kerasish import ops, propagation
-from kerasish.layers import calling, probing, symbolic
-from kerasish.layers.broadcasting import common_shape, where_real, with_trailing_axes
-from kerasish.layers.layer import Layer
-from kerasish.layers.precision import widened
-from kerasish.layers.spec import Spec
+from kerasish import ops
+from kerasish.core import propagation
+from kerasish.core.propagation.masks import combined, derived
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape, dtype_name
+from kerasish.core.tree import Tree
+from kerasish.layers.base import calling, shape_inference, symbolic
+from kerasish.layers.base.broadcasting import common_shape, where_real, with_trailing_axes
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.precision import widened
+from kerasish.layers.base.spec import Spec
 from kerasish.ops.dispatch import axes_of
-from kerasish.propagation.masks import combined, derived
-from kerasish.registry import register
-from kerasish.tensors import Shape, dtype_name
-from kerasish.tree import Tree
 
 Masks = Sequence[Tensor | None]
 
@@ -81,7 +82,7 @@ class Merge(Layer):
             self.build_for(args, kwargs)
         # The type and the mask depend on all inputs but not on their sizes, so tiny ones tell.
         tiny = [Spec((2,) * x.ndim, dtype_name(x.dtype), calling.mask_rank(x)) for x in args[0]]
-        sample = probing.probe(self, (tiny,), {})
+        sample = shape_inference.probe(self, (tiny,), {})
         return symbolic.KerasTensor(Spec(shape, sample._dtype, sample.mask_rank))
 
     def _refuse_count(self, shapes: Tree) -> NoReturn:

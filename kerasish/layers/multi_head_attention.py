@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, initializers
+from kerasish import initializers
+from kerasish.core import arguments
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
 from kerasish.layers.attention import BaseAttention, dot_scores
-from kerasish.layers.broadcasting import common_shape, fitted_mask, padding_mask, stored_axes
+from kerasish.layers.base.broadcasting import common_shape, fitted_mask, padding_mask, stored_axes
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.key_value_cache import KeyValueCache
-from kerasish.layers.layer import Layer
 from kerasish.ops.dispatch import Axes, axes_of
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
 
 
 class Projection(Layer):

@@ -7,14 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from kerasish import arguments, initializers, ops, processes, tags
-from kerasish.layers import calling
-from kerasish.layers.broadcasting import padding_mask, stored_axes
-from kerasish.layers.layer import Elementwise
-from kerasish.layers.precision import widened
+from kerasish import initializers, ops, processes
+from kerasish.core import arguments, tags
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
+from kerasish.layers.base import calling
+from kerasish.layers.base.broadcasting import padding_mask, stored_axes
+from kerasish.layers.base.layer import Elementwise
+from kerasish.layers.base.precision import widened
 from kerasish.ops.dispatch import Axes, axes_of
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
 
 
 class _Normalization(Elementwise):

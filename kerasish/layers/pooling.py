@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from kerasish import config, tags
+from kerasish import config
+from kerasish.core import tags
+from kerasish.core.propagation import masks
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
 from kerasish.layers.spatial import Spatial
 from kerasish.ops import windows
 from kerasish.ops.windows import Sizes
-from kerasish.propagation import masks
-from kerasish.registry import register
-from kerasish.tensors import Shape
 
 
 class _Pooling(Spatial):

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, initializers
-from kerasish.layers.layer import Elementwise
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
+from kerasish import initializers
+from kerasish.core import arguments
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.layer import Elementwise
 
 
 class _AddPositions(Elementwise):

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from kerasish import arguments, config, propagation
-from kerasish.layers.layer import Layer
-from kerasish.registry import register
-from kerasish.tensors import Shape
+from kerasish import config
+from kerasish.core import arguments, propagation
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.layer import Layer
 
 
 @register("layers")

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments, config, propagation
-from kerasish.layers.layer import Layer
+from kerasish import config
+from kerasish.core import arguments, propagation
+from kerasish.core.propagation import masks
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.core.tree import Tree
+from kerasish.layers.base.layer import Layer
 from kerasish.ops import image, windows
 from kerasish.ops.windows import Sizes
-from kerasish.propagation import masks
-from kerasish.registry import register
-from kerasish.tensors import Shape
-from kerasish.tree import Tree
 
 Sides = int | Sequence[int | Sequence[int]]
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish import arguments, constraints, initializers, random
-from kerasish.layers.layer import Layer
-from kerasish.layers.precision import widened
-from kerasish.registry import register
-from kerasish.tensors import Shape, to_tensor
+from kerasish import constraints, initializers, random
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape, to_tensor
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.precision import widened
 
 
 class _Surrogate(NamedTuple):

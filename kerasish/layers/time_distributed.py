@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import propagation, tags, tree
-from kerasish.layers import calling, symbolic
-from kerasish.layers.layer import Layer
-from kerasish.layers.spec import Spec
-from kerasish.registry import is_builtin, register
-from kerasish.tree import Tree
+from kerasish.core import propagation, tags, tree
+from kerasish.core.registry import is_builtin, register
+from kerasish.core.tree import Tree
+from kerasish.layers.base import calling, symbolic
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.spec import Spec
 
 
 @register("layers")

@@ -5,15 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from kerasish import activations, arguments, initializers, tags
+from kerasish import activations, initializers
+from kerasish.core import arguments, tags
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.dense import Dense
 from kerasish.layers.dropout import Dropout
 from kerasish.layers.key_value_cache import KeyValueCache
-from kerasish.layers.layer import Layer
 from kerasish.layers.multi_head_attention import MultiHeadAttention
 from kerasish.layers.normalization import LayerNormalization
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
 
 
 @register("layers")

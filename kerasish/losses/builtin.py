@@ -6,12 +6,12 @@ from typing import Any, Literal
 import numpy.typing as npt
 from torch import Tensor
 
-from kerasish import registry, tags
+from kerasish.core import registry, tags
+from kerasish.core.tensors import Shape, to_tensor
 from kerasish.losses import checks
 from kerasish.losses.loss import Loss, reduce_values
 from kerasish.losses.weighting import blanked, mask_for, shaped_like
 from kerasish.ops.dispatch import operation
-from kerasish.tensors import Shape, to_tensor
 
 _Function = Callable[..., Tensor]
 CLASS_OF_FUNCTION: dict[_Function, type["BuiltinLoss"]] = {}

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kerasish import tags, torch_private
+from kerasish.core import tags, torch_private
+from kerasish.core.tensors import as_float64
 from kerasish.losses.weighting import blanked
-from kerasish.tensors import as_float64
 
 _REARRANGING = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Permute", "Transpose", "Clone", "ToCopy")
 

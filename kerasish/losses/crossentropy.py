@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kerasish import arguments, config, registry, tags
+from kerasish import config
+from kerasish.core import arguments, registry, tags
+from kerasish.core.propagation.logits import as_sigmoid
+from kerasish.core.propagation.masks import as_choices
+from kerasish.core.tensors import DType, off_mps
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, function_of
 from kerasish.losses.loss import MEAN, TargetKind
 from kerasish.losses.weighting import as_labels, blanked, both
-from kerasish.propagation.logits import as_sigmoid
-from kerasish.propagation.masks import as_choices
-from kerasish.tensors import DType, off_mps
 
 # A common recipe for GANs adds noise to labels, which takes them a little outside [0, 1].
 LABEL_NOISE = 0.25

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kerasish import arguments, config, registry
+from kerasish import config
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import DType, constant, take, to_numpy
 from kerasish.losses.builtin import function_of
 from kerasish.losses.crossentropy import BinaryLoss, CategoricalLoss, SparseLoss, floored
 from kerasish.losses.loss import MEAN
-from kerasish.tensors import DType, constant, take, to_numpy
 
 
 def _focus(miss: Tensor, gamma: float) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kerasish import registry
+from kerasish.core import registry
 from kerasish.losses.builtin import CLASS_OF_FUNCTION
 from kerasish.losses.loss import Loss
 from kerasish.losses.wrappers import LossFunctionWrapper, TorchLoss, takes_outputs_first

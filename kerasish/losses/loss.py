@@ -6,11 +6,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry, tags, tree
+from kerasish.core import arguments, registry, tags, tree
+from kerasish.core.names import unique_name
+from kerasish.core.tensors import DType, Shape, dtype_name, to_tensor, torch_dtype
 from kerasish.losses import checks
 from kerasish.losses.weighting import blanked, both, copied, divide_or_zero, leading, mask_for, paired
-from kerasish.naming import unique_name
-from kerasish.tensors import DType, Shape, dtype_name, to_tensor, torch_dtype
 
 MEAN = "sum_over_batch_size"
 REDUCTIONS = (MEAN, "mean", "mean_with_sample_weight", "sum", "none", None)

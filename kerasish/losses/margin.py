@@ -3,11 +3,11 @@
 import numpy.typing as npt
 from torch import Tensor
 
-from kerasish import registry
+from kerasish.core import registry
+from kerasish.core.tensors import DType
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, function_of
 from kerasish.losses.loss import MEAN
-from kerasish.tensors import DType
 
 
 class _BinaryHinge(BuiltinLoss):

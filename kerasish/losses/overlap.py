@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy.typing as npt
 from torch import Tensor
 
-from kerasish import arguments, config, registry
+from kerasish import config
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import DType
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, function_of
 from kerasish.losses.loss import MEAN
-from kerasish.tensors import DType
 
 
 class Overlap(BuiltinLoss):

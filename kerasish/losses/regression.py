@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kerasish import arguments, config, registry, tags
+from kerasish import config
+from kerasish.core import arguments, registry, tags
+from kerasish.core.tensors import DType
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, function_of
 from kerasish.losses.loss import MEAN
 from kerasish.losses.weighting import blanked
-from kerasish.tensors import DType
 
 
 class _Regression(BuiltinLoss):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import tags
+from kerasish.core import tags
 
 
 def without_trailing_ones(shape: Sequence[int]) -> tuple[int, ...]:

@@ -8,7 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kerasish import registry, signatures, tags
+from kerasish.core import registry, signatures, tags
+from kerasish.core.names import snake_case
+from kerasish.core.tensors import DType, Shape, take
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, complete_shape
 from kerasish.losses.crossentropy import BinaryCrossentropy, SparseCategoricalCrossentropy
@@ -24,8 +26,6 @@ from kerasish.losses.weighting import (
     shaped_like,
     without_trailing_ones,
 )
-from kerasish.naming import snake_case
-from kerasish.tensors import DType, Shape, take
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -6,13 +6,13 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry, tags
+from kerasish.core import arguments, registry, tags
+from kerasish.core.propagation.masks import as_choices
+from kerasish.core.tensors import DType, as_float64, to_tensor, torch_dtype
 from kerasish.losses import checks
 from kerasish.losses.weighting import as_labels, blanked, shaped_like
 from kerasish.metrics.reduction import SampleMean
 from kerasish.metrics.task import Task, best_class, has_class_axis
-from kerasish.propagation.masks import as_choices
-from kerasish.tensors import DType, as_float64, to_tensor, torch_dtype
 
 
 class _Matches(SampleMean):

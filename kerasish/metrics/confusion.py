@@ -9,12 +9,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry, tree
+from kerasish.core import arguments, registry, tree
+from kerasish.core.tensors import DType, to_numpy
+from kerasish.core.variable import Variable
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import Task, weights_for
-from kerasish.tensors import DType, to_numpy
-from kerasish.variable import Variable
 
 Thresholds: TypeAlias = float | Sequence[float] | None
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import DType, constant, to_numpy
 from kerasish.losses import checks
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.metrics.confusion import Confusion, checked_thresholds
 from kerasish.metrics.task import Task
-from kerasish.tensors import DType, constant, to_numpy
 
 
 def _evenly_spaced(count: int) -> list[float]:

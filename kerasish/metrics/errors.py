@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from kerasish import losses, registry
+from kerasish import losses
+from kerasish.core import registry
+from kerasish.core.tensors import DType
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.metrics.reduction import LossMean
-from kerasish.tensors import DType
 
 
 @registry.register("metrics")

@@ -4,11 +4,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import DType
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import best_class, weights_for
-from kerasish.tensors import DType
 
 
 @registry.register("metrics")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy.typing as npt
 from torch import Tensor
 
-from kerasish import arguments, registry
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import DType
 from kerasish.losses import checks
 from kerasish.losses.weighting import blanked, both, divide_or_zero, shaped_like
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import Task, best_class, has_class_axis, weights_for
-from kerasish.tensors import DType
 
 
 @registry.register("metrics")

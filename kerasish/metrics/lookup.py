@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import losses, registry
+from kerasish import losses
+from kerasish.core import registry
+from kerasish.core.names import snake_case
+from kerasish.core.variable import Variable
 from kerasish.metrics import errors
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.reduction import MeanMetricWrapper
 from kerasish.metrics.task import Task
-from kerasish.naming import snake_case
-from kerasish.variable import Variable
 
 
 def get(identifier: registry.Identifier) -> Metric | Callable[..., Any] | None:

@@ -8,12 +8,13 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import config, fusion, initializers, registry, tags, tree
+from kerasish import config, fusion, initializers
+from kerasish.core import registry, tags, tree
+from kerasish.core.names import unique_name
+from kerasish.core.tensors import DType, device_for, dtype_name, to_tensor, torch_dtype
+from kerasish.core.variable import Variable
 from kerasish.losses.weighting import copied
 from kerasish.metrics.task import Task
-from kerasish.naming import unique_name
-from kerasish.tensors import DType, device_for, dtype_name, to_tensor, torch_dtype
-from kerasish.variable import Variable
 
 
 def _updating(update_state: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,11 +4,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry, tags
+from kerasish.core import arguments, registry, tags
+from kerasish.core.tensors import DType
 from kerasish.losses.weighting import blanked, divide_or_zero, shaped_like
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import weights_for
-from kerasish.tensors import DType
 
 
 @registry.register("metrics")

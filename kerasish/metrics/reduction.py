@@ -9,7 +9,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import losses, registry, tags
+from kerasish import losses
+from kerasish.core import registry, tags
+from kerasish.core.tensors import DType, off_mps, to_tensor
 from kerasish.losses.builtin import CLASS_OF_FUNCTION, BuiltinLoss
 from kerasish.losses.crossentropy import Crossentropy
 from kerasish.losses.weighting import (
@@ -24,7 +26,6 @@ from kerasish.losses.weighting import (
 from kerasish.losses.wrappers import name_of, takes_outputs_first
 from kerasish.metrics.metric import Metric
 from kerasish.metrics.task import Task, weights_for
-from kerasish.tensors import DType, off_mps, to_tensor
 
 
 @registry.register("metrics")

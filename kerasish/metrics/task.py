@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from kerasish import tags
+from kerasish.core import tags
 from kerasish.losses import Loss, checks
 from kerasish.losses.loss import TargetKind
 from kerasish.losses.weighting import as_labels, blanked, both, leading, shaped_like, without_trailing_ones

@@ -12,7 +12,7 @@ from pathlib import Path
 import libcst as cst
 from libcst.metadata import PositionProvider
 
-from kerasish.files import atomic_write, copy_mode
+from kerasish.core.files import atomic_write, copy_mode
 from kerasish.migrate import imports
 from kerasish.migrate.bindings import names_read
 from kerasish.migrate.context import Context, Note

@@ -69,8 +69,8 @@ class AddLoss(kerasish.Layer):
 
 def with_loss(model, loss):
     """The same model, with a symbolic tensor added to its training loss."""
-    first, *others = kerasish.tree.flatten(model.output)
-    outputs = kerasish.tree.pack_as(model.output, [AddLoss()(first, loss), *others])
+    first, *others = kerasish.core.tree.flatten(model.output)
+    outputs = kerasish.core.tree.pack_as(model.output, [AddLoss()(first, loss), *others])
     return kerasish.Model(model.input, outputs, name=model.name)
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from kerasish import registry, tree
-from kerasish.layers import symbolic
-from kerasish.layers.layer import Layer
+from kerasish.core import registry, tree
+from kerasish.layers.base import symbolic
+from kerasish.layers.base.layer import Layer
 from kerasish.models.model import Model
 from kerasish.models.sequential import Sequential
-from kerasish.saving import keras_masks
+from kerasish.saving.keras import mask_rules
 
 
 def clone_model(
@@ -105,7 +105,7 @@ def _copy_all_mask_rules(layer: nn.Module, twin: nn.Module) -> None:
 def _copy_mask_rules(layer: nn.Module, twin: nn.Module) -> None:
     if rules := getattr(layer, "mask_rules", ()):
         vars(twin)["mask_rules"] = rules
-        keras_masks.spread_rules(twin)
+        mask_rules.spread_rules(twin)
 
 
 def _redrawn(module: Any) -> Any:

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from kerasish import ops, registry, tree
-from kerasish.layers import symbolic
+from kerasish import ops
+from kerasish.core import registry, tree
+from kerasish.core.tensors import dtype_name, torch_dtype
+from kerasish.core.tree import Tree
+from kerasish.layers.base import symbolic
+from kerasish.layers.base.symbolic import KerasTensor, Node
+from kerasish.layers.base.weighted import WeightedModule
 from kerasish.layers.input import InputLayer
-from kerasish.layers.symbolic import KerasTensor, Node
-from kerasish.layers.weighted import WeightedModule
-from kerasish.models.graph import Graph, in_keras_order
+from kerasish.models.functional import Graph, in_keras_order
 from kerasish.saving import operations
-from kerasish.tensors import dtype_name, torch_dtype
-from kerasish.tree import Tree
 
 GRAPH_KEYS = ("layers", "input_layers", "output_layers")
 

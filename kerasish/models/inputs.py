@@ -6,18 +6,18 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from kerasish import tags, tree
+from kerasish.core import tags, tree
+from kerasish.core.tensors import torch_dtype
+from kerasish.core.tree import Tree
 from kerasish.data.convert import is_instance_of, text_at_fault
 from kerasish.data.frames import Columns, FrameTable
-from kerasish.layers.direct_calls import scope
+from kerasish.layers.base.direct_calls import scope
+from kerasish.layers.base.spec import Spec
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.preprocessing import IntegerLookup
-from kerasish.layers.spec import Spec
-from kerasish.layers.symbolic import KerasTensor
 from kerasish.losses.checks import can_read
-from kerasish.models.graph import Graph
-from kerasish.tensors import torch_dtype
-from kerasish.training.naming import in_order_of
-from kerasish.tree import Tree
+from kerasish.models.functional import Graph
+from kerasish.training.structures import in_order_of
 
 _WIDE_INTEGERS = frozenset({torch.int32, torch.int64, torch.uint32, torch.uint64})
 

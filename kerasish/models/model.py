@@ -9,20 +9,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from kerasish import processes, tree
-from kerasish.layers import calling, direct_calls, foreign, symbolic
-from kerasish.layers.attributes import NoGraphError, replaceable
-from kerasish.layers.layer import Layer
-from kerasish.layers.symbolic import KerasTensor, Node
+from kerasish import processes
+from kerasish.core import tree
+from kerasish.core.names import suggestion
+from kerasish.core.registry import is_builtin, register
+from kerasish.core.tree import Tree
+from kerasish.layers.base import calling, direct_calls, symbolic, torch_modules
+from kerasish.layers.base.attributes import NoGraphError, replaceable
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.symbolic import KerasTensor, Node
 from kerasish.models import inputs as declared
 from kerasish.models import summary
-from kerasish.models.graph import Graph, is_input
+from kerasish.models.functional import Graph, is_input
 from kerasish.models.persistence import Persistence
-from kerasish.naming import suggestion
-from kerasish.registry import is_builtin, register
 from kerasish.saving.operations import MaskDropping
 from kerasish.training.columns import known_columns
-from kerasish.tree import Tree
 
 
 class Model(Persistence):
@@ -86,7 +87,7 @@ class Model(Persistence):
         self._build_shapes = {"input_shape": calling.shapes_of(inputs)}
         # Inputs are cast to the model's type, which must lose nothing that a layer could use.
         tensors = filter(symbolic.is_symbolic, tree.flatten(self._endpoints))
-        weights = (weight for layer in self.children() for weight in foreign.own_weights(layer))
+        weights = (weight for layer in self.children() for weight in torch_modules.own_weights(layer))
         if not self._converted and (
             any(tensor.dtype == "float64" for tensor in tensors)
             or any(weight.dtype is torch.float64 for weight in itertools.islice(weights, 1))
@@ -218,10 +219,10 @@ class Model(Persistence):
     def layers(self) -> list[nn.Module]:
         """The model's layers. A graph's include its InputLayers."""
         self._refresh()
-        layers = list(dict.fromkeys(foreign.layers_in(self)))
+        layers = list(dict.fromkeys(torch_modules.layers_in(self)))
         for layer in layers:
             if not isinstance(layer, Layer):  # Those in torch's lists and dicts have no name yet.
-                foreign.adopt(layer)
+                torch_modules.adopt(layer)
         return layers
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> nn.Module:

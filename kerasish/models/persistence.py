@@ -6,15 +6,16 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from kerasish import processes, registry, signatures
-from kerasish.files import PathLike
-from kerasish.layers import symbolic
+from kerasish import processes
+from kerasish.core import registry, signatures
+from kerasish.core.files import PathLike
+from kerasish.core.registry import is_builtin
+from kerasish.core.tree import Tree
+from kerasish.layers.base import symbolic
 from kerasish.models import graph_config
-from kerasish.models.graph import Graph
-from kerasish.registry import is_builtin
-from kerasish.saving import backups, exporting, model_files, objects
+from kerasish.models.functional import Graph
+from kerasish.saving import api, backups, export, objects
 from kerasish.training.loops import Loops
-from kerasish.tree import Tree
 
 _FAMILIES = {"optimizer": "optimizers", "loss": "losses", "metrics": "metrics", "weighted_metrics": "metrics"}
 
@@ -32,11 +33,11 @@ class Persistence(Loops):
 
         The earlier file stays whole if this fails. Without `include_optimizer` the model loads uncompiled.
         """
-        model_files.save_model(self, filepath, overwrite, include_optimizer)
+        api.save_model(self, filepath, overwrite, include_optimizer)
 
     def save_weights(self, filepath: PathLike, overwrite: bool = True) -> None:
         """Write the weights and the state of training to a `.weights.h5` file. This works for any model."""
-        model_files.save_weights(self, filepath, overwrite)
+        api.save_weights(self, filepath, overwrite)
 
     def load_weights(
         self,
@@ -52,7 +53,7 @@ class Persistence(Loops):
         `by_name` takes from a legacy file only the layers whose names match. With `ignore_config`, a layer may
         have other settings, such as another activation, than the file's.
         """
-        model_files.load_weights(self, filepath, skip_mismatch, by_name=by_name, ignore_config=ignore_config)
+        api.load_weights(self, filepath, skip_mismatch, by_name=by_name, ignore_config=ignore_config)
 
     def export(self, filepath: PathLike, format: str | None = None, *, input_signature: Tree = None) -> None:
         """Write what `predict` computes, for use without kerasish. The earlier file stays whole if this fails.
@@ -64,7 +65,7 @@ class Persistence(Loops):
             input_signature: An `Input` for each input, whose None sizes stay open, or an example batch, whose
                 first axis does. By default the model's own Inputs.
         """
-        processes.write_once(filepath, lambda: exporting.export(self, filepath, format, input_signature))
+        processes.write_once(filepath, lambda: export.export(self, filepath, format, input_signature))
 
     def save_backup(self, filepath: PathLike) -> None:
         """During `fit`, write all that it needs to go on from here. BackupAndRestore calls this."""
@@ -76,7 +77,7 @@ class Persistence(Loops):
 
     def notes_in(self, filepath: PathLike) -> dict[str, Any]:
         """Return the `file_notes` that callbacks held when a file was saved."""
-        return model_files.read_notes(filepath)
+        return api.read_notes(filepath)
 
     def to_json(self, **kwargs: Any) -> str:
         """Return the architecture as JSON, for `model_from_json`. Keywords go to `json.dumps`."""

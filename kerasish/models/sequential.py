@@ -5,18 +5,19 @@ from typing import Any, Self
 
 from torch import nn
 
-from kerasish import registry, tree
-from kerasish.layers import Identity, Lambda, calling, symbolic
+from kerasish.core import registry, tree
+from kerasish.core.registry import register
+from kerasish.core.tree import Tree
+from kerasish.layers import Identity, Lambda
 from kerasish.layers.attention import BaseAttention
+from kerasish.layers.base import calling, symbolic
+from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.input import Input, InputLayer
 from kerasish.layers.merging import Merge
-from kerasish.layers.symbolic import KerasTensor
 from kerasish.models import graph_config
-from kerasish.models.graph import Graph, is_input
+from kerasish.models.functional import Graph, is_input
 from kerasish.models.model import Model
-from kerasish.registry import register
-from kerasish.saving import keras_masks
-from kerasish.tree import Tree
+from kerasish.saving.keras import mask_rules
 
 _MAY_TAKE_SEVERAL = (BaseAttention, Identity, Lambda, Merge, Model)
 
@@ -80,7 +81,7 @@ class Sequential(Model):
             self._connect([*stages, symbolic.trace(layer, (stages[-1],), {})])
         self._modules[str(self._length)] = layer
         self._length += 1
-        keras_masks.spread_rules(self)
+        mask_rules.spread_rules(self)
         return None
 
     def pop(self) -> nn.Module:

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from kerasish import tree
-from kerasish.layers import calling, foreign
-from kerasish.layers.symbolic import Node
-from kerasish.layers.weighted import WeightedModule
+from kerasish.core import tree
+from kerasish.layers.base import calling, torch_modules
+from kerasish.layers.base.symbolic import Node
+from kerasish.layers.base.weighted import WeightedModule
 
 _TITLES = ("Layer (type)", "Output shape", "Params", "Connected to", "Trainable")
 
@@ -106,7 +106,7 @@ def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
     sources = ", ".join(dict.fromkeys(tensor.name for node in nodes for tensor in tree.flatten(node.inputs)))
     if isinstance(layer, Node):
         return f"{indent}{layer.name} (function)", shape, "0", sources, "-"
-    weights = set(foreign.all_weights(layer))
+    weights = set(torch_modules.all_weights(layer))
     is_built = getattr(layer, "built", True) and not any(map(is_lazy, weights))
     count = f"{_count(weights):,}" + ("" if is_built else " (unbuilt)")
     trainable = "-" if not weights else "Y" if any(weight.requires_grad for weight in weights) else "N"

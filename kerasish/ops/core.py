@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import tree
+from kerasish.core import tree
+from kerasish.core.propagation import keeping_logits
+from kerasish.core.registry import register
+from kerasish.core.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.ops.dispatch import Operand, as_tensor, operation
-from kerasish.propagation import keeping_logits
-from kerasish.registry import register
-from kerasish.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
 
 
 @operation

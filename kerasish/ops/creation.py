@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kerasish import config
+from kerasish.core.tensors import DType, to_tensor, torch_dtype
 from kerasish.ops.core import convert_to_tensor
 from kerasish.ops.dispatch import Operand, as_floats, as_tensor, operation, promoted, sizes_of
-from kerasish.tensors import DType, to_tensor, torch_dtype
 
 
 def _filled(shape: Sequence[int] | int, value: Operand, dtype: DType | None, device: torch.device) -> Tensor:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import config, registry
-from kerasish.tensors import to_tensor, torch_dtype
+from kerasish import config
+from kerasish.core import registry
+from kerasish.core.tensors import to_tensor, torch_dtype
 
 Result = TypeVar("Result")
 Axes: TypeAlias = int | Sequence[int] | None

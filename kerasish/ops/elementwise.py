@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kerasish.core.tensors import as_float64
 from kerasish.ops.dispatch import Floats, Operand, as_floats, operation, promoted
-from kerasish.tensors import as_float64
 
 
 def _unary(name: str, kernel: Callable[[Tensor], Tensor], takes: Any = Floats) -> Callable[..., Tensor]:

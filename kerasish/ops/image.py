@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.tensors import off_mps, to_tensor
 from kerasish.ops import windows
 from kerasish.ops.dispatch import Operand, as_floats, operation
 from kerasish.ops.windows import Sizes
-from kerasish.tensors import off_mps, to_tensor
 
 # Keras's names, with torch's for the same thing.
 RESIZE_INTERPOLATIONS = {"bilinear": "bilinear", "nearest": "nearest-exact", "bicubic": "bicubic"}

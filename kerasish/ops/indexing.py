@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.propagation import masks
 from kerasish.ops.dispatch import Operand, as_tensor, axes_of, operation, promoted
-from kerasish.propagation import masks
 
 
 @operation

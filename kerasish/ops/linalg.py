@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kerasish.core.tensors import off_mps
 from kerasish.ops import reductions
 from kerasish.ops.dispatch import Axes, Floats, Operand, as_floats, axes_of, operation, promoted
-from kerasish.tensors import off_mps
 
 
 @operation

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kerasish import config
+from kerasish.core.tensors import DType, off_mps, to_tensor, torch_dtype
 from kerasish.ops import reductions
 from kerasish.ops.dispatch import Axes, Floats, Operand, as_tensor, axes_of, operation
 from kerasish.ops.nonlinear import *  # noqa: F403
@@ -16,7 +17,6 @@ from kerasish.ops.windows import (  # noqa: F401
     max_pool,
     separable_conv,
 )
-from kerasish.tensors import DType, off_mps, to_tensor, torch_dtype
 
 
 def _epsilon(epsilon: float | None) -> float:

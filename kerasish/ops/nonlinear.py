@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import fusion, propagation, tags
+from kerasish import fusion
+from kerasish.core import propagation, tags
 from kerasish.ops.dispatch import Axes, Floats, axes_of, operation, widened
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.propagation import keeping_logits
 from kerasish.ops.dispatch import Axes, Operand, as_tensor, axes_of, operation, promoted, sizes_of
-from kerasish.propagation import keeping_logits
 
 
 @operation

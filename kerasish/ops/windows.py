@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kerasish import arguments, config, devices
+from kerasish import config
+from kerasish.core import arguments, gpu
 from kerasish.ops.dispatch import Floats, operation, promoted
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -149,7 +150,7 @@ def _trips_onednn(x: Tensor, kernel: Tensor, strides: Sequence[int]) -> bool:
 
 def _suits_blocks(x: Tensor, kernel: Tensor) -> bool:
     """Whether this is a network's stem in 16 bits, for whose few channels cuDNN has only slow kernels."""
-    if torch.compiler.is_compiling() or not (x.dtype.itemsize == 2 and devices.is_card(x.device)):
+    if torch.compiler.is_compiling() or not (x.dtype.itemsize == 2 and gpu.is_gpu(x.device)):
         return False
     *window, channels, _ = kernel.shape
     fits = all(size >= span for size, span in zip(x.shape[2:], window, strict=True))

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from kerasish import registry
+from kerasish.core import registry
+from kerasish.core.registry import serialize
 from kerasish.optimizers import schedules
 from kerasish.optimizers.adam import Adam, Adamax, AdamW, Nadam
 from kerasish.optimizers.adaptive import Adadelta, Adagrad, RMSprop
@@ -15,7 +16,6 @@ from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.second_order import LevenbergMarquardt, Newton
 from kerasish.optimizers.sgd import SGD
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
-from kerasish.registry import serialize
 
 
 def get(identifier: Any) -> Optimizer:

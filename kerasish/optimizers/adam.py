@@ -8,12 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import registry
-from kerasish.arguments import number
-from kerasish.optimizers.group import Factor, Group, Tensors
-from kerasish.optimizers.optimizer import Optimizer
-from kerasish.optimizers.state import Rate
-from kerasish.torch_private import (
+from kerasish.core import registry
+from kerasish.core.arguments import number
+from kerasish.core.torch_private import (
     foreach_abs_,
     foreach_addcmul_,
     foreach_lerp_,
@@ -22,6 +19,9 @@ from kerasish.torch_private import (
     foreach_sqrt_,
     fused_adam_,
 )
+from kerasish.optimizers.group import Factor, Group, Tensors
+from kerasish.optimizers.optimizer import Optimizer
+from kerasish.optimizers.state import Rate
 
 
 class _Moments(Optimizer):

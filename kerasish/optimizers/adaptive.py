@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import registry
-from kerasish.arguments import number
-from kerasish.optimizers.group import Factor, Group, Tensors
-from kerasish.optimizers.optimizer import Optimizer
-from kerasish.optimizers.state import Rate
-from kerasish.torch_private import (
+from kerasish.core import registry
+from kerasish.core.arguments import number
+from kerasish.core.torch_private import (
     foreach_add_,
     foreach_addcmul_,
     foreach_clamp_min_,
@@ -21,6 +18,9 @@ from kerasish.torch_private import (
     foreach_rsqrt_,
     fused_adagrad_,
 )
+from kerasish.optimizers.group import Factor, Group, Tensors
+from kerasish.optimizers.optimizer import Optimizer
+from kerasish.optimizers.state import Rate
 
 
 def _inverse_root(group: Group, squares: Tensors, epsilon: float, scratch: str = "work") -> list[Tensor]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kerasish import devices
-from kerasish.torch_private import (
+from kerasish.core import gpu
+from kerasish.core.torch_private import (
     foreach_add_,
     foreach_addcdiv_,
     foreach_addcmul_,
@@ -65,8 +65,8 @@ class Group:
         self.scratch = _OnDemand(lambda name: [torch.empty_like(weight) for weight in weights])
         self.dtype, self.device = weights[0].dtype, weights[0].device
         self.on_cpu = self.device.type == "cpu"
-        # Eager steps on a card take their factors as a graph does, so that both round alike.
-        self.takes_tensors = self.dtype is torch.float32 and devices.is_card(self.device)
+        # Eager steps on a GPU take their factors as a graph does, so that both round alike.
+        self.takes_tensors = self.dtype is torch.float32 and gpu.is_gpu(self.device)
         # A Python number costs a foreach kernel a conversion per tensor, which is most of a small update.
         self.constant = functools.lru_cache(16)(functools.partial(_scalar, self.dtype, self.device))
         self.ones = [self.constant(1.0)] * len(weights)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import registry
-from kerasish.arguments import integer, number
-from kerasish.naming import unique_name
+from kerasish.core import registry
+from kerasish.core.arguments import integer, number
+from kerasish.core.names import unique_name
+from kerasish.core.torch_private import foreach_mul, foreach_norm
+from kerasish.core.variable import Variable
 from kerasish.optimizers.group import Tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
-from kerasish.torch_private import foreach_mul, foreach_norm
-from kerasish.variable import Variable
 
 # Gradients that overflow even at this scale are the model's own fault, and go on to stop `fit`.
 SMALLEST_SCALE, LARGEST_SCALE = 2.0**-14, 2.0**64
@@ -125,7 +125,7 @@ class LossScaleOptimizer(Optimizer):
 
     @contextlib.contextmanager
     def _scaling_by(self, scale: Tensor) -> Iterator[None]:
-        """Let a card's copy of the scale stand in for `dynamic_scale` inside a `with` block."""
+        """Let a GPU's copy of the scale stand in for `dynamic_scale` inside a `with` block."""
         own, vars(self)["dynamic_scale"] = self.dynamic_scale, scale
         try:
             yield

@@ -11,13 +11,13 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, registry
-from kerasish.curvature import Point, Surface, call_on_tensors
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import to_tensor
+from kerasish.core.variable import Variable
+from kerasish.optimizers.curvature import Point, Surface, call_on_tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.second_order import LevenbergMarquardt
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
-from kerasish.tensors import to_tensor
-from kerasish.variable import Variable
 
 
 class _Differenced(torch.autograd.Function):

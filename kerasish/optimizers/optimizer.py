@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from kerasish import registry
-from kerasish.arguments import integer, number
 from kerasish.constraints import Pruned
-from kerasish.naming import unique_name
-from kerasish.optimizers.group import Factor, Group, Tensors, describe, in_layout_of
-from kerasish.optimizers.state import OptimizerState, Rate
-from kerasish.tensors import to_tensor
-from kerasish.torch_private import (
+from kerasish.core import registry
+from kerasish.core.arguments import integer, number
+from kerasish.core.names import unique_name
+from kerasish.core.tensors import to_tensor
+from kerasish.core.torch_private import (
     foreach_add_,
     foreach_clamp_max_,
     foreach_clamp_min_,
@@ -28,7 +26,9 @@ from kerasish.torch_private import (
     foreach_norm,
     foreach_zero_,
 )
-from kerasish.variable import Variable
+from kerasish.core.variable import Variable
+from kerasish.optimizers.group import Factor, Group, Tensors, describe, in_layout_of
+from kerasish.optimizers.state import OptimizerState, Rate
 
 Closure = Callable[[], tuple[Tensor, Sequence[Tensor | None]]]
 

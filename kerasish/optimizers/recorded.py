@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from kerasish import devices, registry, settings, torch_private
+from kerasish.core import gpu, registry, settings, torch_private
 from kerasish.optimizers.adam import Adam
 from kerasish.optimizers.group import Group, Tensors
 from kerasish.optimizers.loss_scale import LossScaleOptimizer
@@ -23,10 +23,10 @@ _TRIAL_RATE = 1e-3
 
 def settings_of(optimizer: Optimizer, weights: list[Tensor]) -> Hashable | None:
     """Return all that a recorded update would take for granted, or None if Python has to make each one."""
-    on_card = devices.is_card(weights[0].device)
+    on_gpu = gpu.is_gpu(weights[0].device)
     # On a CPU, Adam's fused kernel already makes a single pass.
     if not registry.is_builtin(optimizer) or (
-        not on_card and isinstance(optimizer, (Adam, LossScaleOptimizer))
+        not on_gpu and isinstance(optimizer, (Adam, LossScaleOptimizer))
     ):
         return None
     if isinstance(optimizer, LossScaleOptimizer):
@@ -47,8 +47,8 @@ def settings_of(optimizer: Optimizer, weights: list[Tensor]) -> Hashable | None:
 def update_for(optimizer: Optimizer, device: torch.device) -> "RecordedUpdate":
     """Return the update of an optimizer for which `settings_of` is not None."""
     if isinstance(optimizer, LossScaleOptimizer):
-        return _ScaledCardUpdate(optimizer, device)
-    return (_CardUpdate if devices.is_card(device) else _CpuUpdate)(optimizer, device)
+        return _ScaledGpuUpdate(optimizer, device)
+    return (_GpuUpdate if gpu.is_gpu(device) else _CpuUpdate)(optimizer, device)
 
 
 class RecordedUpdate:
@@ -146,8 +146,8 @@ class _OneAtATime(torch.overrides.TorchFunctionMode):
         return [getattr(first, name.replace("maximum", "clamp_min"))(*others, **keywords)]
 
 
-class _CardUpdate(RecordedUpdate):
-    """The card counts its own way down the table, so one launch can make many steps."""
+class _GpuUpdate(RecordedUpdate):
+    """The GPU counts its own way down the table, so one launch can make many steps."""
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         super().__init__(optimizer, device)
@@ -161,7 +161,7 @@ class _CardUpdate(RecordedUpdate):
 
     @contextlib.contextmanager
     def steps(self, count: int, may_skip: bool = False) -> Iterator[AfterStep]:
-        devices.send(torch.tensor(self._rows(count), dtype=torch.float32, device="cpu"), self._table[:count])
+        gpu.send(torch.tensor(self._rows(count), dtype=torch.float32, device="cpu"), self._table[:count])
         self._made.zero_()
         increment_version(self._plan.weights)
         made_all = False
@@ -172,8 +172,8 @@ class _CardUpdate(RecordedUpdate):
             self._optimizer._calls[0] += count if made_all else int(self._made)
 
 
-class _ScaledCardUpdate(_CardUpdate):
-    """The card skips a step that overflows and moves the scale. The host asks it once for all of `steps`."""
+class _ScaledGpuUpdate(_GpuUpdate):
+    """The GPU skips a step that overflows and moves the scale. The host asks it once for all of `steps`."""
 
     def __init__(self, scaler: LossScaleOptimizer, device: torch.device) -> None:
         super().__init__(scaler.inner_optimizer, device)
@@ -196,11 +196,11 @@ class _ScaledCardUpdate(_CardUpdate):
     @contextlib.contextmanager
     def steps(self, count: int, may_skip: bool = True) -> Iterator[AfterStep]:
         pairs = list(zip(self._on_host, (self._scale, self._good_steps), strict=True))
-        for on_host, on_card in pairs:
-            on_card.fill_(on_host.item())
+        for on_host, on_gpu in pairs:
+            on_gpu.fill_(on_host.item())
         try:
             with super().steps(count, may_skip) as after_step:
                 yield after_step
         finally:
-            for on_host, on_card in pairs:
-                on_host.copy_(on_card)
+            for on_host, on_gpu in pairs:
+                on_host.copy_(on_gpu)

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import registry
-from kerasish.arguments import number
-from kerasish.registry import serialize as serialize
-from kerasish.tensors import to_numpy
+from kerasish.core import registry
+from kerasish.core.arguments import number
+from kerasish.core.registry import serialize as serialize
+from kerasish.core.tensors import to_numpy
 
 FAMILY = "optimizers.schedules"
 

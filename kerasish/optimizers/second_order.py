@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish import arguments, config, curvature, initializers, registry
-from kerasish.curvature import Point, Surface, flat
+from kerasish import config, initializers
+from kerasish.core import arguments, registry
+from kerasish.core.tensors import as_float64, off_mps
 from kerasish.fusion import unfused
+from kerasish.optimizers import curvature
+from kerasish.optimizers.curvature import Point, Surface, flat
 from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Closure, Optimizer
 from kerasish.optimizers.state import Rate
-from kerasish.tensors import as_float64, off_mps
 
 RAISE, LOWER = 3.0, 5.0
 LEAST_DAMPING, MOST_DAMPING = 1e-30, 1e30

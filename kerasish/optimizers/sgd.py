@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kerasish import registry
-from kerasish.arguments import number
+from kerasish.core import registry
+from kerasish.core.arguments import number
+from kerasish.core.torch_private import foreach_add_
 from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.state import Rate
-from kerasish.torch_private import foreach_add_
 
 
 @registry.register("optimizers")

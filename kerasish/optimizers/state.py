@@ -11,13 +11,14 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import initializers, registry
-from kerasish.arguments import integer, number
+from kerasish import initializers
+from kerasish.core import registry
+from kerasish.core.arguments import integer, number
+from kerasish.core.settings import Reading
+from kerasish.core.tensors import DType, dtype_name, to_tensor
+from kerasish.core.variable import Variable
 from kerasish.optimizers.group import describe, in_layout_of
 from kerasish.optimizers.schedules import LearningRateSchedule
-from kerasish.settings import Reading
-from kerasish.tensors import DType, dtype_name, to_tensor
-from kerasish.variable import Variable
 
 Rate: TypeAlias = float | Tensor | LearningRateSchedule | Callable[[], float]
 

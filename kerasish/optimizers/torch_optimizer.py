@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import signatures
+from kerasish.core import signatures
 from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Closure, Optimizer, Plan, conform
 from kerasish.optimizers.state import Rate

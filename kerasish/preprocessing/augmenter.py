@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from kerasish import arguments, config
+from kerasish import config
+from kerasish.core import arguments
+from kerasish.core.tensors import to_numpy
 from kerasish.layers.preprocessing.scaling import is_rounding_error
 from kerasish.ops.image import FILL_MODES
 from kerasish.preprocessing import transforms
-from kerasish.tensors import to_numpy
 
 Shift: TypeAlias = float | Sequence[float]
 _TINY = 1e-6

@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from kerasish import arguments, processes, threads
+from kerasish import processes
+from kerasish.core import arguments, threads
+from kerasish.core.files import PathLike
+from kerasish.core.tensors import to_numpy
+from kerasish.core.tree import Tree
 from kerasish.data import PyDataset, directories
 from kerasish.data.images import (
     COLOR_MODES,
@@ -24,10 +28,7 @@ from kerasish.data.images import (
 from kerasish.data.labels import untrained_classes
 from kerasish.data.pictures import INTERPOLATIONS, img_to_array, resized, save_img
 from kerasish.data.splits import Listed
-from kerasish.files import PathLike
 from kerasish.preprocessing.augmenter import Augmenter, numpy_seeded
-from kerasish.tensors import to_numpy
-from kerasish.tree import Tree
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -7,8 +7,9 @@ import numpy as np
 import numpy.typing as npt
 
 from kerasish import ops
+from kerasish.core.files import PathLike
+from kerasish.core.tensors import to_numpy
 from kerasish.data.pictures import array_to_img, img_to_array, load_img, save_img
-from kerasish.files import PathLike
 from kerasish.preprocessing.augmenter import Augmenter
 from kerasish.preprocessing.flows import DataFrameIterator, DirectoryIterator, Iterator, NumpyArrayIterator
 from kerasish.preprocessing.transforms import (
@@ -22,7 +23,6 @@ from kerasish.preprocessing.transforms import (
     random_shift,
     random_zoom,
 )
-from kerasish.tensors import to_numpy
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.tensors import to_numpy
 from kerasish.data import PyDataset
 from kerasish.data import pad_sequences as pad_sequences
-from kerasish.tensors import to_numpy
 
 
 class TimeseriesGenerator(PyDataset):

@@ -8,9 +8,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from kerasish import arguments, ops
+from kerasish import ops
+from kerasish.core import arguments
+from kerasish.core.tensors import to_numpy, to_tensor
 from kerasish.data.pictures import stretched
-from kerasish.tensors import to_numpy, to_tensor
 
 GEOMETRY = {"theta": 0.0, "tx": 0.0, "ty": 0.0, "shear": 0.0, "zx": 1.0, "zy": 1.0}
 

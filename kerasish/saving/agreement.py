@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kerasish import tree
-from kerasish.naming import snake_case
-from kerasish.saving import legacy, legacy_config, outlines
-from kerasish.saving.containers import Contents
-from kerasish.saving.layout import Layout
+from kerasish.core import tree
+from kerasish.core.names import snake_case
+from kerasish.saving import outlines
+from kerasish.saving.archive import Contents
+from kerasish.saving.keras import legacy_config, legacy_h5
 from kerasish.saving.outlines import UNKNOWN, Outline
+from kerasish.saving.weight_paths import Layout
 from kerasish.saving.weights import Assignment
 
 # Layers that may stand between a layer and its activation.
@@ -49,7 +50,7 @@ def _all_differences(layout: Layout, contents: Contents, assignment: Assignment)
     """Compare each layer that takes weights with the one that the file describes, or that its age implies."""
     ours = outlines.of_layer(layout.layers[""], {weight for weight, _ in assignment.pairs})
     version, theirs = contents.keras_version, contents.extra.get("outline")
-    if theirs is None and (record := legacy.written_record(contents)) is not None:
+    if theirs is None and (record := legacy_h5.written_record(contents)) is not None:
         theirs = outlines.of_record(record, version)
     by_name = getattr(assignment, "by_name", False)
     if theirs is not None:

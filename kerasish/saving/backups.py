@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from kerasish import processes, tree
-from kerasish.files import PathLike
-from kerasish.layers.weighted import is_stateful
-from kerasish.saving import containers, keras_masks, limits, model_files, progress, values, weights
-from kerasish.saving.layout import Layout
+from kerasish import processes
+from kerasish.core import tree
+from kerasish.core.files import PathLike
+from kerasish.layers.base.weighted import is_stateful
+from kerasish.saving import api, archive, limits, training_state, values, weights
+from kerasish.saving.keras import mask_rules
+from kerasish.saving.weight_paths import Layout
 from kerasish.training import metric_state
 from kerasish.training.feed import RunState
 
@@ -36,7 +38,7 @@ def _required_run(model: Any) -> RunState:
 def save(model: Any, filepath: PathLike) -> None:
     """Write a backup. It holds no config, so any model can have one."""
     run, layout = _required_run(model), Layout(model)
-    contents = model_files.capture(layout)
+    contents = api.capture(layout)
     version, words, gaussian = random.getstate()
     state = {
         "setup": _setup(model, layout),
@@ -49,22 +51,22 @@ def save(model: Any, filepath: PathLike) -> None:
         "numpy_random": np.random.get_state(legacy=False),
     }
     contents.extra["backup"] = values.pack(state, contents.arrays)
-    containers.write(filepath, contents)
+    archive.write(filepath, contents)
 
 
 def restore(model: Any, filepath: PathLike) -> None:
     """Move the `fit` that is starting to where a backup was made."""
     run = _required_run(model)
     try:
-        with containers.blaming(filepath):
-            _restore(model, run, containers.read(filepath))
+        with archive.blaming(filepath):
+            _restore(model, run, archive.read(filepath))
     except ValueError as error:
         raise type(error)(
             f"{error} To start afresh, delete it or give this run a `backup_dir` of its own."
         ) from error
 
 
-def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
+def _restore(model: Any, run: RunState, contents: archive.Contents) -> None:
     if "backup" not in contents.extra:
         raise ValueError("It is not a backup.")
     state = values.unpack(contents.extra["backup"], contents.arrays)
@@ -78,16 +80,16 @@ def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
             raise ValueError(
                 f"It is the backup of another run, which had {name}={state['setup'].get(name)}, not {now}."
             )
-    assignment, saved_run = weights.Assignment(layout, contents), progress.SavedRun(layout, contents)
+    assignment, saved_run = weights.Assignment(layout, contents), training_state.SavedRun(layout, contents)
     if assignment.mismatches:
         raise ValueError(f"It is the backup of another model. {assignment.mismatches[0]}")
-    progress.require_same_optimizers(layout, contents)
+    training_state.require_same_optimizers(layout, contents)
     if run.fingerprint is not None and state.get("fingerprint"):  # Version 1 has none.
         # Where processes read different data, the first one's is trained on.
         run.fingerprint.go_on_from(state["fingerprint"], compares_data=processes.rank() == 0)
     with contextlib.ExitStack() as undo:
         assignment.prepare(undo)
-        progress.restore_optimizers(layout, contents)
+        training_state.restore_optimizers(layout, contents)
         run.callbacks.set_state(state["callbacks"])
         version, words, gaussian = state["python_random"]
         random.setstate((version, tuple(words.tolist()), gaussian))
@@ -96,7 +98,7 @@ def _restore(model: Any, run: RunState, contents: containers.Contents) -> None:
         model.stop_training = bool(state["stop_training"])
         undo.pop_all()
     assignment.commit()
-    keras_masks.take_rules(layout, contents)
+    mask_rules.take_rules(layout, contents)
     saved_run.take_up()
     saved_run.drop_earlier()
     run.set_aside = None

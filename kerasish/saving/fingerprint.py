@@ -19,15 +19,15 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from kerasish import registry, signatures, tree
 from kerasish.callbacks import BackupAndRestore, CallbackList
+from kerasish.core import registry, signatures, tree
+from kerasish.core.tensors import to_numpy
 from kerasish.data import BatchSource, Block, PyDataset
 from kerasish.data.convert import is_instance_of
 from kerasish.data.table import Table
-from kerasish.saving.layout import Layout
-from kerasish.tensors import to_numpy
-from kerasish.training import purity
-from kerasish.training.resuming import unwrapped
+from kerasish.saving.weight_paths import Layout
+from kerasish.training.jit import purity
+from kerasish.training.resume import unwrapped
 
 Facts: TypeAlias = dict[str, Any]
 Pairs: TypeAlias = Iterator[tuple[str, Any]]

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from kerasish.core.tensors import to_numpy
 from kerasish.saving.limits import DamagedFileError
-from kerasish.tensors import to_numpy
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _PIECE = 2**22

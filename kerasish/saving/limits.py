@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kerasish import tree
-from kerasish.layers import allocation
+from kerasish.core import tree
+from kerasish.layers.base import allocation
 
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_CONTAINERS = 2**21

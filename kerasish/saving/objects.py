@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from kerasish import registry
-from kerasish.saving import legacy_config, limits, old_layers
+from kerasish.core import registry
+from kerasish.saving import limits
+from kerasish.saving.keras import legacy_config, old_layers
 
 
 def serialize_keras_object(obj: object) -> Any:

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from kerasish import keras_only, propagation, registry, torch_names
 from kerasish.config import resolve_data_format
-from kerasish.naming import suggestion
-from kerasish.tensors import dtype_name
+from kerasish.core import keras_settings, propagation, registry, torch_names
+from kerasish.core.names import suggestion
+from kerasish.core.tensors import dtype_name
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -153,7 +153,7 @@ def rebuild(record: dict[str, Any], call: Call) -> tuple[Callable[..., Any], Cal
             f"Keras's operation {record['class_name']!r} is not supported. "
             f"{suggestion(record['class_name'], known)}"
         )
-    (args, kwargs), config = call, keras_only.without_inert(function, record["config"])
+    (args, kwargs), config = call, keras_settings.without_inert(function, record["config"])
     settings = registry.deserialize({key: config[key] for key in config if key != "name"})
     if "dtype" not in inspect.signature(function).parameters:
         settings.pop("dtype", None)

@@ -13,11 +13,12 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from kerasish import registry, tree
-from kerasish.layers import foreign
-from kerasish.naming import snake_case
-from kerasish.saving import legacy_config, legacy_graph, operations
-from kerasish.settings import Reading
+from kerasish.core import registry, tree
+from kerasish.core.names import snake_case
+from kerasish.core.settings import Reading
+from kerasish.layers.base import torch_modules
+from kerasish.saving import operations
+from kerasish.saving.keras import legacy_config, legacy_graph
 
 Outline: TypeAlias = dict[str, Any]
 
@@ -93,8 +94,10 @@ def of_layer(layer: Any, loaded: Container[Tensor] = ()) -> Outline:
     shape = next(iter(vars(layer).get("_build_shapes", {}).values()), None)
     outline: Outline = {"rank": len(shape) if isinstance(shape, tuple) else None}
     outline |= _outline(kind.__name__ if is_builtin else UNKNOWN, getattr(layer, "name", None), config, parts)
-    if loaded and (hasattr(layer, "load_assets") or any(w in loaded for w in foreign.all_weights(layer))):
-        outline["shapes"] = [tuple(weight.shape) for weight in foreign.all_weights(layer)]
+    if loaded and (
+        hasattr(layer, "load_assets") or any(w in loaded for w in torch_modules.all_weights(layer))
+    ):
+        outline["shapes"] = [tuple(weight.shape) for weight in torch_modules.all_weights(layer)]
     if graph is not None:
         keys = {child: key for key, child in children.items()}
         inputs = {id(tensor): position for position, tensor in enumerate(graph.flat_inputs)}

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from kerasish import config, draws, naming, registry, threads
+from kerasish import config
+from kerasish.core import draws, names, registry, threads
 from kerasish.saving import limits, objects, weights
-from kerasish.saving.containers import Contents
-from kerasish.saving.layout import Layout
+from kerasish.saving.archive import Contents
+from kerasish.saving.weight_paths import Layout
 
 _WAY_OUT = "`save_weights` works for every model."
 # For each model, the last description that passed, so that a checkpoint every epoch pays once.
@@ -30,7 +31,7 @@ def require_loadable(layout: Layout, contents: Contents, members: registry.Membe
         return
     try:
         with (
-            naming.keeping_numbers(),
+            names.keeping_numbers(),
             threads.ignoring_warnings(),
             registry.custom_object_scope(custom_objects),
             keeping_draws(),
@@ -39,7 +40,7 @@ def require_loadable(layout: Layout, contents: Contents, members: registry.Membe
                 twin, made = objects.construct(limits.parse_json(contents.config))
                 twin_outline = _outline(weights.built_like(twin, contents))
             objects.compile_all(made)
-    except torch.OutOfMemoryError:  # No room on the card for a second copy is no fault of the model.
+    except torch.OutOfMemoryError:  # No room on the GPU for a second copy is no fault of the model.
         return
     except Exception as error:
         raise ValueError(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish.tensors import dtype_name, to_tensor
+from kerasish.core.tensors import dtype_name, to_tensor
 
 _FOLDER = "kerasish/arrays/"
 _CPU = torch.device("cpu")

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish import registry
 from kerasish.constraints import Pruned
-from kerasish.layers import calling, foreign
-from kerasish.saving import old_layers, old_paths, outlines, values
-from kerasish.saving.containers import Contents
-from kerasish.saving.layout import Layout, join
-from kerasish.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
+from kerasish.core import registry
+from kerasish.core.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
+from kerasish.layers.base import calling, torch_modules
+from kerasish.saving import outlines, values
+from kerasish.saving.archive import Contents
+from kerasish.saving.keras import old_layers, old_paths
+from kerasish.saving.weight_paths import Layout, join
 
 
 def capture(layout: Layout) -> Contents:
@@ -135,7 +136,7 @@ def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
                 layer.to(torch_dtype(facts["dtype"]))
     for path, module in layout.torch_modules.items():
         vars(module)["trainable"] = path not in extra["frozen_torch_modules"]
-        foreign.honour_trainable(module)
+        torch_modules.honour_trainable(module)
     weights = layout.weights
     if len(weights) == len(extra["weights"]):  # Otherwise the check of the weights says what is wrong.
         for weight, (dtype, is_trainable) in zip(weights, extra["weights"], strict=True):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from kerasish import devices, tags, tree
+from kerasish.core import gpu, tags, tree
+from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
-from kerasish.layers.probing import leaving_no_trace
-from kerasish.layers.weighted import all_modules
+from kerasish.layers.base.shape_inference import leaving_no_trace
+from kerasish.layers.base.weighted import all_modules
 from kerasish.losses.checks import BroadcastError, RefusingBroadcast
 from kerasish.training.steps import Steps
-from kerasish.tree import Tree
 
 _ROWS_AT_A_TIME = 32
 _MOST_REMEMBERED = 64
@@ -31,10 +31,10 @@ class Sample(NamedTuple):
 def on_device(model: Steps, block: Block) -> Block:
     """Return a block beside the model's weights."""
     device = model.device
-    if devices.is_card(device):
+    if gpu.is_gpu(device):
         leaves = tree.flatten(block)
         if on_host := [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_cpu]:
-            moved = dict(zip(map(id, on_host), devices.upload(on_host, device), strict=True))
+            moved = dict(zip(map(id, on_host), gpu.upload(on_host, device), strict=True))
             return tree.pack_as(block, [moved.get(id(leaf), leaf) for leaf in leaves])
     if device.type == "cpu" and all(getattr(leaf, "is_cpu", True) for leaf in tree.flatten(block)):
         return block

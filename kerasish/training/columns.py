@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from kerasish.data.frames import Columns
-from kerasish.layers.weighted import all_modules
+from kerasish.layers.base.weighted import all_modules
 
 
 def note_columns(model: Any, columns: Columns | None) -> None:

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import arguments, optimizers, threads, tree
+from kerasish import optimizers
 from kerasish.callbacks.base import Logs
-from kerasish.layers import attributes, foreign
-from kerasish.layers.layer import Layer
-from kerasish.layers.weighted import all_modules, with_flags
+from kerasish.core import arguments, threads, tree
+from kerasish.core.registry import is_builtin
+from kerasish.core.tensors import to_numpy
+from kerasish.core.tree import Tree
+from kerasish.layers.base import attributes, torch_modules
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.weighted import all_modules, with_flags
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
-from kerasish.registry import is_builtin
-from kerasish.tensors import to_numpy
+from kerasish.training.jit.cache import ReplayedStep, StepCache
 from kerasish.training.objective import CompiledMetrics, LossTracker, Objective, unused
-from kerasish.training.replayed import ReplayedStep, StepCache
-from kerasish.tree import Tree
 
 
 @dataclasses.dataclass
@@ -311,7 +312,7 @@ def _with_loss_scale(optimizer: Optimizer | None) -> Optimizer | None:
 
 
 def _is_frozen(model: nn.Module) -> bool:
-    return not any(weight.requires_grad for weight in foreign.all_weights(model))
+    return not any(weight.requires_grad for weight in torch_modules.all_weights(model))
 
 
 def as_logs(values: dict[str, Any]) -> Logs:

@@ -12,7 +12,7 @@ from kerasish import processes, random
 from kerasish.data import BatchSource, Block
 from kerasish.data.frames import Columns
 from kerasish.training.metric_state import MetricState
-from kerasish.training.resuming import Loaded
+from kerasish.training.resume import Loaded
 
 # The random states that calls without epochs have gone on from, so that two loaded copies draw differently.
 _taken_up: set[int] = set()

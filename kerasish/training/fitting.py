@@ -8,11 +8,11 @@ from kerasish.callbacks import CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
 from kerasish.saving import fingerprint
 from kerasish.training import metric_state
-from kerasish.training.card_guard import guard_for
 from kerasish.training.checks import DataChecks, Divergence, FiniteGuard, on_device
 from kerasish.training.feed import Feed, RunState
+from kerasish.training.gpu_guard import guard_for
 from kerasish.training.inference import Evaluation, epoch_logs
-from kerasish.training.resuming import unwrapped
+from kerasish.training.resume import unwrapped
 from kerasish.training.steps import Steps
 from kerasish.training.trainer import Trainer
 

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import threads, tree
 from kerasish.callbacks import CallbackList, ProgressBar
 from kerasish.callbacks.base import Logs
+from kerasish.core import threads, tree
+from kerasish.core.tensors import to_numpy
+from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
-from kerasish.tensors import to_numpy
 from kerasish.training.checks import DataChecks, on_device
 from kerasish.training.compiling import as_logs
 from kerasish.training.feed import Feed
-from kerasish.training.forward import Forward, replayed_forward
+from kerasish.training.jit.forward import Forward, replayed_forward
 from kerasish.training.objective import batch_of
 from kerasish.training.recordable import packed
 from kerasish.training.steps import Steps
-from kerasish.tree import Tree
 
 _STOP_FLAGS = {"test": "stop_evaluating", "predict": "stop_predicting"}
 

@@ -5,24 +5,26 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kerasish import arguments, devices, processes, threads
+from kerasish import processes
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Callbacks, Logs
+from kerasish.core import arguments, gpu, threads
+from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
 from kerasish.data.loaders import in_own_order
 from kerasish.data.resident import kept_on
-from kerasish.layers.layer import Layer
-from kerasish.layers.weighted import all_modules, is_stateful
-from kerasish.training import inference, matching, parallel
-from kerasish.training.card_guard import guard_for
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.weighted import all_modules, is_stateful
+from kerasish.training import dataset_checks, inference
 from kerasish.training.checks import DataChecks, on_device
 from kerasish.training.columns import known_columns, note_columns
+from kerasish.training.distributed import parallel
 from kerasish.training.feed import Feed, Position, RunState
 from kerasish.training.fitting import Fitting
+from kerasish.training.gpu_guard import guard_for
 from kerasish.training.inference import Evaluation
 from kerasish.training.steps import Steps
 from kerasish.training.trainer import Trainer
-from kerasish.tree import Tree
 
 
 class _Parts(NamedTuple):
@@ -144,10 +146,10 @@ class Loops(Steps):
         shuffle = not is_stateful(self) if shuffle is None else bool(shuffle)
         with contextlib.ExitStack() as stack:
             parts = _PARTS[processes.are_in_step()]
-            stack.enter_context(devices.AdviceOnMemory("fit"))
+            stack.enter_context(gpu.AdviceOnMemory("fit"))
             stack.enter_context(parts.training())
             stack.enter_context(threads.drawing())
-            x = matching.training_data(self, x, class_weight is not None)
+            x = dataset_checks.training_data(self, x, class_weight is not None)
             source = self._open(
                 x, y, sample_weight, batch_size=batch_size, shuffle=shuffle, class_weight=class_weight
             )
@@ -167,9 +169,9 @@ class Loops(Steps):
             self._run.note_resets()
             checks = DataChecks(self, source, "train_step", "training data")
             note_columns(self, source.columns)
-            matching.note_training_data(self, x)
+            dataset_checks.note_training_data(self, x)
             if validation_data is not None:
-                validation_data = matching.test_data(self, validation_data, validates=True)
+                validation_data = dataset_checks.test_data(self, validation_data, validates=True)
                 held_out = self._open(*_validation_parts(validation_data), batch_size=validation_batch_size)
                 stack.callback(held_out.close)
             history = History()
@@ -227,8 +229,8 @@ class Loops(Steps):
         """
         self._required_compiled("evaluate")
         parts = _PARTS[processes.are_in_step()]
-        source = self._open(matching.test_data(self, x), y, sample_weight, batch_size=batch_size)
-        with contextlib.closing(source), parts.inferring(), devices.AdviceOnMemory("evaluate"):
+        source = self._open(dataset_checks.test_data(self, x), y, sample_weight, batch_size=batch_size)
+        with contextlib.closing(source), parts.inferring(), gpu.AdviceOnMemory("evaluate"):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("test"))
@@ -268,10 +270,10 @@ class Loops(Steps):
             return outputs
         source = self._open(in_own_order(x), batch_size=batch_size)
         if source.at_hand and source.steps == 1 and callbacks is None:
-            with devices.AdviceOnMemory("predict"), threads.turn(self):
+            with gpu.AdviceOnMemory("predict"), threads.turn(self):
                 return inference.predict_one(self, source)
         parts = _PARTS[processes.are_in_step()]
-        with contextlib.closing(source), parts.inferring(), devices.AdviceOnMemory("predict"):
+        with contextlib.closing(source), parts.inferring(), gpu.AdviceOnMemory("predict"):
             feed = parts.feed(source, _steps("steps", steps), "steps")
             hooks = parts.callbacks(callbacks, self, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("predict"))
@@ -304,7 +306,7 @@ class Loops(Steps):
                 trainer = Trainer(self, block := source.peek())
             guard = guard_for(self)
             self.reset_metrics()
-            with devices.AdviceOnMemory("train_on_batch"):
+            with gpu.AdviceOnMemory("train_on_batch"):
                 trainer.train_guarded(on_device(self, block), guard, checks.suspect)
             guard.check(checks.suspect)
             return _as_result(inference.epoch_logs(self, trainer.step_logs), return_dict)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from kerasish import tree
+from kerasish.core import tree
 from kerasish.metrics import Metric
 
 MetricState: TypeAlias = dict[str, list[tuple[str, Tensor]]]

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish import arguments, losses, metrics, settings, tags, tree
+from kerasish import losses, metrics
+from kerasish.core import arguments, settings, tags, tree
+from kerasish.core.tensors import as_float64, off_mps
+from kerasish.core.tree import Tree
+from kerasish.core.variable import Variable
 from kerasish.data import Block
-from kerasish.layers.precision import widened
+from kerasish.layers.base.precision import widened
 from kerasish.losses import Loss
 from kerasish.metrics import Mean, Metric
 from kerasish.metrics.lookup import follow
-from kerasish.tensors import as_float64, off_mps
-from kerasish.training.naming import Outputs
-from kerasish.tree import Tree
-from kerasish.variable import Variable
+from kerasish.training.structures import Outputs
 
 
 class Measurement(NamedTuple):
@@ -218,7 +219,7 @@ class LossTracker(Mean):
 
 
 def _weight(value: Tensor, rows: int, count: Tensor | None) -> Tensor:
-    """What a batch counts for. It is made in place, since copying a number to a card waits for the card."""
+    """What a batch counts for. It is made in place, since copying a number to a GPU waits for the GPU."""
     return off_mps(value).new_full((), rows, dtype=torch.float64) if count is None else count
 
 

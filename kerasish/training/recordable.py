@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import devices, processes, replay, threads, tree
+from kerasish import compiler, processes
+from kerasish.core import gpu, threads, tree
+from kerasish.core.registry import is_builtin
+from kerasish.core.tree import Tree
 from kerasish.data import pack_x_y_sample_weight
-from kerasish.layers.weighted import all_modules
+from kerasish.layers.base.weighted import all_modules
 from kerasish.losses.weighting import copied
-from kerasish.registry import is_builtin
-from kerasish.training.assumptions import Assumptions
 from kerasish.training.compiling import Compilable
-from kerasish.training.replayed import Recordings
-from kerasish.tree import Tree
+from kerasish.training.jit.assumptions import Assumptions
+from kerasish.training.jit.cache import Recordings
 
 
 class Recordable(Compilable):
@@ -28,7 +29,7 @@ class Recordable(Compilable):
     def recordable_assumptions(self) -> Assumptions | None:
         """Return what a recording would take for granted, or None if the model has to run eagerly."""
         # A CUDA graph serves one process.
-        is_possible = processes.count() == 1 if devices.is_card(self.device) else self.device.type == "cpu"
+        is_possible = processes.count() == 1 if gpu.is_gpu(self.device) else self.device.type == "cpu"
         if self.run_eagerly or not is_possible:
             return None
         assumptions = self.assumptions()
@@ -37,8 +38,8 @@ class Recordable(Compilable):
 
     def may_generate_code(self) -> bool:
         """Whether recordings of this model may run as machine code of their own."""
-        is_wanted = self.jit_compile is not False and not devices.is_card(self.device)
-        return is_wanted and replay.HAS_COMPILER and self.torch_dtype is torch.float32
+        is_wanted = self.jit_compile is not False and not gpu.is_gpu(self.device)
+        return is_wanted and compiler.HAS_COMPILER and self.torch_dtype is torch.float32
 
     def assumptions(self) -> Assumptions:
         """Return what a recording of the model and its losses would take for granted."""
@@ -63,7 +64,7 @@ class Recordable(Compilable):
                 if has_changed := self.assumptions().key != before.key:
                     variables.restore()  # The step is about to run again, eagerly.
         if has_changed:
-            raise replay.Unrecordable("the model changed something that it reads")
+            raise compiler.Unrecordable("the model changed something that it reads")
 
     def weights_to_train(self) -> list[Tensor]:
         """Return `trainable_weights`, quickly if nothing has changed since the last time."""

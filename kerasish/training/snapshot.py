@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from kerasish import config, draws
-from kerasish.layers.weighted import WeightedModule
+from kerasish import config
+from kerasish.core import draws
+from kerasish.layers.base.weighted import WeightedModule
 from kerasish.random import SeedGenerator
-from kerasish.training import purity
+from kerasish.training.jit import purity
 
 
 class Snapshot:

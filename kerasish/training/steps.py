@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import devices, tags, tree
+from kerasish.core import gpu, tags, tree
+from kerasish.core.tree import Tree
+from kerasish.core.variable import read_by_numpy
 from kerasish.data import unpack_x_y_sample_weight
-from kerasish.layers import direct_calls
-from kerasish.layers.calling import Signature
+from kerasish.layers.base import direct_calls
+from kerasish.layers.base.calling import Signature
 from kerasish.losses.weighting import copied
 from kerasish.optimizers.group import in_layout_of
 from kerasish.training.objective import Measurement, Objective
 from kerasish.training.recordable import Recordable
 from kerasish.training.surface import BatchSurface
-from kerasish.tree import Tree
-from kerasish.variable import read_by_numpy
 
 
 class Steps(Recordable):
@@ -151,7 +151,7 @@ class Steps(Recordable):
 
     def _check_labels_if_own(self, y: Tree, y_pred: Tree, *methods: str) -> None:
         """Data for a user's own step or loss passes the door unchecked, and a GPU would assert or read zeros."""
-        if self.overrides(*methods) and (devices.is_card(self.device) or self.device.type == "mps"):
+        if self.overrides(*methods) and (gpu.is_gpu(self.device) or self.device.type == "mps"):
             self._matched_objective(y_pred).check_labels(y, y_pred)
 
     def _matched_objective(self, y_pred: Tree) -> Objective:

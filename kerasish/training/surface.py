@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from kerasish import curvature, losses, tags, tree
-from kerasish.curvature import Point, Surface
-from kerasish.layers.layer import Layer
+from kerasish import losses
+from kerasish.core import tags, tree
+from kerasish.core.tree import Tree
+from kerasish.layers.base.layer import Layer
+from kerasish.optimizers import curvature
+from kerasish.optimizers.curvature import Point, Surface
 from kerasish.training.objective import Measurement, Objective
 from kerasish.training.snapshot import Snapshot
-from kerasish.tree import Tree
 
 
 class BatchSurface(Surface):

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish import devices
+from kerasish.core import gpu
 from kerasish.data import Block
-from kerasish.layers.probing import leaving_no_trace
+from kerasish.layers.base.shape_inference import leaving_no_trace
 from kerasish.optimizers import LossScaleOptimizer, recorded
-from kerasish.training.assumptions import Assumptions
 from kerasish.training.checks import Divergence, FiniteGuard
+from kerasish.training.jit.assumptions import Assumptions
+from kerasish.training.jit.cache import ReplayedStep, kind_of
 from kerasish.training.objective import block_of
 from kerasish.training.recordable import packed
-from kerasish.training.replayed import ReplayedStep, kind_of
 from kerasish.training.steps import Steps
 
 
@@ -110,16 +110,16 @@ class Trainer:
         model, kind = self._model, kind_of(block)
         compiled, optimizer = model._required_compiled(), model._required_optimizer()
         native = kind == self._usual and model.may_generate_code()
-        on_card = devices.is_card(model.device)
+        on_gpu = gpu.is_gpu(model.device)
         scaler = isinstance(optimizer, LossScaleOptimizer) and optimizer
         variant = (
             kind,
             native,
             compiled.share and compiled.share.key,
             scaler,
-            on_card and devices.kernel_settings(),
+            on_gpu and gpu.kernel_settings(),
         )
-        may_hold_update = (native or on_card) and compiled.share is None
+        may_hold_update = (native or on_gpu) and compiled.share is None
         settings = recorded.settings_of(optimizer, weights) if may_hold_update else None
         # Settings that change within an epoch, as a cycled momentum does, may never come again.
         settings = settings if settings and compiled.steps.is_first_of_epoch(settings) else None

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from kerasish import arguments, processes
-from kerasish.callbacks.progress import can_redraw
-from kerasish.files import PathLike, atomic_write
+from kerasish import processes
+from kerasish.callbacks.progress_bar import can_redraw
+from kerasish.core import arguments
+from kerasish.core.files import PathLike, atomic_write
 
 TIMEOUT_SECONDS = 60
 _ALGORITHM_BY_LENGTH = {32: "md5", 64: "sha256"}

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments
-from kerasish.tensors import to_numpy
+from kerasish.core import arguments
+from kerasish.core.tensors import to_numpy
 
 
 def to_categorical(x: Any, num_classes: int | None = None) -> Any:

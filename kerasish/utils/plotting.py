@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
-from kerasish import arguments, tree
-from kerasish.files import PathLike
-from kerasish.layers import InputLayer, calling, foreign
-from kerasish.layers.symbolic import Node, is_symbolic
+from kerasish.core import arguments, tree
+from kerasish.core.files import PathLike
+from kerasish.layers import InputLayer
+from kerasish.layers.base import calling, torch_modules
+from kerasish.layers.base.symbolic import Node, is_symbolic
 from kerasish.models import Model
-from kerasish.utils.layout import Point, lay_out
+from kerasish.utils.graph_layout import Point, lay_out
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -89,7 +90,7 @@ class _Style:
 
     def box(self, operation: Any, node: Node | None) -> Box:
         is_layer = isinstance(operation, nn.Module)
-        weights = list(foreign.all_weights(operation)) if is_layer else []
+        weights = list(torch_modules.all_weights(operation)) if is_layer else []
         kind = type(operation).__name__ if is_layer else operation.__name__
         lines = [f"{operation.name} ({kind})" if is_layer and self.show_layer_names else kind]
         activation = getattr(operation, "activation", None)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from kerasish.callbacks.progress import ProgressBar
-from kerasish.tensors import to_numpy
+from kerasish.callbacks.progress_bar import ProgressBar
+from kerasish.core.tensors import to_numpy
 
 
 class Progbar:

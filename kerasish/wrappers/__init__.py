@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kerasish import arguments
+from kerasish.core import arguments
 
 __all__ = ["SKLearnClassifier", "SKLearnRegressor", "SKLearnTransformer"]
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import kerasish
 from kerasish.applications import GPT2
 from kerasish.applications.decoding import Sampler
-from kerasish.layers import allocation
+from kerasish.layers.base import allocation
 from tests.applications.gpt2_oracle import HUB_IDS, HUB_NAME, KEPT, TINY, TINY_IDS
 from tests.layers.contract import assert_close
 from tests.training.helpers import count_eager_steps

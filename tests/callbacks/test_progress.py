@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kerasish.callbacks import ProgressBar, progress
+from kerasish.callbacks import ProgressBar, progress_bar
 
 LINE = "Epoch 2/5 - 64 steps - 1.0s - 16ms/step - loss: 0.2500 - f1: 0.7500 - rate: 1.0000e-05\n"
 
@@ -23,7 +23,7 @@ class Notebook(io.StringIO):
 def show(monkeypatch):
     """Run steps of 1/64 s on a made-up clock, and return the output and how often the logs were read."""
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress_bar, "time", clock)
     monkeypatch.setenv("COLUMNS", "120")
 
     def show(stream, verbose, count=64, total=64, has_logs=True):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kerasish.callbacks import CallbackList, TensorBoard
-from kerasish.variable import Variable
+from kerasish.core.variable import Variable
 from tests.callbacks.fakes import FakeModel
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import kerasish
-from kerasish import classic, registry
+from kerasish import classic
 from kerasish.callbacks import (
     BackupAndRestore,
     History,
@@ -19,6 +19,7 @@ from kerasish.callbacks import (
     LearningRateScheduler,
     ModelCheckpoint,
 )
+from kerasish.core import registry
 from tests.classic.contract import all_cases, assert_same_weights
 
 CASES = all_cases()

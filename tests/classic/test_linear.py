@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model
 
-from kerasish import replay
+from kerasish import compiler
 from kerasish.classic import Adaline, Hebb, MPNeuron, Perceptron
 
 BITS = np.array(list(itertools.product([0, 1], repeat=2)))
@@ -183,7 +183,7 @@ def test_ojas_rule_finds_the_leading_components(units):
 @pytest.mark.parametrize("has_compiler", [True, False])
 @pytest.mark.parametrize(("features", "dtype"), [(1, "float64"), (64, "float32"), (301, "float64")])
 def test_both_rules_have_scikit_learns_weights_at_any_width(features, dtype, has_compiler, monkeypatch):
-    monkeypatch.setattr(replay, "HAS_COMPILER", has_compiler)
+    monkeypatch.setattr(compiler, "HAS_COMPILER", has_compiler)
     rng, same = np.random.default_rng(0), {"shuffle": False, "tol": None, "max_iter": 1}
     x, y = np.asfortranarray(rng.integers(-8, 9, (130, features)) / 8), rng.integers(3, size=130)
     perceptron, adaline = Perceptron(dtype=dtype), Adaline(0.004, dtype=dtype)

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kerasish.torch_private import DispatchMode
+from kerasish.core.torch_private import DispatchMode
 
 MPS, HOST = torch.device("mps", 0), torch.device("cpu")
 _WIDE = torch.float64, torch.complex128

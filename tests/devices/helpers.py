@@ -1,4 +1,4 @@
-"""Ways to test device code without a card: the meta device for placement, and the CPU posing as a card."""
+"""Ways to test device code without a GPU: the meta device for placement, and the CPU posing as a GPU."""
 
 import contextlib
 import random
@@ -7,8 +7,9 @@ from unittest import mock
 
 import torch
 
-from kerasish import config, devices, tree
-from kerasish.torch_private import DispatchMode
+from kerasish import config
+from kerasish.core import gpu, tree
+from kerasish.core.torch_private import DispatchMode
 
 
 def default_device(name):
@@ -55,7 +56,7 @@ class Literals(torch.overrides.TorchFunctionMode):
 
 
 class HostReads(DispatchMode):
-    """Counts the reads of a tensor's value, each of which would wait for a card."""
+    """Counts the reads of a tensor's value, each of which would wait for a GPU."""
 
     count = 0
 
@@ -65,7 +66,7 @@ class HostReads(DispatchMode):
 
 
 def _in_another_order(jobs, device):
-    """Run the jobs in a random order, bound only by their lanes and by what they wait for, as a card may."""
+    """Run the jobs in a random order, bound only by their lanes and by what they wait for, as a GPU may."""
     lanes, done, chance = {}, set(), random.Random(0)
     for number, (job, lane, awaited) in enumerate(jobs):
         lanes.setdefault(lane, []).append((number, job, awaited))
@@ -73,7 +74,7 @@ def _in_another_order(jobs, device):
     while ready := [
         lane
         for lane in lanes.values()
-        # A card's random numbers depend on the order of queueing, and the CPU's on that of running.
+        # A GPU's random numbers depend on the order of queueing, and the CPU's on that of running.
         if lane and done.issuperset(lane[0][2]) and lane[0][0] not in sorted(set(draws) - done)[1:]
     ]:
         number, job, _ = chance.choice(ready).pop(0)
@@ -83,16 +84,16 @@ def _in_another_order(jobs, device):
 
 
 @contextlib.contextmanager
-def cpu_as_card():
-    """Take the card's paths with CPU tensors. This tests their logic, and nothing about CUDA."""
+def cpu_as_gpu():
+    """Take the GPU's paths with CPU tensors. This tests their logic, and nothing about CUDA."""
     with mock.patch.multiple(
-        devices,
-        is_card=lambda device: True,
+        gpu,
+        is_gpu=lambda device: True,
         has_free=lambda device, count: count <= 2**32,
         upload=lambda tensors, device: [tensor.clone() for tensor in tensors],
         send=lambda values, target: target.copy_(values),
         run_in_lanes=_in_another_order,
-        waits_for_card=lambda function, device: bool(function()),
+        waits_for_gpu=lambda function, device: bool(function()),
         capture=lambda function, *rest: types.SimpleNamespace(replay=function),
     ):
         yield

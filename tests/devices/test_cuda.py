@@ -1,18 +1,19 @@
-"""What only a real card can show. Run these with `pytest -m cuda`."""
+"""What only a real GPU can show. Run these with `pytest -m cuda`."""
 
 import numpy as np
 import pytest
 import torch
 
 import kerasish
-from kerasish import devices, layers, losses, mixed_precision
+from kerasish import layers, losses, mixed_precision
+from kerasish.core import gpu
 from tests.devices.helpers import default_device
 from tests.devices.test_training import data, network
 from tests.gradients.helpers import check
 from tests.layers.contract import all_cases, assert_close, outputs_and_gradients
 from tests.losses.cases import draw, each_case
 from tests.optimizers import cases as optimizer_cases
-from tests.training import test_parallel
+from tests.training.distributed import test_parallel
 
 pytestmark = pytest.mark.cuda
 CARD = "cuda"
@@ -28,23 +29,23 @@ def full_precision():
 
 
 def on_both(make):
-    """A model on the CPU, and one with the same weights that was made on the card."""
+    """A model on the CPU, and one with the same weights that was made on the GPU."""
     with default_device("cpu"):
         host = make()
-    card = make()
-    card.set_weights(host.get_weights())
-    assert card.device.type == CARD
-    return host, card
+    gpu_mode = make()
+    gpu_mode.set_weights(host.get_weights())
+    assert gpu_mode.device.type == CARD
+    return host, gpu_mode
 
 
 @each_layer
 def test_layer_gives_the_cpu_result(case):
-    host, card = on_both(case.model)
+    host, gpu_mode = on_both(case.model)
     for training in (False,) if case.is_random or case.unlike_keras else (False, True):
         with default_device("cpu"):
             expected = outputs_and_gradients(host, case.data(), training)
-        assert_close(outputs_and_gradients(card, case.data(), training), expected, 1e-4)
-        assert_close(card.get_weights(), host.get_weights(), 1e-4)
+        assert_close(outputs_and_gradients(gpu_mode, case.data(), training), expected, 1e-4)
+        assert_close(gpu_mode.get_weights(), host.get_weights(), 1e-4)
 
 
 @each_layer
@@ -76,12 +77,12 @@ def test_loss_gives_the_cpu_result(name, form, settings):
 
 @pytest.mark.parametrize(("name", "settings"), optimizer_cases.RULES)
 def test_optimizer_gives_the_cpu_result(name, settings):
-    host, card = optimizer_cases.make_weights(), optimizer_cases.make_weights()
-    for weight in card:
+    host, gpu_mode = optimizer_cases.make_weights(), optimizer_cases.make_weights()
+    for weight in gpu_mode:
         weight.data = weight.data.to(CARD)
-    for weights in (host, card):
+    for weights in (host, gpu_mode):
         optimizer_cases.train(getattr(kerasish.optimizers, name)(**settings), weights, range(5))
-    assert_close(card, host)
+    assert_close(gpu_mode, host)
 
 
 @pytest.mark.parametrize(
@@ -113,11 +114,11 @@ def test_mixed_precision_learns(policy):
 @pytest.mark.parametrize("left_out", [["scale"], ["center"], ["scale", "center"]])
 def test_normalization_without_a_weight_gives_the_cpu_result(kind, shape, left_out):
     settings = dict.fromkeys(left_out, False) | ({"groups": 4} if kind is layers.GroupNormalization else {})
-    host, card = on_both(lambda: kerasish.Sequential([kerasish.Input(shape[1:]), kind(**settings)]))
+    host, gpu_mode = on_both(lambda: kerasish.Sequential([kerasish.Input(shape[1:]), kind(**settings)]))
     x = [np.random.default_rng(0).normal(size=shape).astype("float32")]
     with default_device("cpu"):
         expected = outputs_and_gradients(host, x, True)
-    assert_close(outputs_and_gradients(card, x, True), expected, 1e-4)
+    assert_close(outputs_and_gradients(gpu_mode, x, True), expected, 1e-4)
 
 
 def test_one_seed_gives_one_convolutional_network():
@@ -139,7 +140,7 @@ def test_one_seed_gives_one_convolutional_network():
         assert not torch.backends.cudnn.deterministic
 
 
-def test_files_move_between_the_card_and_the_cpu(tmp_path):
+def test_files_move_between_the_gpu_and_the_cpu(tmp_path):
     model, path = network(layers.Dropout(0.5, seed=1)), tmp_path / "model.keras"
     for device in ("cpu", CARD):
         model.fit(*data(), verbose=0)
@@ -171,7 +172,7 @@ def test_a_real_lack_of_memory_says_what_to_change():
         lambda x: x.sort(1).values.cumsum(1),
     ],
 )
-def test_kernels_that_may_wait_for_the_card_train_as_they_do_eagerly(function):
+def test_kernels_that_may_wait_for_the_gpu_train_as_they_do_eagerly(function):
     def weights(**options):
         model = network(layers.Lambda(function), layers.Dropout(0.1))
         model.compile("adam", "sparse_categorical_crossentropy", **options)
@@ -187,15 +188,15 @@ def test_cuda_works_on_after_a_capture_has_failed():
     def draw():
         return (torch.rand(1, device=device) + torch.rand(1, device=device, generator=generator)).item()
 
-    assert devices.waits_for_card(draw, device)
-    assert devices.capture(draw, [generator], device) is None
+    assert gpu.waits_for_gpu(draw, device)
+    assert gpu.capture(draw, [generator], device) is None
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert draw() != draw()
 
 
-def test_two_cards_give_the_result_of_one(tmp_path, monkeypatch):
+def test_two_gpus_give_the_result_of_one(tmp_path, monkeypatch):
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
+        pytest.skip("needs two GPUs")
     first, _ = test_parallel.launch(tmp_path)
     monkeypatch.chdir(tmp_path)
     for name, scenario in test_parallel.script.SAME.items():

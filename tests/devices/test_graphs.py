@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kerasish
-from kerasish import callbacks, devices, layers, mixed_precision, optimizers, replay, torch_private
-from kerasish.replay import graph, lanes
-from kerasish.replay.recording import Call, Operand
+from kerasish import callbacks, compiler, layers, mixed_precision, optimizers
+from kerasish.compiler.cuda import cuda_graph, streams
+from kerasish.compiler.graph import Call, Operand
+from kerasish.core import gpu, torch_private
 from tests.devices.helpers import HostReads
 from tests.devices.test_training import data
 from tests.layers.contract import all_cases, assert_close
@@ -20,7 +21,7 @@ from tests.layers.test_contract import trained
 from tests.optimizers.cases import OPTIONS, RULES
 from tests.training.helpers import count_eager_steps
 
-# On a card, torch's backward kernels for these add with atomics, so no two eager runs agree to the bit either.
+# On a GPU, torch's backward kernels for these add with atomics, so no two eager runs agree to the bit either.
 ADD_IN_ANY_ORDER = {
     "RandomRotation",
     "RandomZoom",
@@ -61,16 +62,16 @@ def falling(rate=0.01):
 
 
 @pytest.mark.parametrize(("name", "settings"), [*RULES, *(("Adam", options) for options in OPTIONS)], ids=str)
-def test_each_optimizer_follows_its_schedule(card, name, settings):
-    with card():
+def test_each_optimizer_follows_its_schedule(gpu_mode, name, settings):
+    with gpu_mode():
         assert_like_eager(
             lambda **options: model_with(getattr(optimizers, name)(falling(), **settings), **options)
         )
 
 
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.id)
-def test_each_layer_trains_as_it_does_eagerly(card, case):
-    with card():
+def test_each_layer_trains_as_it_does_eagerly(gpu_mode, case):
+    with gpu_mode():
         weights, history, eager_steps = trained(case, "adam")
         expected_weights, expected_history, _ = trained(case, "adam", run_eagerly=True)
         is_repeatable = case.id not in ADD_IN_ANY_ORDER or kerasish.config.default_device().type == "cpu"
@@ -79,21 +80,21 @@ def test_each_layer_trains_as_it_does_eagerly(card, case):
     assert_close(history, expected_history, 1e-6)
 
 
-@pytest.mark.parametrize("bytes_in_lanes", [graph._BYTES_IN_LANES, 0])
-def test_a_torch_optimizer_steps_between_launches(card, bytes_in_lanes, monkeypatch):
-    monkeypatch.setattr(graph, "_BYTES_IN_LANES", bytes_in_lanes)
+@pytest.mark.parametrize("bytes_in_lanes", [cuda_graph._BYTES_IN_LANES, 0])
+def test_a_torch_optimizer_steps_between_launches(gpu_mode, bytes_in_lanes, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "_BYTES_IN_LANES", bytes_in_lanes)
 
     def make(**options):
         model = model_with("sgd")
         model.compile(torch.optim.Adam(model.parameters()), model.loss, **options)
         return model
 
-    with card():
+    with gpu_mode():
         assert_like_eager(make)
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-def test_the_stem_of_a_resnet(card, policy):
+def test_the_stem_of_a_resnet(gpu_mode, policy):
     def make(**options):
         kerasish.utils.set_random_seed(0)
         mixed_precision.set_global_policy(policy)
@@ -104,27 +105,27 @@ def test_the_stem_of_a_resnet(card, policy):
         return model
 
     x = np.random.default_rng(0).normal(size=(20, 16, 16, 3))
-    with card():
+    with gpu_mode():
         assert_like_eager(make, lambda model: model.fit(x, x.mean((1, 2, 3)), 4, 2, verbose=0))
 
 
-def test_one_launch_makes_many_steps_with_the_optimizer_inside(card):
+def test_one_launch_makes_many_steps_with_the_optimizer_inside(gpu_mode):
     def counted(program, steps):
         launches.append(chosen := choose(program, steps))
         return chosen
 
-    launches, choose = [], graph.GraphProgram._graph_for
-    with card(), mock.patch.object(graph.GraphProgram, "_graph_for", counted):
+    launches, choose = [], cuda_graph.GraphProgram._graph_for
+    with gpu_mode(), mock.patch.object(cuda_graph.GraphProgram, "_graph_for", counted):
         (model := model_with("adam", 8)).fit(*data(4 * 129), 4, verbose=0)
     del launches[0]  # The trial against the eager step, which is undone.
     assert len(launches) <= 1 + 128 // 8
     assert model.optimizer.iterations == sum(steps for _, steps in launches) == 129
 
 
-def test_without_room_for_a_graph_of_many_steps_each_is_launched_alone(card):
-    with card():
-        capture = devices.capture
-        with mock.patch.object(devices, "capture", lambda *given: None if given[3:] else capture(*given)):
+def test_without_room_for_a_graph_of_many_steps_each_is_launched_alone(gpu_mode):
+    with gpu_mode():
+        capture = gpu.capture
+        with mock.patch.object(gpu, "capture", lambda *given: None if given[3:] else capture(*given)):
             assert_like_eager(lambda **options: model_with("adam", 8, **options))
 
 
@@ -141,23 +142,23 @@ def test_without_room_for_a_graph_of_many_steps_each_is_launched_alone(card):
         lambda model: setattr(model, "optimizer", optimizers.SGD()),
     ],
 )
-def test_a_change_between_epochs_takes_effect(card, change):
+def test_a_change_between_epochs_takes_effect(gpu_mode, change):
     def train(model):
         model.layers[0].trainable = False
         hook = callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch and change(model))
         return model.fit(*data(), 4, 2, callbacks=[hook], verbose=0)
 
-    with card():
+    with gpu_mode():
         assert_like_eager(lambda **options: model_with(optimizers.AdamW(0.01, 0.5), 8, **options), train)
 
 
 @pytest.mark.parametrize("inner", [optimizers.Adam, optimizers.RMSprop])
-def test_the_card_skips_steps_that_overflow(card, inner):
+def test_the_gpu_skips_steps_that_overflow(gpu_mode, inner):
     def make(**options):
         mixed_precision.set_global_policy("mixed_float16")
         return model_with(optimizers.LossScaleOptimizer(inner(falling()), 2.0**20, 3), 8, **options)
 
-    with card():
+    with gpu_mode():
         model = assert_like_eager(make)
         assert 10 < model.optimizer.iterations < 40
         counts = []
@@ -168,9 +169,9 @@ def test_the_card_skips_steps_that_overflow(card, inner):
         assert counts[0] == counts[1]
 
 
-def test_an_interrupt_leaves_the_count_of_steps_right(card):
-    with card():
-        model, launch, count = model_with("adam", 8), graph.GraphProgram._graph_for, itertools.count()
+def test_an_interrupt_leaves_the_count_of_steps_right(gpu_mode):
+    with gpu_mode():
+        model, launch, count = model_with("adam", 8), cuda_graph.GraphProgram._graph_for, itertools.count()
 
         def interrupted(program, steps):
             if next(count) == 4:  # After the trial, and in the middle of the second block.
@@ -178,7 +179,7 @@ def test_an_interrupt_leaves_the_count_of_steps_right(card):
             return launch(program, steps)
 
         with (
-            mock.patch.object(graph.GraphProgram, "_graph_for", interrupted),
+            mock.patch.object(cuda_graph.GraphProgram, "_graph_for", interrupted),
             pytest.raises(KeyboardInterrupt),
         ):
             model.fit(*data(24), 4, shuffle=False, verbose=0)
@@ -188,39 +189,39 @@ def test_an_interrupt_leaves_the_count_of_steps_right(card):
         assert_close(model.get_weights(), expected.get_weights(), 0)
 
 
-def test_a_large_step_frees_its_tensors_as_it_goes(card, monkeypatch):
-    monkeypatch.setattr(graph, "_BYTES_IN_LANES", 0)
-    with card():
+def test_a_large_step_frees_its_tensors_as_it_goes(gpu_mode, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "_BYTES_IN_LANES", 0)
+    with gpu_mode():
         assert_like_eager(lambda **options: model_with("adam", **options))
 
 
-def test_a_step_that_would_fill_the_card_runs_eagerly(card, monkeypatch):
-    monkeypatch.setattr(graph, "SHARE_OF_MEMORY", 1e-12)
-    with card(), count_eager_steps() as eager:
+def test_a_step_that_would_fill_the_gpu_runs_eagerly(gpu_mode, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "SHARE_OF_MEMORY", 1e-12)
+    with gpu_mode(), count_eager_steps() as eager:
         assert np.isfinite(model_with("adam", 8).fit(*data(), verbose=0).history["loss"][0])
     assert len(eager) == 3
 
 
-def on_card(values):
+def on_gpu(values):
     return values.to(kerasish.config.default_device())
 
 
-def test_kept_state_is_that_of_each_step_and_a_copy_outlasts_the_next_run(card):
-    with card():
-        state, ones = on_card(torch.zeros(1)), on_card(torch.ones(20))
-        program = graph.GraphProgram(replay.record(lambda x: ([], state.add_(x)), [ones[:1]]))
+def test_kept_state_is_that_of_each_step_and_a_copy_outlasts_the_next_run(gpu_mode):
+    with gpu_mode():
+        state, ones = on_gpu(torch.zeros(1)), on_gpu(torch.ones(20))
+        program = cuda_graph.GraphProgram(compiler.record(lambda x: ([], state.add_(x)), [ones[:1]]))
         first, second = (program.run([ones], 20, len, copy=True) for _ in range(2))
         assert torch.cat([first, second]).flatten().tolist() == list(range(1, 41))
 
 
-def test_a_large_tensor_that_is_part_of_a_block_is_updated_where_it_lies(card):
+def test_a_large_tensor_that_is_part_of_a_block_is_updated_where_it_lies(gpu_mode):
     def step(x):
         torch_private.foreach_add_([both[1]], [x])
         return [], x.sum()
 
-    with card():
-        both, x = on_card(torch.zeros(2, lanes._WORTH_CUTTING)), on_card(torch.rand(lanes._WORTH_CUTTING))
-        graph.GraphProgram(replay.record(step, [x])).run([x], 1, len)
+    with gpu_mode():
+        both, x = on_gpu(torch.zeros(2, streams._WORTH_CUTTING)), on_gpu(torch.rand(streams._WORTH_CUTTING))
+        cuda_graph.GraphProgram(compiler.record(step, [x])).run([x], 1, len)
         assert torch.equal(both[1], x) and not both[0].any()
 
 
@@ -229,9 +230,9 @@ def test_a_number_on_the_host_may_be_read_only_if_it_is_fixed():
     x, result = (Operand.fresh((3,), torch.float32, elsewhere) for _ in range(2))
     number = Operand.fresh((), torch.float32, torch.device("cpu"))
     calls = [Call(torch.ops.aten.mul.Tensor, (x, number), {}, result)]
-    graph._refuse_host(calls, {number.memory: torch.tensor(2.0)}, elsewhere)
-    with pytest.raises(replay.Unrecordable, match="involves the host"):
-        graph._refuse_host(calls, {}, elsewhere)
+    cuda_graph._refuse_host(calls, {number.memory: torch.tensor(2.0)}, elsewhere)
+    with pytest.raises(compiler.Unrecordable, match="involves the host"):
+        cuda_graph._refuse_host(calls, {}, elsewhere)
 
 
 _blocks = st.sets(st.integers(0, 7), max_size=3)
@@ -248,7 +249,7 @@ def test_lanes_keep_the_order_of_calls_that_touch_the_same_memory(touches, count
         )
         for read, written in touches
     ]
-    plan, ended = lanes.assign_lanes(calls, count), []
+    plan, ended = streams.assign_lanes(calls, count), []
     for number, (lane, awaited) in enumerate(plan):
         before = {n for n in range(number) if plan[n][0] == lane or n in awaited}
         ended.append(before.union(*(ended[n] for n in before)))

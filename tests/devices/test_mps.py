@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 import kerasish
-from kerasish import callbacks, gradients, layers, losses, metrics, ops, optimizers, random, tags, tree
+from kerasish import callbacks, gradients, layers, losses, metrics, ops, optimizers, random
+from kerasish.core import tags, tree
 from tests.classic import contract as classic
 from tests.devices.apple import cpu_as_mps
 from tests.devices.helpers import default_device
@@ -273,8 +274,8 @@ def test_several_outputs_with_masks():
 
 
 def test_a_model_that_is_moved_before_it_is_built_runs_eagerly_there(monkeypatch):
-    monkeypatch.setattr(kerasish.training.replayed.ReplayedStep, "__init__", None)
-    monkeypatch.setattr(kerasish.training.replayed.ReplayedForward, "__init__", None)
+    monkeypatch.setattr(kerasish.training.jit.cache.ReplayedStep, "__init__", None)
+    monkeypatch.setattr(kerasish.training.jit.cache.ReplayedForward, "__init__", None)
     with apple_gpu():
         stack = [layers.Dense(4), nn.Linear(4, 4), layers.Dense(3, "softmax")]
         model = kerasish.Sequential(stack).to("mps")
@@ -321,7 +322,7 @@ def test_a_run_with_noise_resumes_exactly(how, file, tmp_path):
 
 
 def test_running_out_of_memory_gets_advice():
-    with pytest.raises(RuntimeError, match="batch_size"), kerasish.devices.AdviceOnMemory("fit"):
+    with pytest.raises(RuntimeError, match="batch_size"), kerasish.core.gpu.AdviceOnMemory("fit"):
         raise RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GiB)")
 
 

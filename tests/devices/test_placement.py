@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import losses, metrics, optimizers, registry, tags, tree
+from kerasish import losses, metrics, optimizers
+from kerasish.core import registry, tags, tree
 from kerasish.data import Block
 from kerasish.training.trainer import Trainer
 from tests.devices.helpers import Literals, OneDevice, default_device

@@ -1,4 +1,4 @@
-"""Training by the card's paths. Each test runs on the CPU posing as a card, and under `-m cuda` on a real one."""
+"""Training by the GPU's paths. Each test runs on the CPU posing as a GPU, and under `-m cuda` on a real one."""
 
 import contextlib
 import functools
@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import callbacks, devices, layers, ops, optimizers
+from kerasish import callbacks, layers, ops, optimizers
+from kerasish.core import gpu
 from kerasish.data import open_source, resident
 from kerasish.ops import windows
 from kerasish.training.checks import FiniteGuard
@@ -38,7 +39,7 @@ def network(*middle, graphs=True):
 
 @with_and_without_graphs
 @pytest.mark.parametrize("fits", [True, False])
-def test_training_gives_the_cpu_result(card, fits, graphs, monkeypatch):
+def test_training_gives_the_cpu_result(gpu_mode, fits, graphs, monkeypatch):
     def trained():
         model, (x, y) = network(layers.BatchNormalization(), graphs=graphs), data()
         options = {"validation_split": 0.2, "class_weight": {0: 2.0}, "sample_weight": 1 + x[:, 0] ** 2}
@@ -47,18 +48,18 @@ def test_training_gives_the_cpu_result(card, fits, graphs, monkeypatch):
 
     expected = trained()
     monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 1e-12)
-    with card(), count_eager_steps() as eager:
+    with gpu_mode(), count_eager_steps() as eager:
         assert_close(trained(), expected, 1e-4)
     assert len(eager) == (0 if graphs else 24)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_resident_arrays_give_the_same_batches(card, shuffle):
+def test_resident_arrays_give_the_same_batches(gpu_mode, shuffle):
     def batches(source):
         source.start_pass(7, skip=1)
         return [block[:2] for block in iter(source.read, None)]
 
-    with card():
+    with gpu_mode():
         for part in open_source(*data(), batch_size=8, shuffle=shuffle).split(0.3):
             kept = resident.kept_on(kerasish.config.default_device(), part)
             assert kept is not part
@@ -69,10 +70,10 @@ def test_resident_arrays_give_the_same_batches(card, shuffle):
 
 @with_and_without_graphs
 @pytest.mark.parametrize("fits", [True, False])
-def test_no_step_waits_and_only_large_arrays_are_uploaded(card, fits, graphs, monkeypatch):
+def test_no_step_waits_and_only_large_arrays_are_uploaded(gpu_mode, fits, graphs, monkeypatch):
     monkeypatch.setattr(resident, "SHARE_OF_MEMORY", 0.25 if fits else 1e-12)
     monkeypatch.setattr(FiniteGuard, "INTERVAL", 20)
-    with card(), mock.patch.object(devices, "upload", wraps=devices.upload) as upload:
+    with gpu_mode(), mock.patch.object(gpu, "upload", wraps=gpu.upload) as upload:
         model, counts = network(graphs=graphs), []
         model.fit(*data(16), 8, verbose=0)
         for steps in (10, 50):
@@ -88,8 +89,8 @@ def test_no_step_waits_and_only_large_arrays_are_uploaded(card, fits, graphs, mo
 
 
 @with_and_without_graphs
-def test_dropout_draws_anew_and_resumes_exactly(card, graphs, tmp_path):
-    with card():
+def test_dropout_draws_anew_and_resumes_exactly(gpu_mode, graphs, tmp_path):
+    with gpu_mode():
         model = network(layers.Dropout(0.5), layers.Dropout(0.5, seed=1), graphs=graphs)
         model.fit(*data(), 8, 2, verbose=0)
         model.save(tmp_path / "model.keras")
@@ -104,8 +105,8 @@ def test_dropout_draws_anew_and_resumes_exactly(card, graphs, tmp_path):
 
 @with_and_without_graphs
 @pytest.mark.parametrize("is_watched", [False, True])
-def test_divergence_stops_with_finite_weights(card, is_watched, graphs):
-    with card():
+def test_divergence_stops_with_finite_weights(gpu_mode, is_watched, graphs):
+    with gpu_mode():
         model, (x, y), seen = kerasish.Sequential([layers.Dense(1)]), data(), []
         model.compile("sgd", "mse", run_eagerly=not graphs)
         x[30] *= 1e30
@@ -117,8 +118,8 @@ def test_divergence_stops_with_finite_weights(card, is_watched, graphs):
 
 
 @with_and_without_graphs
-def test_a_last_update_that_overflows_is_undone(card, graphs):
-    with card():
+def test_a_last_update_that_overflows_is_undone(gpu_mode, graphs):
+    with gpu_mode():
         model, (x, y) = kerasish.Sequential([kerasish.Input((4,)), layers.Dense(1)]), data(8)
         model.compile(optimizers.SGD(1e38), "mse", run_eagerly=not graphs)
         before = model.get_weights()
@@ -137,8 +138,8 @@ def test_a_last_update_that_overflows_is_undone(card, graphs):
         (lambda: layers.CategoryEncoding(5, "count"), 9, "but got 10"),
     ],
 )
-def test_a_bad_id_in_the_middle_of_a_graph_gets_our_error(card, lookup, bad, message, graphs):
-    with card():
+def test_a_bad_id_in_the_middle_of_a_graph_gets_our_error(gpu_mode, lookup, bad, message, graphs):
+    with gpu_mode():
         ids = kerasish.Input((2,))
         model = kerasish.Model(ids, layers.Dense(1)(layers.Flatten()(lookup()(ids + 1))))
         model.compile("sgd", "mse", run_eagerly=not graphs)
@@ -155,7 +156,7 @@ def test_a_bad_id_in_the_middle_of_a_graph_gets_our_error(card, lookup, bad, mes
         assert np.isfinite(model.fit(x[:30], y[:30], verbose=0).history["loss"][0])
 
 
-def test_a_bad_label_gets_our_error_also_in_a_loss_of_the_users(card):
+def test_a_bad_label_gets_our_error_also_in_a_loss_of_the_users(gpu_mode):
     class OwnLoss(kerasish.Sequential):
         def compute_loss(self, **batch):
             return 2 * super().compute_loss(**batch)
@@ -166,7 +167,7 @@ def test_a_bad_label_gets_our_error_also_in_a_loss_of_the_users(card):
 
     x, y = data()
     y[70] = 3
-    with card():
+    with gpu_mode():
         for kind in (kerasish.Sequential, OwnLoss, OwnStep):
             model = kind([layers.Dense(3, "softmax")])
             model.compile("sgd", "sparse_categorical_crossentropy")
@@ -178,7 +179,7 @@ def test_a_bad_label_gets_our_error_also_in_a_loss_of_the_users(card):
 @pytest.mark.parametrize(
     ("window", "size", "channels"), [((7, 7), (12, 13), 3), ((5, 6), (9, 8), 1), ((6, 5), (7, 5), 4)]
 )
-def test_a_stem_in_16_bits_gives_the_plain_convolution(card, window, size, channels, padding):
+def test_a_stem_in_16_bits_gives_the_plain_convolution(gpu_mode, window, size, channels, padding):
     def results(dtype):
         x, kernel = (ops.convert_to_tensor(values, dtype).requires_grad_() for values in arrays)
         y = ops.conv(x, kernel, 2, padding)
@@ -187,13 +188,16 @@ def test_a_stem_in_16_bits_gives_the_plain_convolution(card, window, size, chann
     rng = np.random.default_rng(0)  # Small whole numbers, which 16 bits hold exactly.
     arrays = rng.integers(-1, 2, (2, *size, channels)), rng.integers(-1, 2, (*window, channels, 8))
     expected = results("float32")
-    with card(), mock.patch.object(windows, "_convolve_blocks", wraps=windows._convolve_blocks) as in_blocks:
+    with (
+        gpu_mode(),
+        mock.patch.object(windows, "_convolve_blocks", wraps=windows._convolve_blocks) as in_blocks,
+    ):
         assert_close(results("bfloat16"), expected, 1e-6)
     assert in_blocks.called
 
 
-def test_code_that_a_graph_would_freeze_runs_eagerly(card):
-    with card(), count_eager_steps() as eager:
+def test_code_that_a_graph_would_freeze_runs_eagerly(gpu_mode):
+    with gpu_mode(), count_eager_steps() as eager:
         network(layers.Lambda(lambda x: x / max(1.0, x.max().item())), graphs=True).fit(*data(), verbose=0)
     assert len(eager) == 3
 
@@ -210,29 +214,29 @@ def test_running_out_of_memory_says_what_to_change(method):
         getattr(model, method)(*data()[: 1 if method == "predict" else 2], verbose=0)
 
 
-def test_a_file_with_the_state_of_a_card_loads_and_trains_on_the_cpu(tmp_path):
+def test_a_file_with_the_state_of_a_gpu_loads_and_trains_on_the_cpu(tmp_path):
     model = network(layers.Dropout(0.5, seed=1))
     model.fit(*data(), verbose=0)
-    of_a_card = torch.arange(16, dtype=torch.uint8)  # A seed and an offset.
-    model._run.random_state["cuda"] = of_a_card
-    model.layers[1].seed_generator.set_state({"cuda": of_a_card})
+    of_a_gpu = torch.arange(16, dtype=torch.uint8)  # A seed and an offset.
+    model._run.random_state["cuda"] = of_a_gpu
+    model.layers[1].seed_generator.set_state({"cuda": of_a_gpu})
     model.save(tmp_path / "model.keras")
     loaded = kerasish.models.load_model(tmp_path / "model.keras")
-    assert torch.equal(loaded._run.random_state["cuda"], of_a_card)
+    assert torch.equal(loaded._run.random_state["cuda"], of_a_gpu)
     assert np.isfinite(loaded.fit(*data(), verbose=0).history["loss"][0])
-    assert torch.equal(loaded.layers[1].seed_generator.get_state()["cuda"], of_a_card)
+    assert torch.equal(loaded.layers[1].seed_generator.get_state()["cuda"], of_a_gpu)
 
 
-def test_uploads_run_beside_the_card_and_only_a_few_ahead(monkeypatch):
+def test_uploads_run_beside_the_gpu_and_only_a_few_ahead(monkeypatch):
     cuda = mock.MagicMock()
     cuda.stream.side_effect = contextlib.nullcontext
     marks = cuda.current_stream().record_event.side_effect = [mock.Mock() for _ in range(5)]
     monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr(devices, "_stream", functools.cache(devices._stream.__wrapped__))
-    monkeypatch.setattr(devices, "_pinned_copy", lambda tensor: tensor.pinned)
+    monkeypatch.setattr(gpu, "_stream", functools.cache(gpu._stream.__wrapped__))
+    monkeypatch.setattr(gpu, "_pinned_copy", lambda tensor: tensor.pinned)
     for tensor in [mock.Mock() for _ in marks]:
-        (moved,) = devices.upload([tensor], "card")
-        tensor.pinned.to.assert_called_once_with("card", non_blocking=True)
+        (moved,) = gpu.upload([tensor], "GPU")
+        tensor.pinned.to.assert_called_once_with("GPU", non_blocking=True)
         moved.record_stream.assert_called_once_with(cuda.current_stream())
     assert cuda.current_stream().wait_stream.call_args_list == [mock.call(cuda.Stream())] * 5
     assert [mark.synchronize.called for mark in marks] == [True, True, False, False, False]

@@ -3,7 +3,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from kerasish import Input, Model, Sequential, activations, layers, losses, ops, registry, regularizers
+from kerasish import Input, Model, Sequential, activations, layers, losses, ops, regularizers
+from kerasish.core import registry
 from kerasish.gradients import SigmoidFunction, TanhFunction, backpropagate, input_gradients, weight_gradients
 from kerasish.gradients.derivatives import backward_of
 from kerasish.layers import Activation, Dense

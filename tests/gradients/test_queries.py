@@ -3,7 +3,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from kerasish import Input, Model, gradients, layers, ops, tree
+from kerasish import Input, Model, gradients, layers, ops
+from kerasish.core import tree
 from kerasish.layers import Dense
 from tests.gradients.helpers import normal, stack
 from tests.layers.contract import all_cases, assert_close

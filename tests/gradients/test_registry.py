@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from kerasish import losses, registry, tree
+from kerasish import losses
+from kerasish.core import registry, tree
 from kerasish.layers import Dense
 from tests.gradients.helpers import check, faulty, normal, stack
 from tests.layers.contract import all_cases

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import kerasish
-from kerasish import tree
-from kerasish.tensors import to_numpy
+from kerasish.core import tree
+from kerasish.core.tensors import to_numpy
 from tests.layers import cases
 
 

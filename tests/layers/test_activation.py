@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from kerasish import Input, Sequential, layers, models, tags
+from kerasish import Input, Sequential, layers, models
+from kerasish.core import tags
 from tests.layers.contract import Case, assert_close, assert_matches_keras
 
 

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasish import Input, layers, tags
+from kerasish import Input, layers
+from kerasish.core import tags
 from tests.layers.contract import Case, assert_close, assert_matches_keras
 
 flags = st.booleans()

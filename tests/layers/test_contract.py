@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import registry, tree
+from kerasish.core import registry, tree
 from tests.layers.contract import (
     all_cases,
     as_tensors,
@@ -48,7 +48,7 @@ def test_inferred_shapes_and_types_are_the_real_ones(case):
         assert len(symbolic.shape) == real.ndim
         assert all(size in (None, actual) for size, actual in zip(symbolic.shape, real.shape, strict=True))
         assert symbolic.dtype == str(real.dtype).removeprefix("torch.")
-        assert symbolic.mask_rank == getattr(kerasish.tags.get_mask(real), "ndim", None)
+        assert symbolic.mask_rank == getattr(kerasish.core.tags.get_mask(real), "ndim", None)
 
 
 @over(CASES)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import tags
+from kerasish.core import tags
 from kerasish.layers import Dense, Embedding, Flatten, Masking
 from tests.layers.contract import assert_close
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from kerasish import Input, Model, Sequential, layers, tags
+from kerasish import Input, Model, Sequential, layers
+from kerasish.core import tags
 from tests.layers.contract import assert_close
 
 

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasish import Input, layers, tags
+from kerasish import Input, layers
+from kerasish.core import tags
 from tests.layers.contract import Case, assert_close, assert_matches_keras
 
 ELEMENTWISE = ["add", "subtract", "multiply", "average", "maximum", "minimum"]

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kerasish
-from kerasish import activations, config, layers, tags
+from kerasish import activations, config, layers
+from kerasish.core import tags
 from tests.layers.cases.spatial import CASES
 from tests.layers.contract import Case, assert_close, assert_matches_keras
 from tests.layers.test_windows import FORMATS, batch_shape, each_axis

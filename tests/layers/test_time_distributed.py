@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import layers, tags
+from kerasish import layers
+from kerasish.core import tags
 from kerasish.layers import TimeDistributed
 from tests.layers.contract import Case, assert_close, assert_matches_keras
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kerasish
-from kerasish import layers, tags
+from kerasish import layers
+from kerasish.core import tags
 from tests.layers.contract import assert_close
 
 

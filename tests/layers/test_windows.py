@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kerasish
-from kerasish import config, layers, ops, registry, tags, torch_private
+from kerasish import config, layers, ops
+from kerasish.core import registry, tags, torch_private
 from tests.layers.cases.spatial import CASES
 from tests.layers.contract import Case, assert_close, assert_matches_keras
 

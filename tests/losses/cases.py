@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kerasish import tags
+from kerasish.core import tags
 
 
 def activated(scores, activation):

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from kerasish import losses, tags
+from kerasish import losses
+from kerasish.core import tags
 from tests.losses.cases import activated
 
 

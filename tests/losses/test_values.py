@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasish import losses, registry, tags, torch_private
+from kerasish import losses
+from kerasish.core import registry, tags, torch_private
 from kerasish.losses.builtin import CLASS_OF_FUNCTION
 from tests.losses.cases import CASES, activated, draw, each_case
 

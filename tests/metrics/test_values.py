@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from kerasish import metrics, registry, tags
+from kerasish import metrics
+from kerasish.core import registry, tags
 from tests.losses import cases
 
 CASES = [

@@ -105,7 +105,7 @@ def test_outputs_without_a_loss_need_no_targets(loss, y, expected):
     model.compile("sgd", loss, metrics=["mae"])
     logs = model.evaluate(X, y, verbose=0, return_dict=True)
     assert logs["loss"] == pytest.approx(expected)
-    assert sum(name.endswith("_mae") for name in logs) == len(kerasish.tree.flatten(y))
+    assert sum(name.endswith("_mae") for name in logs) == len(kerasish.core.tree.flatten(y))
 
 
 def test_an_output_may_have_several_losses():

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from kerasish import Input, Model, Sequential, Variable, layers, tags
+from kerasish import Input, Model, Sequential, Variable, layers
+from kerasish.core import tags
 from kerasish.models import clone_model
 from tests.layers.contract import assert_close
 

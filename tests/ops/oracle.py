@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from kerasish import tree
+from kerasish.core import tree
 
 
 def floats(*shape, low=-2.0, high=2.0):

@@ -5,7 +5,8 @@ import operator
 import numpy as np
 import pytest
 
-from kerasish import ops, registry
+from kerasish import ops
+from kerasish.core import registry
 from tests.ops.oracle import assert_same, floats
 
 X, Y = floats(2, 3, 4), floats(2, 3, 4, high=3)

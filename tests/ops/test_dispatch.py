@@ -4,7 +4,8 @@ import pickle
 import numpy as np
 import torch
 
-from kerasish import activations, ops, registry
+from kerasish import activations, ops
+from kerasish.core import registry
 
 FUNCTIONS = [
     f for family in ("ops", "activations") for f in registry.members(family) if inspect.isfunction(f)

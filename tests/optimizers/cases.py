@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from kerasish.variable import Variable
+from kerasish.core.variable import Variable
 
 RULES = [
     ("SGD", {}),

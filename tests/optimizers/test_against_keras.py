@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kerasish import optimizers
-from kerasish.tensors import to_numpy
+from kerasish.core.tensors import to_numpy
 from tests.optimizers.cases import OPTIONS, RULES, arrays, make_weights, train
 
 # Keras's own conversion of a tensor.

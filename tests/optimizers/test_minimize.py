@@ -5,7 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from kerasish import registry
+from kerasish.core import registry
 from kerasish.optimizers import SGD, LevenbergMarquardt, LossScaleOptimizer, Newton, minimize
 from kerasish.optimizers.minimize import FunctionSurface
 

@@ -27,7 +27,9 @@ def folder(tmp_path_factory):
 
 def assert_same_batches(ours, keras, steps):
     for _ in range(steps):
-        for a, b in zip(kerasish.tree.flatten(next(ours)), kerasish.tree.flatten(next(keras)), strict=True):
+        for a, b in zip(
+            kerasish.core.tree.flatten(next(ours)), kerasish.core.tree.flatten(next(keras)), strict=True
+        ):
             assert a.dtype == b.dtype
             assert_allclose(a, b, atol=2e-3, rtol=1e-3)
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import layers, tree
+from kerasish import layers
+from kerasish.core import tree
 
 
 def data(rows=24, features=4, seed=0):
@@ -48,7 +49,9 @@ def reloaded(model, folder, **options):
 
 def assert_equal(first, second):
     for one, other in zip(tree.flatten(first), tree.flatten(second), strict=True):
-        np.testing.assert_array_equal(kerasish.tensors.to_numpy(one), kerasish.tensors.to_numpy(other))
+        np.testing.assert_array_equal(
+            kerasish.core.tensors.to_numpy(one), kerasish.core.tensors.to_numpy(other)
+        )
 
 
 def members_of(path):

@@ -7,7 +7,7 @@ import kerasish
 from kerasish import layers
 from tests.layers.contract import assert_close
 from tests.saving.helpers import assert_equal
-from tests.saving.test_old_versions import write_keras_2
+from tests.saving.keras.test_old_versions import write_keras_2
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation doesn't accept a copy keyword")
 STEPS = (6, 4)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import kerasish
-from kerasish import Input, Model, Sequential, layers, ops, registry
+from kerasish import Input, Model, Sequential, layers, ops
+from kerasish.core import registry
 from kerasish.layers import Dense
 from kerasish.models import load_model, model_from_json
 from tests.saving.helpers import assert_equal, data, reloaded, small_model, trained

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import Input, Model, Sequential, layers, ops, tree
+from kerasish import Input, Model, Sequential, layers, ops
+from kerasish.core import tree
 from tests.layers.contract import assert_close
 
 

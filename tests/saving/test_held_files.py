@@ -10,7 +10,8 @@ from unittest import mock
 
 import pytest
 
-from kerasish import callbacks, classic, files
+from kerasish import callbacks, classic
+from kerasish.core import files
 from kerasish.models import load_model
 from tests.saving.helpers import assert_equal, data, small_model, trained
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import kerasish
-from kerasish import initializers, layers, losses, metrics, registry
+from kerasish import initializers, layers, losses, metrics
+from kerasish.core import registry
 from kerasish.saving import limits
 from tests.layers.contract import all_cases
 from tests.saving.helpers import assert_equal, with_json_edited

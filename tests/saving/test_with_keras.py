@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import tree
+from kerasish.core import tree
 from tests.layers import contract
 from tests.layers.cases.elementwise import stretched
 from tests.saving.helpers import assert_equal, data, small_model, trained
@@ -247,7 +247,7 @@ NOT_PLAIN = """
 
 def plain_calls():
     """Each operation whose required arguments are plain tensors or are listed above."""
-    for function in kerasish.registry.members("ops"):
+    for function in kerasish.core.registry.members("ops"):
         required = [p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty]
         tensors = [name for name in required if name in ("x", "x1", "x2", "a", "b", "variable")]
         if tensors and set(required) <= {*tensors, *ARGUMENTS} and function.__name__ not in NOT_PLAIN.split():

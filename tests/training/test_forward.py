@@ -9,7 +9,7 @@ import torch
 
 import kerasish
 from kerasish import layers, ops
-from kerasish.training import forward
+from kerasish.training.jit import forward
 from tests.layers.contract import assert_close
 
 TOKENS = np.random.default_rng(0).integers(0, 5, (1100, 6))

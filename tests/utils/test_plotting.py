@@ -9,7 +9,7 @@ from PIL import Image
 
 from kerasish import Input, Model, Sequential, layers
 from kerasish.utils import plot_model
-from kerasish.utils.layout import lay_out
+from kerasish.utils.graph_layout import lay_out
 
 SIZES = st.lists(st.tuples(st.integers(10, 200), st.integers(10, 90)), min_size=10, max_size=10)
 EDGES = st.sets(st.sampled_from(list(itertools.combinations(range(10), 2))), min_size=5, max_size=20)

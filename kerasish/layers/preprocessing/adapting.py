@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish.core import arguments
 from kerasish.data import PyDataset, open_source
 from kerasish.data.convert import is_array
 from kerasish.data.frames import in_order_of
-from kerasish.layers.calling import context
-from kerasish.layers.direct_calls import scope
-from kerasish.layers.layer import Layer
+from kerasish.layers.base.calling import context
+from kerasish.layers.base.direct_calls import scope
+from kerasish.layers.base.layer import Layer
 
 
 class Adaptable(Layer):

@@ -10,13 +10,14 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from kerasish import arguments, random
-from kerasish.layers import probing
-from kerasish.layers.calling import context
+from kerasish import random
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.layers.base import shape_inference
+from kerasish.layers.base.calling import context
 from kerasish.layers.preprocessing.resizing import RandomImageLayer
 from kerasish.losses.checks import can_read
 from kerasish.ops import image, windows
-from kerasish.registry import register
 
 Factor: TypeAlias = float | Sequence[float]
 
@@ -127,7 +128,7 @@ class _Recolouring(_Augmentation):
 
 
 def _are_copies(batch: Tensor) -> bool:
-    return len(batch) in probing.BATCHES and bool((batch == batch[0]).all())
+    return len(batch) in shape_inference.BATCHES and bool((batch == batch[0]).all())
 
 
 @register("layers")

@@ -10,11 +10,14 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape, to_numpy, to_tensor
+from kerasish.core.tree import Tree
 from kerasish.data.convert import text_at_fault
-from kerasish.layers import id_checks
-from kerasish.layers.calling import context
-from kerasish.layers.layer import Layer
+from kerasish.layers.base import id_checks
+from kerasish.layers.base.calling import context
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.preprocessing.vocabulary import (
     COUNTING_MODES,
     NO_TOKEN,
@@ -22,9 +25,6 @@ from kerasish.layers.preprocessing.vocabulary import (
     encoded,
     encoded_shape,
 )
-from kerasish.registry import register
-from kerasish.tensors import Shape, to_numpy, to_tensor
-from kerasish.tree import Tree
 
 
 def _require_whole(layer: Layer, inputs: Tree) -> None:

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish import arguments, config, random
+from kerasish import config, random
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.core.tree import Tree
 from kerasish.data.workers import worker_seed
-from kerasish.layers.calling import context
-from kerasish.layers.layer import Layer
-from kerasish.layers.symbolic import is_symbolic
+from kerasish.layers.base.calling import context
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.symbolic import is_symbolic
 from kerasish.ops import image, windows
-from kerasish.registry import register
-from kerasish.tensors import Shape
-from kerasish.tree import Tree
 
 _MOST_COLOURS = 4
 

@@ -9,14 +9,15 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, config
+from kerasish import config
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.settings import Reading
+from kerasish.core.tensors import Shape, as_float64, to_numpy
 from kerasish.data.convert import text_at_fault
-from kerasish.layers.layer import Elementwise, Layer
+from kerasish.layers.base.layer import Elementwise, Layer
 from kerasish.layers.preprocessing.adapting import Adaptable, inputs_in
 from kerasish.ops.dispatch import axes_of
-from kerasish.registry import register
-from kerasish.settings import Reading
-from kerasish.tensors import Shape, as_float64, to_numpy
 
 
 def _numbers(name: str, value: object) -> Any:

@@ -10,12 +10,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.layers.base.weighted import WeightedModule
 from kerasish.layers.preprocessing.categories import TextLookup
 from kerasish.layers.preprocessing.vocabulary import NO_TOKEN
-from kerasish.layers.weighted import WeightedModule
-from kerasish.registry import register
-from kerasish.tensors import Shape
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _PUNCTUATION = string.punctuation.encode()

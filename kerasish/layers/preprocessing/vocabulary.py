@@ -13,11 +13,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.files import PathLike
+from kerasish.core.tensors import Shape, to_numpy
 from kerasish.data.directories import read_text
-from kerasish.files import PathLike
 from kerasish.layers.preprocessing.adapting import Adaptable, inputs_in
-from kerasish.tensors import Shape, to_numpy
 
 NO_TOKEN = -1
 COUNTING_MODES = ("multi_hot", "one_hot", "count")

@@ -7,12 +7,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kerasish import arguments, tree
-from kerasish.layers.layer import Layer
+from kerasish.core import arguments, tree
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.core.tree import Tree
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.recurrent.rnn import RNN, flat_shapes
-from kerasish.registry import register
-from kerasish.tensors import Shape
-from kerasish.tree import Tree
 
 _MERGES: dict[str | None, Callable[[Tensor, Tensor], list[Tensor]]] = {
     "concat": lambda forward, backward: [torch.cat([forward, backward], -1)],

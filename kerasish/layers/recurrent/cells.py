@@ -6,11 +6,12 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from kerasish import activations, arguments, random, tree
-from kerasish.layers.layer import Layer
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape, to_tensor
-from kerasish.tree import Tree
+from kerasish import activations, random
+from kerasish.core import arguments, tree
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape, to_tensor
+from kerasish.core.tree import Tree
+from kerasish.layers.base.layer import Layer
 
 # From one step's input and the states to the output and the new states.
 Step: TypeAlias = Callable[[Tensor, list[Tree]], tuple[Tensor, list[Tree]]]

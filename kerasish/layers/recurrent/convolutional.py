@@ -4,13 +4,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from kerasish import arguments, config, ops
+from kerasish import config, ops
+from kerasish.core import arguments
+from kerasish.core.registry import Identifier, register
+from kerasish.core.tensors import Shape
 from kerasish.layers.recurrent.cells import LSTMCell
 from kerasish.layers.recurrent.rnn import RNN
 from kerasish.layers.recurrent.standard import around_cell, showing_cell_settings
 from kerasish.ops.windows import Sizes, dilated, window_count
-from kerasish.registry import Identifier, register
-from kerasish.tensors import Shape
 
 
 class ConvLSTMCell(LSTMCell):

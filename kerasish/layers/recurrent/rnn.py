@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import fusion, torch_private, tree
-from kerasish.layers import calling, probing
-from kerasish.layers.broadcasting import where_real
-from kerasish.layers.layer import Layer
+from kerasish import fusion
+from kerasish.core import torch_private, tree
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape
+from kerasish.core.tree import Tree
+from kerasish.core.variable import Variable
+from kerasish.layers.base import calling, shape_inference
+from kerasish.layers.base.broadcasting import where_real
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.recurrent.cells import Cell
 from kerasish.layers.recurrent.scan import Request, scan
 from kerasish.layers.recurrent.stacked import (
@@ -19,10 +24,6 @@ from kerasish.layers.recurrent.stacked import (
     initial_states,
     require_cell,
 )
-from kerasish.registry import register
-from kerasish.tensors import Shape
-from kerasish.tree import Tree
-from kerasish.variable import Variable
 
 
 @register("layers")
@@ -87,8 +88,8 @@ class RNN(Layer):
             )
         build_cell(self.cell, (batch_size, *self._step_shape))
         # One step on zeros shows the shapes, and builds any layers inside the cell.
-        with probing.leaving_no_trace(self):
-            sizes = [probing.LENGTHS[0][0] if size is None else size for size in self._step_shape]
+        with shape_inference.leaving_no_trace(self):
+            sizes = [shape_inference.LENGTHS[0][0] if size is None else size for size in self._step_shape]
             zeros = torch.zeros(2, *sizes, dtype=self.torch_dtype, device=self.device)
             output, states = call_cell(self.cell, zeros, self.get_initial_state(2))
         self._output_shape, self._state_shapes = tuple(output.shape[1:]), calling.shapes_of(states)

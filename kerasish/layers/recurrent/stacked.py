@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kerasish import tree
-from kerasish.layers import foreign
-from kerasish.layers.layer import Layer
-from kerasish.naming import snake_case
-from kerasish.registry import register
-from kerasish.tensors import Shape, to_tensor
-from kerasish.tree import Tree
+from kerasish.core import tree
+from kerasish.core.names import snake_case
+from kerasish.core.registry import register
+from kerasish.core.tensors import Shape, to_tensor
+from kerasish.core.tree import Tree
+from kerasish.layers.base import torch_modules
+from kerasish.layers.base.layer import Layer
 
 
 def require_cell(cell: object) -> None:
@@ -104,7 +104,7 @@ class StackedRNNCells(Layer):
             name = f"cells/{stem}_{uses[stem]}" if uses[stem] else f"cells/{stem}"
             uses[stem] += 1
             for path, module in cell.named_modules(prefix=name):
-                groups[path.replace(".", "/")] = list(foreign.own_weights(module))
+                groups[path.replace(".", "/")] = list(torch_modules.own_weights(module))
         return groups
 
     def get_initial_state(self, batch_size: int) -> list[Tree]:

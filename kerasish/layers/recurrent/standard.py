@@ -3,11 +3,11 @@
 import inspect
 from typing import Any, TypeVar
 
-from kerasish import arguments
+from kerasish.core import arguments
+from kerasish.core.names import snake_case
+from kerasish.core.registry import Identifier, register
 from kerasish.layers.recurrent.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell, passed_on
 from kerasish.layers.recurrent.rnn import RNN
-from kerasish.naming import snake_case
-from kerasish.registry import Identifier, register
 
 Kind = TypeVar("Kind", bound=type[RNN])
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import kerasish
-from kerasish import fusion, layers, tags
+from kerasish import fusion, layers
+from kerasish.core import tags
 from kerasish.layers import GRU, LSTM, RNN, Bidirectional, SimpleRNN
 from tests.layers.cases.recurrent import STEPS, holes
 from tests.layers.contract import assert_close
@@ -19,7 +20,7 @@ KERNELS = {SimpleRNN: "rnn_tanh", LSTM: "lstm", GRU: "gru"}
 
 
 def results_and_gradients(layer, x, **kwargs):
-    results = kerasish.tree.flatten(layer(x, **kwargs))
+    results = kerasish.core.tree.flatten(layer(x, **kwargs))
     total = sum(
         (result * torch.linspace(-1, 2, result.numel()).view(result.shape)).sum() for result in results
     )
@@ -67,7 +68,7 @@ def test_padding_changes_nothing_whatever_it_holds(use_cudnn):
     ],
 )
 def test_the_mask_follows_the_steps(layer, expected):
-    masks = map(tags.get_mask, kerasish.tree.flatten(layer(tags.with_mask(torch.randn(STEPS), MASK))))
+    masks = map(tags.get_mask, kerasish.core.tree.flatten(layer(tags.with_mask(torch.randn(STEPS), MASK))))
     assert [m if m is None else m.tolist() for m in masks] == [
         m if m is None else m.tolist() for m in expected
     ]

@@ -1,0 +1,351 @@
+"""Elementwise operations and reductions over one index space, fused into one pass over memory."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kerasish.compiler.cpu import elementwise
+from kerasish.compiler.cpu.elementwise import ARITHMETIC, CHOICES, REDUCTIONS
+from kerasish.compiler.cpu.ir import STORED_AS, Function, Index, Register, Vector
+from kerasish.compiler.cpu.kernel import Kernel
+from kerasish.compiler.graph import Call, Memory, Operand, may_overlap
+
+MOST_STEPS = 64
+# A sum of more terms than this is kept in float64.
+_LONG_SUM = 512
+
+
+class Step(NamedTuple):
+    """One operation. Its tensors have the shape of the loop, with stride 0 where they repeat."""
+
+    name: str
+    args: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+    out: Operand
+
+    def with_operands(self, change: Callable[[Operand], Operand]) -> "Step":
+        args = tuple(change(arg) if isinstance(arg, Operand) else arg for arg in self.args)
+        return Step(self.name, args, self.keywords, change(self.out))
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """Steps over `shape`, outermost axis first. Any reductions among them run over the `reduced` axes."""
+
+    shape: tuple[int, ...]
+    reduced: tuple[bool, ...] | None
+    steps: list[Step]
+
+    @property
+    def uses(self) -> list[Operand]:
+        return [arg for step in self.steps for arg in step.args if isinstance(arg, Operand)]
+
+    @property
+    def writes(self) -> list[Operand]:
+        return [step.out for step in self.steps]
+
+    @classmethod
+    def of(cls, call: Call) -> "Loop | None":
+        """Return the loop that does a call, if there is one."""
+        operands = [*call.uses, *call.writes]
+        if len(call.writes) != 1 or not all(
+            op.dtype in STORED_AS and op.numel and op.is_cpu for op in operands
+        ):
+            return None
+        name, out = call.name.removesuffix("_"), call.writes[0]
+        if name in REDUCTIONS:
+            return cls._reduction(name, call, out)
+        name = elementwise.ON_BOOLEANS.get(name, name) if out.dtype is torch.bool else name
+        args = call.args[1:] if name in elementwise.OVERWRITING else call.args
+        if not _is_elementwise(name, args, call.kwargs, out):
+            return None
+        step = Step(name, tuple(args), tuple(call.kwargs.items()), out).with_operands(
+            lambda op: op.expanded(out.shape)
+        )
+        others = [arg for arg in step.args if isinstance(arg, Operand) and arg != out]
+        if call.changes and any(may_overlap(arg, out) for arg in others):
+            return None
+        return cls._ordered(step, out, None)
+
+    @classmethod
+    def _reduction(cls, name: str, call: Call, out: Operand) -> "Loop | None":
+        source, axes, *_ = (*call.args, None)
+        if not (source.dtype is out.dtype is torch.float32 and source.shape):
+            return None
+        rank = len(source.shape)
+        reduced = [not axes or axis in axes or axis - rank in axes for axis in range(rank)]
+        kept = iter(
+            out.stride
+            if len(out.shape) < rank
+            else [s for s, gone in zip(out.stride, reduced, strict=True) if not gone]
+        )
+        target = out.with_layout(source.shape, tuple(0 if gone else next(kept) for gone in reduced))
+        return cls._ordered(Step(name, (source,), (), target), source, reduced)
+
+    @classmethod
+    def _ordered(cls, step: Step, lead: Operand, reduced: Sequence[bool] | None) -> "Loop":
+        """Walk the axes in the order in which `lead` lies in memory."""
+        axes = sorted(
+            (axis for axis, size in enumerate(lead.shape) if size > 1),
+            key=lambda axis: -(lead.stride[axis] or math.inf),
+        )
+        shape = tuple(lead.shape[axis] for axis in axes)
+        step = step.with_operands(lambda op: op.with_layout(shape, tuple(op.stride[axis] for axis in axes)))
+        return cls(shape, None if reduced is None else tuple(reduced[axis] for axis in axes), [step])
+
+    def _split_as(self, shape: tuple[int, ...]) -> "Loop":
+        """Return the same loop over a shape that cuts its axes into factors."""
+        if shape == self.shape:
+            return self
+        sources, remaining = [], 1
+        sizes = enumerate(self.shape)
+        for size in shape:
+            if remaining == 1:
+                axis, remaining = next(sizes)
+            remaining //= size
+            sources.append((axis, remaining))
+
+        def split(op: Operand) -> Operand:
+            return op.with_layout(shape, tuple(op.stride[axis] * factor for axis, factor in sources))
+
+        reduced = None if self.reduced is None else tuple(self.reduced[axis] for axis, _ in sources)
+        return Loop(shape, reduced, [step.with_operands(split) for step in self.steps])
+
+    def absorb(self, later: "Loop") -> bool:
+        """Take in a loop that comes after this one, if doing both element by element gives the same result."""
+        shape = _common_split(self.shape, later.shape)
+        if shape is None or len(self.steps) + len(later.steps) > MOST_STEPS:
+            return False
+        first, second = self._split_as(shape), later._split_as(shape)
+        if None not in (first.reduced, second.reduced) and first.reduced != second.reduced:
+            return False
+        totals = {step.out.memory for step in (*first.steps, *second.steps) if step.name in REDUCTIONS}
+        for writer, other in ((first, second), (second, first)):
+            touched = [*other.uses, *other.writes]
+            for out in writer.writes:
+                for op in touched:
+                    if (
+                        op.memory is out.memory
+                        and (op != out or op.memory in totals)
+                        and may_overlap(op, out)
+                    ):
+                        return False
+        self.shape, self.steps = shape, first.steps + second.steps
+        self.reduced = second.reduced if first.reduced is None else first.reduced
+        return True
+
+    def loaded(self) -> list[Operand]:
+        """The operands that come from memory, and not straight from an earlier step."""
+        made: set[Operand] = set()
+        found = []
+        for step in self.steps:
+            found += [arg for arg in step.args if isinstance(arg, Operand) and arg not in made]
+            made.add(step.out)
+        return found
+
+    def kernel(self, is_needed: Callable[[Memory], bool]) -> Kernel:
+        """Return the kernel, which stores only what is needed after it."""
+        places: dict[Operand, int] = {}
+        made: dict[Operand, int] = {}
+        final = {step.out: number for number, step in enumerate(self.steps)}
+        program, writes = [], []
+        for number, step in enumerate(self.steps):
+            args = tuple(
+                ("number", repr(arg)) if not isinstance(arg, Operand)
+                else ("step", made[arg]) if arg in made
+                else ("load", places.setdefault(arg, len(places)))
+                for arg in step.args
+            )  # fmt: skip
+            is_stored = final[step.out] == number and is_needed(step.out.memory)
+            writes += [step.out] * is_stored
+            place = places.setdefault(step.out, len(places)) if is_stored else None
+            program.append(_Instruction(step.name, args, step.keywords, step.out.dtype, place))
+            made[step.out] = number
+        axes = _merged(
+            [
+                _Axis(size, bool(self.reduced and self.reduced[i]), tuple(op.stride[i] for op in places))
+                for i, size in enumerate(self.shape)
+            ]
+        )
+        recipe = _LoopRecipe(
+            tuple(axes) or (_Axis(1, False, (0,) * len(places)),),
+            tuple(op.dtype for op in places),
+            tuple(program),
+        )
+        return Kernel(
+            recipe, list(places), writes, math.prod(self.shape) * (8 * len(places) + 2 * len(program))
+        )
+
+
+def _is_elementwise(name: str, args: Sequence[Any], keywords: dict[str, Any], out: Operand) -> bool:
+    if not keywords.keys() <= {"alpha", "value"} or any(
+        isinstance(arg, (list, tuple, str, complex)) for arg in args
+    ):
+        return False
+    if name in CHOICES:  # Out of range, a float has no integer that LLVM and torch agree on.
+        takes_floats = any(
+            isinstance(arg, float) or getattr(arg, "dtype", None) is torch.float32 for arg in args
+        )
+        return out.dtype in (torch.float32, torch.bool) if takes_floats else not _may_wrap(args)
+    return (
+        name in ARITHMETIC and out.dtype is torch.float32 and (name != "pow" or args[1] in elementwise.POWERS)
+    )
+
+
+def _may_wrap(args: Sequence[Any]) -> bool:
+    """Whether torch could cut a single integer down to the narrower type of a tensor that it meets."""
+    tensors = [arg for arg in args if isinstance(arg, Operand) and arg.dtype is not torch.bool]
+    if len({op.dtype for op in tensors}) > 1 and not all(op.shape for op in tensors):
+        return True
+    limits = [torch.iinfo(op.dtype) for op in tensors]
+    return any(type(arg) is int and not kind.min <= arg <= kind.max for arg in args for kind in limits)
+
+
+def _common_split(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape that both become when their axes are cut into factors: (6, 4) and (2, 12) give (2, 3, 4)."""
+    if math.prod(first) != math.prod(second):
+        return None
+    cuts = sorted(
+        {1, *itertools.accumulate(first, operator.mul), *itertools.accumulate(second, operator.mul)}
+    )
+    pairs = list(itertools.pairwise(cuts))
+    return None if any(high % low for low, high in pairs) else tuple(high // low for low, high in pairs)
+
+
+class _Axis(NamedTuple):
+    size: int
+    is_reduced: bool
+    strides: tuple[int, ...]
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """Make one axis of neighbours that every operand walks through without a jump."""
+    merged = axes[:1]
+    for axis in axes[1:]:
+        outer = merged[-1]
+        if outer.is_reduced == axis.is_reduced and outer.strides == tuple(
+            s * axis.size for s in axis.strides
+        ):
+            merged[-1] = axis._replace(size=outer.size * axis.size)
+        else:
+            merged.append(axis)
+    return merged
+
+
+class _Instruction(NamedTuple):
+    name: str
+    # Numbers are kept as text, in which 1, 1.0 and True differ.
+    args: tuple[tuple[str, Any], ...]
+    keywords: tuple[tuple[str, Any], ...]
+    dtype: torch.dtype
+    place: int | None
+
+
+_NAMED_NUMBERS = {"None": None, "True": True, "False": False}
+
+
+def _number(text: str) -> float | None:
+    if text in _NAMED_NUMBERS:
+        return _NAMED_NUMBERS[text]
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LoopRecipe:
+    """Kept axes loop outside reduced ones, and the last axis runs along the lanes."""
+
+    axes: tuple[_Axis, ...]
+    dtypes: tuple[torch.dtype, ...]
+    program: tuple[_Instruction, ...]
+
+    def write(self, f: Function) -> None:
+        *outer, inner = self.axes
+        kept, reduced = ([axis for axis in outer if axis.is_reduced is wanted] for wanted in (False, True))
+        if reduced and not inner.is_reduced:  # Going down columns, take whole cache lines and more.
+            f.lanes *= 4 if inner.size > 2 * f.lanes else 2 if inner.size > f.lanes else 1
+        terms = math.prod(axis.size for axis in reduced) * (inner.size // f.lanes if inner.is_reduced else 1)
+        reductions = {n: step for n, step in enumerate(self.program) if step.name in REDUCTIONS}
+        kinds = {
+            n: "double" if step.name == "sum" and terms > _LONG_SUM else "float"
+            for n, step in reductions.items()
+        }
+        arguments = [f.argument(place) for place in range(len(self.dtypes))]
+        for indices in f.grid([axis.size for axis in kept], shared=True):
+            row = self._moved(f, arguments, kept, indices)
+            for start, count in (
+                [(0, 1)] if inner.is_reduced else f.tiles(inner.size, f.lanes, shared=not kept)
+            ):
+                column = self._moved(f, row, [inner], [start])
+                totals = {
+                    n: Register(f.constant(REDUCTIONS[step.name][0], kinds[n]))
+                    for n, step in reductions.items()
+                }
+                for others in f.grid([axis.size for axis in reduced]):
+                    term = self._moved(f, column, reduced, others)
+                    for offset, length in f.tiles(inner.size, f.lanes) if inner.is_reduced else [(0, count)]:
+                        self._body(f, self._moved(f, term, [inner], [offset]), length, totals)
+                for n, step in reductions.items():
+                    if step.place is not None:
+                        total = (
+                            _across_lanes(totals[n].get(), step.name) if inner.is_reduced else totals[n].get()
+                        )
+                        f.store(total, column[step.place], step.dtype, inner.strides[step.place], count)
+
+    def _moved(
+        self, f: Function, pointers: list[str], axes: Sequence[_Axis], indices: Sequence[Index]
+    ) -> list[str]:
+        return [
+            f.at(
+                pointer,
+                STORED_AS[dtype],
+                [(index, axis.strides[place]) for index, axis in zip(indices, axes, strict=True)],
+            )
+            for place, (pointer, dtype) in enumerate(zip(pointers, self.dtypes, strict=True))
+        ]
+
+    def _body(self, f: Function, pointers: list[str], count: int, totals: dict[int, Register]) -> None:
+        inner = self.axes[-1]
+        places = sorted({which for step in self.program for source, which in step.args if source == "load"})
+        loads = {
+            place: f.load(pointers[place], self.dtypes[place], inner.strides[place], count)
+            for place in places
+        }
+        results: list[Vector] = []
+        for number, (name, sources, keywords, dtype, place) in enumerate(self.program):
+            args: list[Any] = [
+                loads[which] if kind == "load" else results[which] if kind == "step" else _number(which)
+                for kind, which in sources
+            ]
+            if name in REDUCTIONS:
+                neutral, combine = REDUCTIONS[name]
+                term = (
+                    f.first_lanes(count).where(args[0], neutral)
+                    if inner.is_reduced and count < f.lanes
+                    else args[0]
+                )
+                totals[number].set(combine(totals[number].get(), term))
+                results.append(term)
+                continue
+            if name in ARITHMETIC:
+                args = [arg.to("float") if isinstance(arg, Vector) else arg for arg in args]
+                args[0] = f.alike(args[0], at_least="float")[0]
+            results.append(
+                f.as_dtype((ARITHMETIC.get(name) or CHOICES[name])(*args, **dict(keywords)), dtype)
+            )
+            if place is not None:
+                f.store(results[-1], pointers[place], dtype, inner.strides[place], count)
+
+
+def _across_lanes(total: Vector, name: str) -> Vector:
+    f, distance = total.kernel, total.kernel.lanes // 2
+    while distance:
+        total = REDUCTIONS[name][1](
+            total, f.shuffle(total, total, [lane ^ distance for lane in range(f.lanes)])
+        )
+        distance //= 2
+    return total

@@ -1,0 +1,166 @@
+"""The safety net for machines that kerasish has never run on: a program must first repeat the recorded step."""
+
+import contextlib
+import functools
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kerasish import fusion, random
+from kerasish.compiler.graph import Memory, Recording, operands_in
+from kerasish.compiler.interpreter import run_call, tensor_of
+from kerasish.compiler.trace import generator_device
+from kerasish.core import draws, tree
+
+# Among many ReLUs, rounding is sure to tip some, which moves the gradients by a share that grows with their number.
+_SHARE_FOR_A_KINK, _MOST_FOR_KINKS = 5e-9, 0.03
+_KINKS = ("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
+# The noise that stands in for the rounding of float32 sums, and how much further a program may move a result.
+_NOISE, _MARGIN = 4e-6, 4
+_SUMS = ("mm", "sum", "mean", "norm", "convolution", "softmax", "rnn", "attention", "index_add")
+
+
+class CompileError(Exception):
+    """A faster form of a recording could not be made, or gives other results."""
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Turn whatever goes wrong in loading or running LLVM into a CompileError."""
+    try:
+        yield
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {str(error).strip()[:300]}") from error
+
+
+class Replayer(Protocol):
+    """A `Program` or a `GraphProgram`."""
+
+    def run(
+        self, inputs: Sequence[Tensor], steps: int, hand_on: Callable[[list[Tensor]], object]
+    ) -> tree.Tree: ...
+
+
+def verify(program: Replayer, recording: Recording) -> None:
+    """Raise CompileError unless one step gives the recorded results up to rounding. It leaves no trace."""
+    handed_on: list[Tensor] = []
+    expected, state = recording.results, recording.state
+    with _trial(recording) as before:
+        kept = program.run([x.clone() for x in recording.examples], 1, handed_on.extend)
+        if _lost_its_draws(recording):
+            return
+        outputs = [*handed_on, *(leaf[0] for leaf in tree.flatten(kept) if isinstance(leaf, Tensor))]
+        errors = list(map(_distance, [*outputs, *state], expected))
+        lengths = list(map(_length, expected))
+        # A weight's update is judged by its own size, which is far less than the weight's.
+        changes = [*lengths[: len(outputs)], *map(_distance, before, expected[len(outputs) :])]
+        sizes = list(map(min, lengths, changes))
+    # A gradient that should be zero, as a bias's before a normalization, is all rounding.
+    least = sorted(sizes or [0])[len(sizes) // 2] / 100
+    kinks = sum(call.uses[0].numel for call in recording.calls if call.name in _KINKS)
+    tipped = min(kinks * _SHARE_FOR_A_KINK, _MOST_FOR_KINKS)
+    limits = []
+    for place, precision in enumerate(map(_precision, expected)):
+        is_forward = len(handed_on) <= place < len(outputs)
+        share = max(math.sqrt(precision) / 3, 0 if is_forward else tipped)
+        limits.append(share * max(sizes[place], least) + precision * lengths[place])
+    if all(map(float.__le__, errors, limits)):
+        return
+    # In a small step one tipped ReLU or maximum can weigh more. Noise of both signs tips whatever is that close.
+    spreads = zip(limits, *(_spread(recording, sign) for sign in (1, -1)), strict=True)
+    if not all(error <= _MARGIN * max(spread) for error, spread in zip(errors, spreads, strict=True)):
+        raise CompileError("its first step differs from the eager one by more than rounding")
+
+
+_has_warned = False
+
+
+def warn_of_fallback(error: CompileError) -> None:
+    """Say, once in a process, that torch's kernels take over."""
+    global _has_warned
+    has_warned, _has_warned = _has_warned, True
+    if not has_warned:
+        warnings.warn(
+            f"kerasish could not use the code that it compiled on this machine: {error}. It goes on with torch's "
+            "kernels, which give the right results more slowly. Please report this, with your CPU or GPU and "
+            "your versions of torch and llvmlite.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _draws_globally(recording: Recording) -> bool:
+    drawn = ((*call.args, *call.kwargs.values()) for call in recording.calls if call.is_random)
+    return any(torch.Generator not in map(type, arguments) for arguments in drawn)
+
+
+def _lost_its_draws(recording: Recording) -> bool:
+    """After a trial: whether another thread has taken random numbers, so that it could not repeat the step."""
+    if threading.active_count() == 1 or not _draws_globally(recording):
+        return False
+    now = random.global_state(generator_device(recording.examples))
+    return not all(state.equal(now[kind]) for kind, state in recording.drawn_to.items())
+
+
+@contextlib.contextmanager
+def _trial(recording: Recording) -> Iterator[list[Tensor]]:
+    """Run a step that draws what the recorded one drew and involves no other process, and undo it."""
+    arguments = (
+        leaf for call in recording.calls if call.is_random for leaf in (*call.args, *call.kwargs.values())
+    )
+    states = {leaf: leaf.get_state() for leaf in arguments if isinstance(leaf, torch.Generator)}
+    before = [tensor.clone() for tensor in recording.state]
+    try:
+        with (
+            draws.Rewind(generator_device(recording.examples), may_hide_draws=_draws_globally(recording)),
+            fusion.recording(),
+            torch.no_grad(),
+        ):
+            yield before
+    finally:
+        for tensor, values in zip(recording.state, before, strict=True):
+            tensor.copy_(values)
+        for generator, state in states.items():
+            generator.set_state(state)
+
+
+def _spread(recording: Recording, sign: int) -> list[float]:
+    """Return how far each result moves, on torch's kernels, if every sum is a little off."""
+    blocks: dict[Memory, Tensor] = {
+        operand.memory: x.clone() for operand, x in zip(recording.inputs, recording.examples, strict=True)
+    }
+    noise = torch.Generator("cpu").manual_seed(0)
+    with _trial(recording), torch.enable_grad():  # Some kernels keep less for their backward pass without it.
+        for call in recording.calls:
+            run_call(call, blocks)
+            for out in call.writes if any(word in call.name for word in _SUMS) else ():
+                if out.dtype.is_floating_point and out.numel:
+                    result = tensor_of(out, blocks)
+                    scale = sign * max(_NOISE, _precision(result)) * _length(result) / out.numel**0.5
+                    result += (
+                        torch.randn(out.shape, generator=noise, device="cpu").to(result)
+                        * scale
+                        * (result != 0)
+                    )
+        outputs = map(functools.partial(tensor_of, blocks=blocks), operands_in(recording.outputs))
+        return list(map(_distance, [*outputs, *recording.state], recording.results))
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """The Euclidean distance, over the elements that should be finite."""
+    if expected.dtype is torch.float32 and math.isfinite(quick := torch.dist(actual, expected).item()):
+        return quick
+    return torch.where(expected.isfinite(), actual.double() - expected.double(), 0).norm().item()
+
+
+def _length(tensor: Tensor) -> float:
+    return _distance(tensor.new_zeros(()), tensor)
+
+
+def _precision(tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0

@@ -1,0 +1,1 @@
+"""What every other part stands on: tensors, nests, names, the registry, files, threads and the GPU."""

@@ -1,0 +1,1 @@
+"""The `Layer` class, and the machinery that it hands its work to."""

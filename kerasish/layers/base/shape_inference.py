@@ -1,0 +1,237 @@
+"""Shape inference for any code: run it on zeros of two sizes, and see which output sizes move."""
+
+import contextlib
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from kerasish import config
+from kerasish.core import draws, tags, threads, tree
+from kerasish.core.registry import is_builtin
+from kerasish.core.tensors import dtype_name
+from kerasish.core.tree import Tree
+from kerasish.layers.base import precision
+from kerasish.layers.base.calling import call_layer, context, masks_of
+from kerasish.layers.base.spec import Spec
+from kerasish.layers.base.weighted import WeightedModule, all_modules
+from kerasish.random import SeedGenerator
+
+BATCHES = (2, 3)
+# Later pairs serve code that needs short inputs (a table of positions) or long ones (many poolings).
+LENGTHS = ((32, 64), (4, 8), (192, 256), (1, 2))
+_SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
+# How many other sizes are tried for a function and for a module, and the most elements that an input may have.
+_TRIES_FOR_FUNCTION, _TRIES_FOR_MODULE, _LARGEST = 400, 40, 2**24
+
+Sizes = tuple[int, ...]
+
+
+def probe(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    """Return a Spec for each tensor that `operation` makes from arguments that hold Specs."""
+    leaves = tree.flatten((args, kwargs))
+    specs = [leaf for leaf in leaves if isinstance(leaf, Spec)]
+    has_free_length = any(None in spec._shape[1:] for spec in specs)
+    # A slice must take a second step in the larger run.
+    reach = max([0, *(2 * abs(leaf.step) for leaf in leaves if isinstance(leaf, slice) and leaf.step)])
+    errors = []
+
+    def run(sizes: Sizes) -> list[Tree]:
+        """The result in a list, which is empty if the sizes do not fit."""
+        try:
+            return [run_on_zeros(operation, args, kwargs, *sizes)]
+        except _SHAPE_ERRORS as error:
+            errors.append(error)
+            return []
+
+    with leaving_no_trace(operation):
+        for short, long in LENGTHS if has_free_length else LENGTHS[:1]:
+            first = run((BATCHES[0], short))
+            if second := first and run((max(BATCHES[1], reach), max(long, reach))):
+                break
+        else:
+            is_module = isinstance(operation, nn.Module)
+            tries = _TRIES_FOR_MODULE if is_module else _TRIES_FOR_FUNCTION
+            first, second = _search(run, itertools.islice(_choices(leaves, str(errors[0])), tries), is_module)
+    if not second:
+        errors[0].add_note(
+            "This call ran on zeros to find its output shape. `compute_output_shape` avoids that."
+        )
+        raise errors[0]
+    return tree.map_structure(_common_spec, *first, *second)
+
+
+def _search(
+    run: Callable[[Sizes], list[Tree]], choices: Iterable[Sizes], needs_any_batch: bool
+) -> tuple[list[Tree], list[Tree]]:
+    """Run code that needs certain sizes, and then again with each doubled that is not tied to its value."""
+    for sizes in choices:
+        if first := run(sizes):
+            break
+    else:
+        return [], []
+    if second := run(tuple(2 * size for size in sizes)):
+        return first, second
+    for axis in range(len(sizes)):
+        larger = (*sizes[:axis], 2 * sizes[axis], *sizes[axis + 1 :])
+        if result := run(larger):
+            second, sizes = result, larger
+        elif needs_any_batch and axis == 0:
+            return [], []
+    return first, second or first
+
+
+def _choices(leaves: list[Any], complaint: str) -> Iterator[Sizes]:
+    """Yield sizes made from the numbers in a call's arguments and in its complaint, the fewest changes first."""
+    specs = [leaf for leaf in leaves if isinstance(leaf, Spec)]
+    axes = sorted({axis for spec in specs for axis, size in enumerate(spec._shape) if size is None})
+    # A batch as large as another axis would let through code that mixes the two up.
+    batches = _candidates(
+        n
+        for leaf in leaves
+        for n in (leaf._shape[:1] if isinstance(leaf, Spec) else getattr(leaf, "shape", [leaf]))
+    )
+    known = [size for spec in specs for size in spec._shape]
+    lengths = _candidates([*map(int, re.findall(r"\d+", complaint)), *known, *batches[:-2]])
+    usual = next(n for n in itertools.count(2) if n not in lengths), *[LENGTHS[0][0]] * max([1, *axes])
+    for count in range(1, len(axes) + 1):
+        for changed in itertools.combinations(reversed(axes), count):
+            for values in itertools.product(*[lengths if axis else batches for axis in changed]):
+                change = dict(zip(changed, values, strict=True))
+                sizes = tuple(change.get(axis, size) for axis, size in enumerate(usual))
+                if all(math.prod(spec.sized(*sizes)) <= _LARGEST for spec in specs):
+                    yield sizes
+
+
+def _candidates(values: Iterable[object]) -> list[int]:
+    """The sizes among `values`, then one that all of them divide, and one beyond them all."""
+    sizes = [value for value in dict.fromkeys(v for v in values if type(v) is int) if value > 1]
+    return [*sizes, math.lcm(*sizes), 2 * max(sizes)] if sizes else []
+
+
+def run_on_zeros(
+    operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *sizes: int
+) -> Tree:
+    """Call `operation` with zeros in place of each Spec, and these numbers for its unknown sizes."""
+    try:
+        return _run(operation, args, kwargs, sizes)
+    except torch.linalg.LinAlgError:
+        with _Invertible():
+            return _run(operation, args, kwargs, sizes)
+
+
+class _Invertible(TorchFunctionMode):
+    """A matrix of zeros has no inverse. The identity gives a result of the same shape."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if args and function.__name__.removeprefix("linalg_") in ("inv", "inverse", "solve", "cholesky"):
+            matrix = torch.zeros_like(args[0])
+            matrix.diagonal(0, -2, -1).fill_(1)
+            args = matrix, *args[1:]
+        return function(*args, **(kwargs or {}))
+
+
+def _run(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Tree:
+    device = _device_of(operation)
+    args, kwargs = tree.map_structure(
+        lambda leaf: leaf.zeros(sizes, device) if isinstance(leaf, Spec) else leaf, (args, kwargs)
+    )
+    types = {getattr(leaf, "dtype", None) for leaf in tree.flatten(args)} & {torch.float16, torch.bfloat16}
+    run = functools.partial(call_layer, operation) if isinstance(operation, nn.Module) else operation
+    if not types or isinstance(operation, WeightedModule):
+        return run(*args, **kwargs)
+    with precision.computing_in(types.pop(), device):  # As the mixed model around it will run it.
+        return run(*args, **kwargs)
+
+
+def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree, mask: Tree = None) -> Tree:
+    """Note on the output Specs the masks that the layer will give them. `mask` is one given in the call."""
+    specs = [leaf for leaf in tree.flatten(inputs) if isinstance(leaf, Spec)]
+    if layer.makes_mask or mask is not None or any(spec.mask_rank is not None for spec in specs):
+        zeros, mask = tree.map_structure(
+            lambda leaf: (
+                leaf.zeros((2, 4), layer.device, placeholder=True) if isinstance(leaf, Spec) else leaf
+            ),
+            (inputs, mask),
+        )
+        masks = layer.compute_mask(zeros, masks_of(zeros) if mask is None else mask)
+        for output, mask in zip(tree.flatten(outputs), tree.flatten(masks), strict=False):
+            output.mask_rank = None if mask is None else mask.ndim
+    return outputs
+
+
+def _device_of(operation: Any) -> torch.device:
+    if isinstance(getattr(operation, "device", None), torch.device):
+        return operation.device
+    weights = [*operation.parameters(), *operation.buffers()] if isinstance(operation, nn.Module) else []
+    return weights[0].device if weights else config.default_device()
+
+
+def _common_spec(first: Any, second: Any) -> Any:
+    if not isinstance(first, (Tensor, np.ndarray)):
+        return first
+    # An axis that is empty in both runs waits for longer inputs, or for other values than zeros.
+    shape = tuple(a if a == b != 0 else None for a, b in zip(first.shape, second.shape, strict=True))
+    is_text = isinstance(first, np.ndarray) and first.dtype.kind in "USO"
+    mask = tags.get_mask(first)
+    return Spec(shape, "string" if is_text else dtype_name(first.dtype), None if mask is None else mask.ndim)
+
+
+@contextlib.contextmanager
+def leaving_no_trace(operation: object) -> Iterator[None]:
+    """Run in eval mode without gradients, and put modes, buffers and random generators back afterwards."""
+    module = operation if isinstance(operation, nn.Module) else nn.Module()
+    with threads.turn(module, alone=True), _on_trial(module, _device_of(operation)):
+        yield
+
+
+@contextlib.contextmanager
+def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
+    members = all_modules(module)
+    own_mode, modes = module.training, [member.training for member in members]
+    streams = [
+        value for member in members for value in vars(member).values() if isinstance(value, SeedGenerator)
+    ]
+    stream_states = [stream.get_state() for stream in streams]
+    # Weights that are made in the meantime keep their draws, or the next layer would get the same ones.
+    is_built = all(getattr(member, "built", True) for member in members) and not any(
+        map(is_lazy, module.parameters())
+    )
+    # Neither a user's class or function, nor a function in a graph.
+    is_ours = all(
+        is_builtin(member)
+        and not getattr(member, "_runs_user_code", False)
+        and all(vars(member).get("_node_keys", {}).values())
+        for member in members
+    )
+    rewind, outer = draws.Rewind(device, may_hide_draws=not is_ours), context.probed_buffers
+    saved = context.probed_buffers = [
+        (buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)
+    ]
+    module.eval()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        if is_built:
+            rewind.restore()
+        for buffer, value in reversed(saved):
+            buffer.data.copy_(value)
+        for stream, state in zip(streams, stream_states, strict=True):
+            stream.set_state(state)
+        module.train(own_mode)
+        for member, mode in zip(members, modes, strict=True):
+            member.training = mode
+        for member in all_modules(module):
+            vars(member).get("_added_losses", []).clear()
+        context.probed_buffers = outer if outer is None else outer + saved

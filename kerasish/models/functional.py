@@ -1,0 +1,172 @@
+"""The nodes between some symbolic inputs and outputs, in an order in which they can run."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from kerasish.core import tree
+from kerasish.core.tree import Tree
+from kerasish.layers.base.symbolic import KerasTensor, Node, is_symbolic
+from kerasish.layers.input import Input, InputLayer
+
+Apply = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tree]
+
+
+class Graph:
+    """`nodes` run from first to last. `operations` holds the inputs' nodes too, in Keras's order."""
+
+    def __init__(self, inputs: Tree, outputs: Tree) -> None:
+        # First, so that pickle meets each node after its parents and never recurses deeply.
+        self.nodes: list[Node] = []
+        self.inputs, self.outputs = tree.map_structure(lambda leaf: leaf, (inputs, outputs))
+        self.flat_inputs: list[KerasTensor] = tree.flatten(inputs)
+        self.flat_outputs: list[KerasTensor] = tree.flatten(outputs)
+        for role, tensors in (("inputs", self.flat_inputs), ("outputs", self.flat_outputs)):
+            if not tensors or not all(map(is_symbolic, tensors)):
+                raise ValueError(
+                    f"A model's {role} must be symbolic tensors that stem from `Input`, but got "
+                    f"{[type(tensor).__name__ for tensor in tensors]}."
+                )
+        if len(set(map(id, self.flat_inputs))) < len(self.flat_inputs):
+            raise ValueError(f"A model's inputs must all be different tensors, but got {self.flat_inputs}.")
+        self._visits = self._collect_nodes()
+        self.plan()
+
+    def _collect_nodes(self) -> list[Node]:
+        """Fill `nodes`, parents first, and return every node in the order of a walk from the outputs."""
+        sources = {id(tensor) for tensor in self.flat_inputs}
+        visits: dict[Node, None] = {}
+        walked: set[Node] = set()
+        stack: list[KerasTensor | Node] = [*reversed(in_keras_order(self.outputs))]
+        while stack:
+            item = stack.pop()
+            if isinstance(item, Node):
+                self.nodes.append(item)
+                continue
+            node = item.node
+            if node is None:
+                raise ValueError(
+                    f"Cannot tell where {item} came from. If a torch module returns several tensors of one "
+                    "shape, call it inside the `call` of a Layer."
+                )
+            visits[node] = None
+            if id(item) not in sources and node not in walked:
+                if isinstance(node.operation, InputLayer):
+                    raise ValueError(
+                        f"The outputs depend on the Input '{node.name}', which is not among the model's inputs. "
+                        "A layer's or nested model's `output` belongs to the first graph that it was used in."
+                    )
+                walked.add(node)
+                stack += [node, *filter(is_symbolic, reversed(in_keras_order((node.args, node.kwargs))))]
+        # An input that no output reads is still the model's, as when one branch of a larger model is cut out.
+        return list(
+            dict.fromkeys([*(t.node for t in self.flat_inputs if t.node and t.node not in visits), *visits])
+        )
+
+    def plan(self) -> None:
+        """Order the calls, number the tensors, and note when each is last read so that its memory can go."""
+        nodes = self.nodes
+        if any(map(_needs_keras_order, nodes)):
+            depths, own = self._depths()[0], set(nodes)
+            nodes = sorted((node for node in depths if node in own), key=lambda node: -depths[node])
+        slots = {id(tensor): index for index, tensor in enumerate(self.flat_inputs)}
+        self._slot_count = len(slots)
+        self._steps = []
+        for node in nodes:
+            reads = [slots[id(tensor)] for tensor in node.inputs]
+            for offset, output in enumerate(outputs := tree.flatten(node.outputs)):
+                slots.setdefault(id(output), self._slot_count + offset)
+            self._slot_count += len(outputs)
+            is_simple = len(node.args) == 1 and not node.kwargs and is_symbolic(node.args[0])
+            self._steps.append((node, is_simple, reads, list[int]()))
+        self._output_slots = [slots[id(tensor)] for tensor in self.flat_outputs]
+        last_reader = {slot: frees for _, _, reads, frees in self._steps for slot in reads}
+        for slot in last_reader.keys() - set(self._output_slots):
+            last_reader[slot].append(slot)
+
+    def run(self, inputs: list[Any], apply: Apply) -> Tree:
+        """Send one value for each input through the graph, with `apply` making each call."""
+        values = list(inputs)
+        for node, is_simple, reads, frees in self._steps:
+            args, kwargs = (
+                ((values[reads[0]],), {}) if is_simple else node.arguments([values[slot] for slot in reads])
+            )
+            for slot in frees:
+                values[slot] = None
+            results = tree.flatten(apply(node, args, kwargs))
+            values += (
+                results[:1] if is_symbolic(node.outputs) and len(results) == 1 else _counted(node, results)
+            )
+        return tree.pack_as(self.outputs, [values[slot] for slot in self._output_slots])
+
+    def from_fresh_inputs(self, apply: Apply | None = None) -> "Graph":
+        """Return a copy that starts at new Inputs: of the same calls, or of what `apply` makes of each."""
+        inputs = [
+            Input(
+                batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name if is_input(tensor) else None
+            )
+            for tensor in self.flat_inputs
+        ]
+        outputs = self.run(
+            inputs,
+            apply or (lambda node, args, kwargs: Node(node.operation, args, kwargs, node.outputs).outputs),
+        )
+        return Graph(tree.pack_as(self.inputs, inputs), outputs)
+
+    def _depths(self) -> tuple[dict[Node | None, int], dict[Any, int]]:
+        """How far each node, and each layer or function's node, lies from the outputs, as Keras counts it."""
+        node_depths: dict[Node | None, int] = collections.defaultdict(int)
+        depths: dict[Any, int] = collections.defaultdict(int)
+        for node in [*reversed(self.nodes), *(tensor.node for tensor in self.flat_inputs if tensor.node)]:
+            depth = node_depths[node] = depths[_identity(node)] = max(
+                node_depths[node], depths[_identity(node)]
+            )
+            for tensor in node.inputs:
+                node_depths[tensor.node] = max(node_depths[tensor.node], depth + 1)
+        return node_depths, depths
+
+    @property
+    def operations(self) -> list[Node]:
+        """The first node of each layer, and each function's node: deepest first, then by first visit.
+
+        Keras names the weights in its files by this order.
+        """
+        depths, firsts = self._depths()[1], dict[Any, Node]()
+        for node in self._visits:
+            firsts.setdefault(_identity(node), node)
+        return sorted(firsts.values(), key=lambda node: -depths[_identity(node)])
+
+
+def _identity(node: Node) -> Any:
+    return node.operation if isinstance(node.operation, nn.Module) else node
+
+
+def _needs_keras_order(node: Node) -> bool:
+    """A layer that takes its inputs' masks away changes what the layers that run after it see."""
+    parts = node.operation.modules() if isinstance(node.operation, nn.Module) else ()
+    return any("keras_order" in vars(part).get("mask_rules", ()) for part in parts)
+
+
+def is_input(tensor: KerasTensor) -> bool:
+    """Whether a tensor comes straight from `Input`."""
+    return tensor.node is not None and isinstance(tensor.node.operation, InputLayer)
+
+
+def _counted(node: Node, results: list[Any]) -> list[Any]:
+    expected = len(tree.flatten(node.outputs))
+    if len(results) != expected:
+        raise ValueError(
+            f"Layer '{node.name}' had {expected} outputs when it was built, but returned {len(results)}."
+        )
+    return results
+
+
+def in_keras_order(value: Tree) -> list[Any]:
+    """Return the leaves of `value`, with dicts read in the order of their keys."""
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, (list, tuple)):
+        return [leaf for item in value for leaf in in_keras_order(item)]
+    return [value]

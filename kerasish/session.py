@@ -1,9 +1,0 @@
-"""Starting afresh within one process."""
-
-from kerasish import mixed_precision, naming
-
-
-def clear_session() -> None:
-    """Start the numbering of default names again, and forget the global precision policy."""
-    naming.reset_names()
-    mixed_precision.set_global_policy(None)

@@ -1,0 +1,1 @@
+"""Training and inference in the processes of a `torchrun` job."""
