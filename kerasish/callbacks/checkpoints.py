@@ -14,6 +14,7 @@ from kerasish.callbacks.base import Logs, missing_log
 from kerasish.callbacks.monitor import MonitorCallback
 from kerasish.callbacks.periodic import PeriodicCallback, frequency
 from kerasish.core.files import NotReplacedError, PathLike, patiently, spare_path, take_spare
+from kerasish.core.owned import run_of
 
 
 class ModelCheckpoint(PeriodicCallback, MonitorCallback):
@@ -113,7 +114,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         self._restart_count()
         if self._has_saved and self._saved_for != (self.filepath, self.monitor):
             self.best, self._has_saved = self._threshold, False
-        run = getattr(self.model, "_run", None)
+        run = run_of(self.model)
         if run is not None and run.is_resumed and not run.by_batches:
             self._raise_bar(self._noted(self._scale()))
 

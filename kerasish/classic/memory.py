@@ -357,7 +357,7 @@ class BAM(_Memory):
     def predict_backward(self, y: Any) -> np.ndarray:
         """Return the x that belongs to each y."""
         self.require_built()
-        names = (self._run.columns or {}).get("y")
+        names = (self.kerasish_run.columns or {}).get("y")
         columns = {"x": names} if names else None
         data = inputs.read_all(y, None, self.torch_dtype, columns, "data", labelled=False)
         cues = _to_bipolar(self.shaped(data.x.to(self.device), "y", self.target_shape), self.partner_coding)

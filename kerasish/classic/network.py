@@ -1,7 +1,7 @@
 """The base class of networks that learn by a rule of their own rather than by a gradient step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -19,7 +19,8 @@ from kerasish.core.tensors import Shape, to_numpy, to_tensor
 from kerasish.data import Block
 from kerasish.data.convert import is_instance_of
 from kerasish.saving import fingerprint
-from kerasish.training.checks import Divergence
+from kerasish.training.guards import Divergence
+from kerasish.training.loop import EpochLoop
 
 # A tensor if the network has `targets`, and otherwise None. Each subclass knows which.
 Targets = Any
@@ -135,14 +136,14 @@ class Network(NetworkState):
     def read(self, x: Any) -> Tensor:
         """Return any input that `predict` accepts as the checked tensor that `call` takes."""
         self.require_built()
-        data = inputs.read_all(x, None, self.torch_dtype, self._run.columns, "data", labelled=False)
+        data = inputs.read_all(x, None, self.torch_dtype, self.kerasish_run.columns, "data", labelled=False)
         return self._admitted(data.x.to(self.device), None)[0]
 
     def _read_pair(self, x: Any, y: Any, what: str, trains: bool) -> Pair:
         kind, labelled = type(self).__name__, self.targets == "labels"
         if y is not None and self.targets == "none":
             raise ValueError(f"{kind} learns without targets here, so `y` must be left out.")
-        x, y, columns = inputs.read_all(x, y, self.torch_dtype, self._run.columns, what, labelled)
+        x, y, columns = inputs.read_all(x, y, self.torch_dtype, self.kerasish_run.columns, what, labelled)
         if self.targets == "none":
             y = None  # A dataset cannot leave its labels out.
         elif y is None:
@@ -153,7 +154,7 @@ class Network(NetworkState):
             y, shapes = inputs.class_numbers(y, self.classes), (shapes[0], (len(self.classes),))
         x, y = self._admitted(x.to(self.device), None if y is None else y.to(self.device))
         if trains:
-            self._run.columns = columns or self._run.columns
+            self.kerasish_run.columns = columns or self.kerasish_run.columns
             self.build_for(*shapes)
         return x, y
 
@@ -239,55 +240,16 @@ class Network(NetworkState):
         epochs, history = arguments.integer("epochs", epochs, 0), History()
         hooks = CallbackList([callbacks, history, _Standing()], self, verbose=verbose, epochs=epochs)
         self._require_trainable(hooks)
-        with self._run.without_epochs(self):
+        with self.kerasish_run.without_epochs(self):
             with self.undone_on_error(), torch.no_grad():
                 (x, y), held_out = self._begin(x, y, epochs, validation_data, validation_split)
                 self.history = history
             shuffle = bool(self.shuffles if shuffle is None else shuffle)
-            self._run.data_setup = {"rows": len(x), "shuffle": shuffle}
+            self.kerasish_run.data_setup = {"rows": len(x), "shuffle": shuffle}
             with fingerprint.taken(self, hooks, None, Block(x, y, None, 1)):
-                logs = self._all_epochs(x, y, held_out, shuffle, hooks, history)
-        hooks.on_train_end(logs)
+                hooks.params["steps"] = steps = -(-len(x) // (self.step_rows or len(x)))
+                _Fit(self, hooks, (x, y), held_out, shuffle).all_epochs(epochs, steps, verbose)
         return history
-
-    def _all_epochs(
-        self,
-        x: Tensor,
-        y: Targets,
-        held_out: Pair | None,
-        shuffle: bool,
-        hooks: CallbackList,
-        history: History,
-    ) -> Logs:
-        run, size = self._run, self.step_rows or len(x)
-        epochs, verbose = hooks.params["epochs"], hooks.params["verbose"]
-        hooks.params["steps"] = steps = -(-len(x) // size)
-        logs: Logs = {}
-        run.callbacks = hooks
-        try:
-            hooks.on_train_begin()  # A backup may bring back a history and a random state.
-            for epoch in range(len(history.epoch), epochs):
-                if self.stop_training or self.converged:
-                    break
-                hooks.on_epoch_begin(epoch)
-                with ProgressBar(verbose, steps, f"Epoch {epoch + 1}/{epochs}") as bar, torch.no_grad():
-                    logs = self._epoch(x, y, size, shuffle, hooks, bar)
-                    if held_out is not None:
-                        logs |= _plain(self.measure(*held_out), "val_")
-                    bar.finish(logs)
-                hooks.on_epoch_end(epoch, logs)
-            if history.epoch:
-                with torch.no_grad():
-                    self.end_fit(x, y)
-        except Divergence as error:
-            handlers = [callback for callback in hooks if callback.stops_on_non_finite_loss]
-            if not handlers:
-                raise
-            for callback in handlers:
-                callback.on_non_finite_loss(str(error))
-        finally:
-            run.callbacks = None
-        return logs
 
     def partial_fit(self, x: Any, y: Any = None) -> Logs:
         """Add these rows to what was learnt, in one silent pass in their order, and return its logs."""
@@ -300,7 +262,7 @@ class Network(NetworkState):
             raise TypeError(f"{type(self).__name__} learns from all its data at once. Pass it all to `fit`.")
         hooks = CallbackList(after_step and LambdaCallback(on_train_batch_end=lambda *_: after_step()))
         self._require_trainable(hooks)
-        with self._run.without_epochs(self), self.undone_on_error(), torch.no_grad():
+        with self.kerasish_run.without_epochs(self), self.undone_on_error(), torch.no_grad():
             (x, y), _ = self._begin(x, y, None)
             return self._epoch(x, y, step_rows or len(x), False, hooks, ProgressBar(0, None))
 
@@ -385,7 +347,37 @@ class Network(NetworkState):
         self.classes = state["classes"] and list(state["classes"])
 
 
-def _plain(logs: Logs, prefix: str = "") -> Logs:
-    return {
-        prefix + name: value.item() if isinstance(value, Tensor) else value for name, value in logs.items()
-    }
+class _Fit(EpochLoop):
+    """One call of `Network.fit`."""
+
+    def __init__(
+        self, network: Network, hooks: CallbackList, data: Pair, held_out: Pair | None, shuffle: bool
+    ) -> None:
+        super().__init__(network, network.kerasish_run, hooks)
+        self._data, self._held_out, self._shuffle = data, held_out, shuffle
+        self._history: Any = network.history
+
+    def remaining_epochs(self, epochs: int) -> Iterator[int]:
+        for epoch in range(len(self._history.epoch), epochs):  # A backup may have brought back a history.
+            if self.model.stop_training or self.model.converged:
+                return
+            self.callbacks.on_epoch_begin(epoch)
+            yield epoch
+
+    @torch.no_grad()
+    def train_epoch(self, epoch: int, bar: ProgressBar) -> Logs:
+        size = self.model.step_rows or len(self._data[0])
+        return self.model._epoch(*self._data, size, self._shuffle, self.callbacks, bar)
+
+    @torch.no_grad()
+    def validate(self, epoch: int) -> Logs:
+        return {} if self._held_out is None else _plain(self.model.measure(*self._held_out))
+
+    @torch.no_grad()
+    def finish(self, has_diverged: bool) -> None:
+        if self._history.epoch and not has_diverged:
+            self.model.end_fit(*self._data)
+
+
+def _plain(logs: Logs) -> Logs:
+    return {name: value.item() if isinstance(value, Tensor) else value for name, value in logs.items()}

@@ -54,7 +54,7 @@ class NetworkState(WeightedModule):
         arguments.one_of("dtype", self.dtype, ("float32", "float64"))
         self.seed_generator = SeedGenerator(seed)
         self.seed = self.seed_generator.seed
-        self._run = RunState()
+        self.kerasish_run = RunState()
         self._placement = off_mps(self._placement)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -145,7 +145,7 @@ class NetworkState(WeightedModule):
         attributes = {key: copy.copy(v) if isinstance(v, (dict, set)) else v for key, v in vars(self).items()}
         attributes |= copy.deepcopy({key: attributes[key] for key in self.remembered if key in attributes})
         values = [(weight, weight.detach().clone()) for weight in self.weights]
-        columns = self._run.columns
+        columns = self.kerasish_run.columns
         children = [m.snapshot() for m in self.modules() if isinstance(m, NetworkState) and m is not self]
 
         def go_back() -> None:
@@ -153,7 +153,7 @@ class NetworkState(WeightedModule):
                 child_goes_back()
             vars(self).clear()
             vars(self).update(attributes)
-            self._run.columns = columns
+            self.kerasish_run.columns = columns
             for weight, value in values:
                 weight.data = value
 

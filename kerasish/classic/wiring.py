@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kerasish import activations, layers
 from kerasish.constraints import Pruned
 from kerasish.core import registry, tree
+from kerasish.core.owned import graph_of
 from kerasish.layers.base.symbolic import Node
 from kerasish.models import Model, clone_model
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
@@ -101,8 +102,8 @@ def synapses_of(model: Model, wanted: Chosen = None) -> list[Synapses]:
 
 def _calls(model: Model) -> Iterator[tuple[Model, Node]]:
     for part in model.modules():
-        if isinstance(part, Model) and part._graph is not None:
-            yield from ((part, node) for node in part._graph.nodes)
+        if isinstance(part, Model) and graph_of(part) is not None:
+            yield from ((part, node) for node in graph_of(part).nodes)
 
 
 def _is_by_unit(layer: nn.Module, rank: int) -> bool:
@@ -159,12 +160,12 @@ def hidden_wirings(model: Model, wanted: Chosen = None) -> list[Wiring]:
         if isinstance(operation, Synapses):
             hidden.update(before)
             return {operation}
-        if not isinstance(operation, Model) or operation._graph is None:
+        if not isinstance(operation, Model) or graph_of(operation) is None:
             return before
         last = collections.defaultdict[Node | None, set[Synapses]](lambda: before)
-        for node in operation._graph.nodes:
+        for node in graph_of(operation).nodes:
             last[node] = follow(node.operation, set().union(*(last[tensor.node] for tensor in node.inputs)))
-        return set().union(*(last[tensor.node] for tensor in operation._graph.flat_outputs))
+        return set().union(*(last[tensor.node] for tensor in graph_of(operation).flat_outputs))
 
     follow(model, set())
     if wanted is None and not hidden:

@@ -30,6 +30,9 @@ class Lock:
     def __exit__(self, *error: object) -> None:
         self._lock.release()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lock, ()
+
     def _free_if_orphaned(self) -> None:
         if self._lock.acquire(blocking=False):
             self._lock.release()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kerasish import activations, regularizers
 from kerasish.core import tags, tree
+from kerasish.core.owned import graph_of
 from kerasish.core.registry import is_builtin
 from kerasish.core.torch_private import has_call_hooks
 from kerasish.core.tree import Tree
@@ -101,7 +102,10 @@ def _backpropagate(batch: Batch) -> tuple[list[LayerPass], dict[Tensor, Tensor]]
     if not layers or len(batch.inputs) != 1:
         raise NoDerivation("a model without layers or without one float input")
     x = batch.inputs[0]
-    stages = _forward(layers, batch.model._conformed(batch.model._required_graph(), x.detach())[0])
+    topology = batch.model.kerasish_topology
+    stages = _forward(
+        layers, topology.conformed(batch.model, topology.required_graph(batch.model), x.detach())[0]
+    )
     above, is_folded = _output_gradient(batch, stages[-1])
     passes: list[LayerPass] = []
     gradients: dict[Tensor, Tensor] = {}
@@ -137,9 +141,9 @@ def _stack(layer: Any) -> Iterator[Dense | Activation]:
         if backward_of(layer.activation) is None:
             raise NoDerivation(f"the activation '{name_of(layer.activation)}' of {label}")
         yield layer
-    elif isinstance(layer, Model) and is_builtin(layer) and layer._graph is not None:
+    elif isinstance(layer, Model) and is_builtin(layer) and graph_of(layer) is not None:
         last = layer.inputs
-        for node in layer._graph.nodes:
+        for node in graph_of(layer).nodes:
             yield from _stack(node.operation)
             if list(map(id, node.inputs)) != list(map(id, last)):
                 raise NoDerivation(f"the branch at '{node.name}'")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kerasish import losses
 from kerasish.core import tags, tree
+from kerasish.core.owned import graph_of, step_of
 from kerasish.core.tensors import to_numpy
 from kerasish.core.tree import Tree
 from kerasish.data import Block
@@ -20,6 +21,7 @@ from kerasish.training.checks import on_device
 from kerasish.training.distributed.split_check import cut
 from kerasish.training.objective import Objective
 from kerasish.training.snapshot import Snapshot
+from kerasish.training.user_code import overrides, own_copy
 
 
 class Batch:
@@ -41,8 +43,8 @@ class Batch:
         """Take all rows of arrays, or with `most_rows`, the first rows of anything that `fit` takes."""
         if not isinstance(model, Model):
             raise TypeError(f"Expected a Model, but got {model!r}. Put layers and modules in a `Sequential`.")
-        opener = model._open_batch if most_rows is None else model._open
-        if most_rows is not None and model._graph is not None:
+        opener = model.kerasish_trainer.open_batch if most_rows is None else model.kerasish_trainer.open
+        if most_rows is not None and graph_of(model) is not None:
             most_rows = model.inputs[0].shape[0] or most_rows
         with Snapshot(model), contextlib.closing(opener(x, y, sample_weight)) as source:
             if source.batch_size is not None:
@@ -53,7 +55,7 @@ class Batch:
         x, y, sample_weight, _ = on_device(model, block)
         if not all(getattr(module, "built", True) for module in model.modules()):
             with leaving_no_trace(model):
-                model(model.own_copy(x))
+                model(own_copy(model, x))
         model.check_values(block.x)
         return cls(model, _with_floats(model, x), y, sample_weight)
 
@@ -78,8 +80,8 @@ class Batch:
 
     def with_loss(self, loss: Tree = None) -> Self:
         """Settle on `loss`, else the compiled one, else one that suits the targets."""
-        model, compiled = self.model, self.model._compiled
-        if loss is None and compiled is not None and model.overrides("compute_loss"):
+        model, compiled = self.model, step_of(self.model)
+        if loss is None and compiled is not None and overrides(model, "compute_loss"):
             return self
         with leaving_no_trace(model), Snapshot(model):
             y_pred = self.outputs()
@@ -114,7 +116,7 @@ class Batch:
         """Return what training would minimise on these rows, penalties included."""
         if self.objective is None:
             x = tree.map_structure(cloned, self.x)
-            return self.model._measure(x, self.y, self.sample_weight)[0].total
+            return step_of(self.model).measure(x, self.y, self.sample_weight)[0].total
         return self.objective.measure(self.y, self.outputs(), self.sample_weight, self.model.losses).total
 
     @contextlib.contextmanager
@@ -126,7 +128,7 @@ class Batch:
                 torch.inference_mode(False),
                 torch.enable_grad(),
                 Snapshot(model),
-                model._metrics_kept_for_fit(),
+                model.kerasish_trainer.metrics_kept_for_fit(),
                 model.in_mode(training),
             ):
                 yield
@@ -176,10 +178,10 @@ def layer_names(model: nn.Module) -> dict[nn.Module, str]:
 
 def _with_floats(model: Model, x: Tree) -> Tree:
     """Cast the integers that the model would cast itself, such as pixels, so that they have a gradient."""
-    if model._graph is None:
+    if graph_of(model) is None:
         casts = {id(leaf) for leaf in tree.flatten(x) if leaf.dtype is torch.uint8}
     else:
-        pairs = zip(model.inputs, matched(x, model._graph, model.name), strict=True)
+        pairs = zip(model.inputs, matched(x, graph_of(model), model.name), strict=True)
         casts = {id(leaf) for declared, leaf in pairs if "float" in declared.dtype and torch.is_tensor(leaf)}
     return tree.map_structure(lambda leaf: leaf.to(model.torch_dtype) if id(leaf) in casts else leaf, x)
 

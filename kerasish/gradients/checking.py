@@ -25,6 +25,7 @@ from kerasish.losses.wrappers import name_of
 from kerasish.models import Model
 from kerasish.optimizers import curvature
 from kerasish.training.snapshot import Snapshot
+from kerasish.training.user_code import overrides
 
 THE_LOSS = "the loss"
 
@@ -216,7 +217,7 @@ def _check_function(
 
 def _check_model(batch: Batch, loss: Tree, generator: torch.Generator) -> GradientReport:
     model = batch.model
-    has_own_loss = model.compiled and model.overrides("compute_loss")
+    has_own_loss = model.compiled and overrides(model, "compute_loss")
     has_loss = batch.y is not None or loss is not None or has_own_loss
     function = batch.with_loss(loss).loss if has_loss else lambda: (batch.outputs(), model.losses)
     what = f"{batch.loss_name if has_loss else 'the outputs'} of '{model.name}' on {batch.rows} rows"

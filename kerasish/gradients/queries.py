@@ -75,7 +75,7 @@ def per_sample_gradients(
 
 def _may_be_mapped(batch: Batch) -> bool:
     """Whether only our own code runs, and reads each weight from its layer: a graph holds its constants."""
-    known = batch.model.assumptions()
+    known = batch.model.kerasish_trainer.jit.assumptions()
     if batch.objective is None or batch.objective.is_custom or known.has_user_code or known.has_hooks:
         return False
     return all(is_builtin(m) and not (isinstance(m, Model) and m._parameters) for m in batch.model.modules())

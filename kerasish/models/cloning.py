@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from kerasish.core import registry, tree
+from kerasish.core.owned import graph_of
 from kerasish.layers.base import symbolic
 from kerasish.layers.base.layer import Layer
 from kerasish.models.model import Model
@@ -40,10 +41,10 @@ def clone_model(
 
     def clone_graph(source: Model, inputs: tree.Tree, function: Any, connect: Any) -> Model:
         kind: Any = type(source) if registry.is_builtin(type(source).__init__) else None
-        graph = source._graph
+        graph = graph_of(source)
         if isinstance(source, Sequential) and connect is None:
             layers: list[Any] = [clone_layer(layer, function) for layer in source.layers]
-            if inputs is None and graph is not None and source._checks_shapes:
+            if inputs is None and graph is not None and source.kerasish_topology.checks_shapes:
                 inputs = graph.from_fresh_inputs().inputs
             twin = (kind or Sequential)(
                 [*tree.flatten([] if inputs is None else inputs), *layers], name=source.name
@@ -79,7 +80,7 @@ def clone_model(
 
 
 def _has_structure(model: Model) -> bool:
-    return isinstance(model, Sequential) or model._graph is not None
+    return isinstance(model, Sequential) or graph_of(model) is not None
 
 
 def _fresh(layer: Any) -> Any:

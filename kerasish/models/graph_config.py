@@ -9,6 +9,7 @@ from torch import nn
 
 from kerasish import ops
 from kerasish.core import registry, tree
+from kerasish.core.owned import is_functional
 from kerasish.core.tensors import dtype_name, torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.layers.base import symbolic
@@ -79,7 +80,7 @@ def _fresh_name(stem: str, taken: set[str]) -> str:
 
 def _calls_before(layer: object) -> int:
     """In `output_layers` alone, Keras counts the making of a nested graph as its first call."""
-    return int(getattr(layer, "_node_keys", None) is not None)
+    return int(is_functional(layer))
 
 
 def _node_record(call: operations.Call, history: Callable[[KerasTensor], list[Any]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A model that is a plain stack of layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from torch import nn
@@ -15,8 +15,10 @@ from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.input import Input, InputLayer
 from kerasish.layers.merging import Merge
 from kerasish.models import graph_config
+from kerasish.models.config import model_holding, passes_arguments_on
 from kerasish.models.functional import Graph, is_input
 from kerasish.models.model import Model
+from kerasish.models.topology import Topology, require_unique_names
 from kerasish.saving.keras import mask_rules
 
 _MAY_TAKE_SEVERAL = (BaseAttention, Identity, Lambda, Merge, Model)
@@ -36,7 +38,7 @@ class Sequential(Model):
     """
 
     keras_module = "keras"
-    _mask_ranks: tuple[int | None, ...] = ()  # Of the data that it is built for.
+    kerasish_topology: "Stack"
 
     def __init__(
         self,
@@ -46,10 +48,7 @@ class Sequential(Model):
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        self._length = 0
-        self._entrance: Graph | None = None
-        # The symbolic input, then each layer's output, once the shape is known.
-        self._stages: list[Tree] = []
+        self.kerasish_topology = Stack()
         if isinstance(layers, nn.Module) and not isinstance(layers, Iterable):
             raise TypeError("Sequential takes its layers as one list: `Sequential([first, second])`.")
         for layer in layers or ():
@@ -61,111 +60,136 @@ class Sequential(Model):
     def layers(self) -> list[nn.Module]:
         """The layers in order, without the Input."""
         modules: dict[str, Any] = self._modules
-        return [modules[str(position)] for position in range(self._length)]
+        return [modules[str(position)] for position in range(self.kerasish_topology.length)]
 
     def add(self, layer: nn.Module | KerasTensor) -> None:
         """Put a layer on top of the stack. If it does not fit, the model stays as it was."""
-        if isinstance(layer, InputLayer):
-            layer = layer.output
-        if isinstance(layer, KerasTensor) and is_input(layer):
-            if self._length or self._stages:
-                raise ValueError(f"An Input must come first in Sequential '{self.name}', and only once.")
-            return self._connect([layer])
-        if not isinstance(layer, nn.Module):
-            hint = f" Did you mean `{layer.__name__}()`?" if isinstance(layer, type) else ""
-            raise TypeError(f"Sequential takes layers and torch modules, but got {layer!r}.{hint}")
-        self._adopt(layer)
-        self._require_unique_names([*self.layers, layer])
-        stages = self._stages or ([] if self._length else _declared_input(layer))
-        if stages:
-            self._connect([*stages, symbolic.trace(layer, (stages[-1],), {})])
-        self._modules[str(self._length)] = layer
-        self._length += 1
-        mask_rules.spread_rules(self)
-        return None
+        self.kerasish_topology.add(self, layer)
 
     def pop(self) -> nn.Module:
         """Remove the last layer and return it."""
-        if not self._length:
-            raise IndexError(f"Sequential '{self.name}' has no layer to remove.")
-        layer = self.layers[-1]
-        self._length -= 1
-        del self._modules[str(self._length)]
-        if self._stages:
-            self._connect(self._stages[:-1])
-        return layer
-
-    def _connect(self, stages: list[Tree]) -> None:
-        self._stages = stages
-        # All that a call needs of the graph. The whole is made on demand, which torch.compile cannot follow.
-        self._entrance = Graph(stages[0], list(filter(symbolic.is_symbolic, tree.flatten(stages[:2]))))
-        self._set_endpoints(stages[0], stages[-1])
+        return self.kerasish_topology.pop(self)
 
     def build(self, input_shape: Tree = None) -> None:
         """Make every layer's weights for inputs of this shape, which includes the batch axis."""
-        if self._stages:
-            return
-        if input_shape is None or not self._length:
-            raise ValueError(
-                f"Sequential '{self.name}' needs layers and an input shape before it can be built."
-            )
-        dtype = _input_dtype(self.layers[0]) or self.dtype
-        stages = [calling.map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)]
-        for tensor, rank in zip(tree.flatten(stages), self._mask_ranks, strict=False):
-            tensor.mask_rank = rank
-        for layer in self.layers:
-            stages.append(symbolic.trace(layer, (stages[-1],), {}))
-        # Only a declared Input promises that every batch has this shape.
-        self._checks_shapes = False
-        self._connect(stages)
+        self.kerasish_topology.build(self, input_shape)
 
     def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._mask_ranks = tuple(map(calling.mask_rank, tree.flatten(args[0])))
+        self.kerasish_topology.mask_ranks = tuple(map(calling.mask_rank, tree.flatten(args[0])))
         self.build(calling.without_batch(calling.shapes_of(args[0])))
 
-    def _counts(self) -> tuple[int | None, int | None]:
-        first = self.layers[0] if self._length and not self._stages else None
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
+        if "layers" not in config:
+            return super().from_config(config, custom_objects)
+        with registry.custom_object_scope(custom_objects), registry.session("read"):
+            config = dict(config)
+            shape = config.pop("build_input_shape", None)
+            model = model_holding(cls, {"layers": registry.deserialize(config.pop("layers"))}, config)
+            if shape is not None and not model.built:
+                model.build(calling.map_shapes(tuple, shape))
+            return model
+
+
+class Stack(Topology):
+    """The topology of a Sequential, which grows a layer at a time."""
+
+    lists_layers = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.length = 0
+        self.mask_ranks: tuple[int | None, ...] = ()  # Of the data that it is built for.
+        self.entrance: Graph | None = None
+        # The symbolic input, then each layer's output, once the shape is known.
+        self.stages: list[Tree] = []
+
+    def add(self, model: Model, layer: nn.Module | KerasTensor) -> None:
+        if isinstance(layer, InputLayer):
+            layer = layer.output
+        if isinstance(layer, KerasTensor) and is_input(layer):
+            if self.length or self.stages:
+                raise ValueError(f"An Input must come first in Sequential '{model.name}', and only once.")
+            return self._stack_up(model, [layer])
+        if not isinstance(layer, nn.Module):
+            hint = f" Did you mean `{layer.__name__}()`?" if isinstance(layer, type) else ""
+            raise TypeError(f"Sequential takes layers and torch modules, but got {layer!r}.{hint}")
+        model._adopt(layer)
+        require_unique_names(model, [*model.layers, layer])
+        stages = self.stages or ([] if self.length else _declared_input(layer))
+        if stages:
+            self._stack_up(model, [*stages, symbolic.trace(layer, (stages[-1],), {})])
+        model._modules[str(self.length)] = layer
+        self.length += 1
+        mask_rules.spread_rules(model)
+        return None
+
+    def pop(self, model: Model) -> nn.Module:
+        if not self.length:
+            raise IndexError(f"Sequential '{model.name}' has no layer to remove.")
+        layer = model.layers[-1]
+        self.length -= 1
+        del model._modules[str(self.length)]
+        if self.stages:
+            self._stack_up(model, self.stages[:-1])
+        return layer
+
+    def _stack_up(self, model: Model, stages: list[Tree]) -> None:
+        self.stages = stages
+        # All that a call needs of the graph. The whole is made on demand, which torch.compile cannot follow.
+        self.entrance = Graph(stages[0], list(filter(symbolic.is_symbolic, tree.flatten(stages[:2]))))
+        self.connect(model, stages[0], stages[-1])
+
+    def build(self, model: Model, input_shape: Tree) -> None:
+        if self.stages:
+            return
+        if input_shape is None or not self.length:
+            raise ValueError(
+                f"Sequential '{model.name}' needs layers and an input shape before it can be built."
+            )
+        dtype = _input_dtype(model.layers[0]) or model.dtype
+        stages = [calling.map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)]
+        for tensor, rank in zip(tree.flatten(stages), self.mask_ranks, strict=False):
+            tensor.mask_rank = rank
+        for layer in model.layers:
+            stages.append(symbolic.trace(layer, (stages[-1],), {}))
+        # Only a declared Input promises that every batch has this shape.
+        self.checks_shapes = False
+        self._stack_up(model, stages)
+
+    def counts(self, model: Model) -> tuple[int | None, int | None]:
+        first = model.layers[0] if self.length and not self.stages else None
         takes_one = (
             first is not None and registry.is_builtin(first) and not isinstance(first, _MAY_TAKE_SEVERAL)
         )
-        return (1, None) if takes_one else super()._counts()
+        return (1, None) if takes_one else super().counts(model)
 
-    def _run_layers(self, inputs: Tree, mask: Tree) -> Tree:
-        graph = self._entrance
+    def run(self, model: Model, inputs: Tree, mask: Tree) -> Tree:
+        graph = self.entrance
         if graph is not None:
-            values = self._conformed(graph, inputs, mask)
+            values = self.conformed(model, graph, inputs, mask)
             inputs = values[0] if symbolic.is_symbolic(graph.inputs) else tree.pack_as(graph.inputs, values)
-        for layer in self.layers:
+        for layer in model.layers:
             inputs = calling.call_layer(layer, inputs)
         return inputs
 
-    def _structure_config(self, given: dict[str, Any]) -> dict[str, Any] | None:
-        if given.pop("layers", None) is None and not self._passes_arguments_on():
+    def describe(self, model: Model, given: dict[str, Any]) -> dict[str, Any] | None:
+        if given.pop("layers", None) is None and not passes_arguments_on(model):
             return None
-        config = {"dtype": self.dtype_policy.name, "layers": registry.serialize(self.layers)}
-        if self._stages and self._checks_shapes:
-            config["layers"].insert(0, graph_config.input_record(self._stages[0].node.operation, self))
-        elif self._stages:
-            config["build_input_shape"] = self.input_shape
+        config = {"dtype": model.dtype_policy.name, "layers": registry.serialize(model.layers)}
+        if self.stages and self.checks_shapes:
+            config["layers"].insert(0, graph_config.input_record(self.stages[0].node.operation, model))
+        elif self.stages:
+            config["build_input_shape"] = model.input_shape
         return config
-
-    @classmethod
-    def _from_structure(cls, config: dict[str, Any]) -> Self | None:
-        if "layers" not in config:
-            return None
-        shape = config.pop("build_input_shape", None)
-        model = cls._holding({"layers": registry.deserialize(config.pop("layers"))}, config)
-        if shape is not None and not model.built:
-            model.build(calling.map_shapes(tuple, shape))
-        return model
 
 
 def _declared_input(layer: nn.Module) -> list[KerasTensor]:
     """The Input that a first layer implies, in a list, or an empty list."""
     if (
         isinstance(layer, Model)
-        and layer._graph is not None
-        and layer._checks_shapes
+        and layer.kerasish_topology.graph is not None
+        and layer.kerasish_topology.checks_shapes
         and len(layer.inputs) == 1
     ):
         return [Input(batch_shape=layer.inputs[0].shape, dtype=layer.inputs[0].dtype)]

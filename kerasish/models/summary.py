@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from kerasish.core import tree
+from kerasish.core.owned import graph_of
 from kerasish.layers.base import calling, torch_modules
 from kerasish.layers.base.symbolic import Node
 from kerasish.layers.base.weighted import WeightedModule
+from kerasish.training.user_code import overrides
 
 _TITLES = ("Layer (type)", "Output shape", "Params", "Connected to", "Trainable")
 
@@ -66,16 +68,16 @@ def _count(weights: Iterable[Tensor]) -> int:
 
 
 def _branches(model: Any) -> bool:
-    if model._graph is None:
+    if graph_of(model) is None:
         return False
-    readers = collections.Counter(id(tensor) for node in model._graph.nodes for tensor in node.inputs)
-    return any(len(node.inputs) > 1 for node in model._graph.nodes) or any(
+    readers = collections.Counter(id(tensor) for node in graph_of(model).nodes for tensor in node.inputs)
+    return any(len(node.inputs) > 1 for node in graph_of(model).nodes) or any(
         count > 1 for count in readers.values()
     )
 
 
 def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
-    graph = model._graph
+    graph = graph_of(model)
     if graph is None:
         entries = [(layer, vars(layer).get("_nodes", [])) for layer in model.layers]
     else:
@@ -98,8 +100,8 @@ def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[s
 
 def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
     shapes = list(dict.fromkeys(str(calling.shapes_of(node.outputs)) for node in nodes))
-    if not shapes and getattr(layer, "_graph", None) and not layer.overrides("forward"):
-        shapes = [str(calling.shapes_of(layer._graph.outputs))]
+    if not shapes and graph_of(layer) and not overrides(layer, "forward"):
+        shapes = [str(calling.shapes_of(graph_of(layer).outputs))]
     if not shapes and getattr(layer, "_build_shapes", None) and layer._knows_output_shape:
         shapes = [str(calling.shapes_of(layer.infer_from_config(calling.without_batch(layer._build_shapes))))]
     shape = shapes[0] if len(shapes) == 1 else "multiple" if shapes else "?"

@@ -7,6 +7,7 @@ from typing import Any
 
 from kerasish.core import registry
 from kerasish.core.files import PathLike
+from kerasish.core.owned import run_of
 from kerasish.core.tensors import dtype_name
 from kerasish.layers.base.weighted import WeightedModule
 from kerasish.saving import agreement, archive, limits, objects, rehearsal, training_state, weights
@@ -165,7 +166,7 @@ def load_weights(
             agreement.require(layout, contents, assignment)
         assignment.prepare(undo)
         loans = None
-        if getattr(getattr(model, "_run", None), "callbacks", None) is None:  # A running `fit` keeps its own.
+        if getattr(run_of(model), "callbacks", None) is None:  # A running `fit` keeps its own.
             run.drop_earlier()
             if not (assignment.mismatches or contents.legacy):
                 old_optimizers.convert(layout, contents)

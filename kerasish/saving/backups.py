@@ -9,6 +9,7 @@ import numpy as np
 from kerasish import processes
 from kerasish.core import tree
 from kerasish.core.files import PathLike
+from kerasish.core.owned import run_of, step_of
 from kerasish.layers.base.weighted import is_stateful
 from kerasish.saving import api, archive, limits, training_state, values, weights
 from kerasish.saving.keras import mask_rules
@@ -19,10 +20,10 @@ from kerasish.training.feed import RunState
 
 def _setup(model: Any, layout: Layout) -> dict[str, Any]:
     """What must be the same for a run to go on. The number of epochs may change."""
-    compiled = getattr(model, "_compiled", None)  # A classic network has no losses and no metrics.
+    compiled = step_of(model)  # A classic network has no losses and no metrics.
     losses = [] if compiled is None else tree.flatten(compiled.objective.losses)
     return {
-        **model._run.data_setup,
+        **run_of(model).data_setup,
         "losses": [type(loss).__name__ for loss in losses],
         "optimizers": sorted(layout.optimizers),
         "layers": [type(module).__name__ for module in layout.modules.values()],
@@ -30,9 +31,9 @@ def _setup(model: Any, layout: Layout) -> dict[str, Any]:
 
 
 def _required_run(model: Any) -> RunState:
-    if model._run.callbacks is None:
+    if run_of(model).callbacks is None:
         raise RuntimeError("A backup belongs to a running `fit`. Pass it a BackupAndRestore callback.")
-    return model._run
+    return run_of(model)
 
 
 def save(model: Any, filepath: PathLike) -> None:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from kerasish.core import arguments, threads, tree
 from kerasish.core.files import PathLike, atomic_write
+from kerasish.core.owned import graph_of
 from kerasish.core.tensors import dtype_name, to_numpy, torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.layers.base import calling, shape_inference
 from kerasish.layers.base.spec import Spec
+from kerasish.training.user_code import overrides
 
 _FORMATS = {".onnx": "onnx", ".pt2": "torch"}
 # Runs a written file on a flat list of inputs.
@@ -68,8 +70,8 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
 def _signature(model: Any, given: Tree) -> Tree:
     if given is not None:
         signature = tree.map_structure(lambda leaf: _as_spec(leaf, model), given)
-    elif model._graph is not None:
-        signature = model._graph.inputs
+    elif graph_of(model) is not None:
+        signature = graph_of(model).inputs
     else:
         raise ValueError(
             f"Model '{model.name}' has no Inputs, so its inputs' shapes and types are unknown. Pass "
@@ -113,7 +115,7 @@ class _Flat(nn.Module):
         super().__init__()
         self.model, self.signature = model, signature
         self.specs: list[Spec] = tree.flatten(signature)
-        self._has_own_step = model.overrides("predict_step")
+        self._has_own_step = overrides(model, "predict_step")
 
     def forward(self, *inputs: Tensor) -> Tree:
         x = tree.pack_as(self.signature, inputs)

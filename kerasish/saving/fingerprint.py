@@ -21,6 +21,7 @@ from torch.utils import data
 
 from kerasish.callbacks import BackupAndRestore, CallbackList
 from kerasish.core import registry, signatures, tree
+from kerasish.core.owned import run_of, step_of
 from kerasish.core.tensors import to_numpy
 from kerasish.data import BatchSource, Block, PyDataset
 from kerasish.data.convert import is_instance_of
@@ -105,7 +106,7 @@ def of_settings(layout: Layout) -> Facts:
         if (ours := unwrapped(part)[0]) is not None:
             facts.update(_arguments(path, ours))
             facts.update(_setting(f"{path}.learning_rate", ours._chosen_rate()))
-    if (compiled := getattr(layout.layers[""], "_compiled", None)) is not None:
+    if (compiled := step_of(layout.layers[""])) is not None:
         facts.update(_setting("loss", tree.flatten(compiled.objective.losses)))
         facts.update(_setting("loss_weights", tree.flatten(compiled.arguments["loss_weights"])))
     return facts
@@ -308,7 +309,7 @@ class Fingerprint:
             if earlier is not None and earlier._left.get(key) == value
         }
         self._stream, self._checked_in = None, set[int]()
-        is_ordered = not model._run.data_setup["shuffle"]
+        is_ordered = not run_of(model).data_setup["shuffle"]
         if source is None or source.at_hand:
             pieces = [(0, first)] if source is None else source.scan()
             self.data: Facts = {"x or y": of_blocks(pieces, is_ordered)}
@@ -352,7 +353,7 @@ class Fingerprint:
 @contextlib.contextmanager
 def taken(model: Any, callbacks: CallbackList, source: BatchSource | None, first: Block) -> Iterator[None]:
     """Give the `fit` inside a `with` block a fingerprint, if it makes backups."""
-    run, paths = model._run, [each.path for each in callbacks if isinstance(each, BackupAndRestore)]
+    run, paths = run_of(model), [each.path for each in callbacks if isinstance(each, BackupAndRestore)]
     run.fingerprint = made = Fingerprint(model, source, first, run.fingerprint) if paths else None
     try:
         yield

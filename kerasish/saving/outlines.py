@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from kerasish.core import registry, tree
 from kerasish.core.names import snake_case
+from kerasish.core.owned import graph_of, is_functional
 from kerasish.core.settings import Reading
 from kerasish.layers.base import torch_modules
 from kerasish.saving import operations
@@ -80,7 +81,7 @@ def of_layer(layer: Any, loaded: Container[Tensor] = ()) -> Outline:
     """Return the outline of a layer. Those that hold any of the `loaded` weights have their `shapes`."""
     kind: Any = type(layer)
     is_builtin = registry.is_builtin(layer) and isinstance(layer, registry.Configurable)
-    graph = getattr(layer, "_graph", None) if hasattr(layer, "_node_keys") else None
+    graph = graph_of(layer) if is_functional(layer) else None
     if graph is not None or hasattr(layer, "_stages"):
         members = layer.layers
         children = dict(zip(_numbered(type(member).__name__ for member in members), members, strict=True))

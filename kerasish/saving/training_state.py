@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kerasish import random
 from kerasish.core import arguments, registry
+from kerasish.core.owned import run_of, step_of, topology_of
 from kerasish.core.tensors import to_numpy
 from kerasish.core.variable import Variable
 from kerasish.optimizers import LossScaleOptimizer, Optimizer
@@ -194,15 +195,16 @@ def capture_run(layout: Layout, contents: Contents) -> None:
     modules, runs, compiled, frozen = layout.modules, {}, {}, {}
     paths = {module: path for path, module in modules.items()}
     for path, layer in layout.layers.items():
-        if (run := getattr(layer, "_run", None)) is not None:
+        if (run := run_of(layer)) is not None:
             runs[path] = {
                 "position": dataclasses.asdict(run.position),
                 "random_state": run.current_random_state(layer.device),
                 "columns": run.columns,
                 "by_batches": run.by_batches,
             }
-        if (made := getattr(layer, "_compiled", None)) is None:
+        if (step := step_of(layer)) is None:
             continue
+        made = step.freezing
         frozen[path] = (
             [paths[inner] for inner in made.frozen_models if inner in paths],
             made.is_thawed_for_itself,
@@ -220,7 +222,7 @@ def capture_run(layout: Layout, contents: Contents) -> None:
         "buffers": {path: carried for path, module in modules.items() if (carried := _carried(module))},
     }
     contents.extra["run"] = values.pack(state, contents.arrays)
-    callbacks = getattr(getattr(layout.layers[""], "_run", None), "callbacks", None) or ()
+    callbacks = getattr(run_of(layout.layers[""]), "callbacks", None) or ()
     contents.extra["notes"] = {
         key: note for callback in callbacks for key, note in getattr(callback, "file_notes", {}).items()
     }
@@ -235,7 +237,7 @@ class SavedRun:
         self.runs: list[tuple[Any, dict[str, Any]]] = [
             (model, _checked_run(saved))
             for path, saved in state.get("runs", {}).items()
-            if hasattr(model := layout.layers.get(path), "_run")
+            if run_of(model := layout.layers.get(path))
         ]
         self.columns = [
             (module, _checked_columns(known))
@@ -268,20 +270,20 @@ class SavedRun:
     def _take_runs(self) -> None:
         self.take_columns()
         for model, fields in self.runs:
-            run: RunState = model._run
+            run: RunState = run_of(model)
             run.position, run.random_state = fields["position"], fields["random_state"]
             run.by_batches = fields["by_batches"]
             # A classic network inside another draws from the outer one's numbers.
-            has_own_calls = model is self.layout.layers[""] or hasattr(model, "_compiled")
+            has_own_calls = model is self.layout.layers[""] or topology_of(model)
             run.seeding = random.seeding() if has_own_calls else None
 
     def _models(self) -> dict[str, Any]:
-        return {path: layer for path, layer in self.layout.layers.items() if hasattr(layer, "_run")}
+        return {path: layer for path, layer in self.layout.layers.items() if run_of(layer)}
 
     def drop_earlier(self) -> None:
         """Undo what an earlier load left on trial."""
         for model in self._models().values():
-            run: RunState = model._run
+            run: RunState = run_of(model)
             if run.loaded is not None:
                 run.loaded.settle(goes_on=False)
             run.loaded = run.seeding = None
@@ -304,8 +306,8 @@ class SavedRun:
         for path, model in self._models().items():
             inside = set(model.modules())
             held = _streams({str(id(module)): module for module in inside}).values() if streams else ()
-            model._run.by_batches &= bool(self.runs)
-            model._run.loaded = Loaded(
+            run_of(model).by_batches &= bool(self.runs)
+            run_of(model).loaded = Loaded(
                 vars(model).get("optimizer"),
                 [loan for key, loan in loans.items() if not path or key.startswith(f"{path}/")],
                 [pair for pair in streams if pair[0] in held],
@@ -316,7 +318,7 @@ class SavedRun:
         """Make the model what the saved one was. The global generators wait for a call that continues it."""
         self._take_runs()
         for model, _ in self.runs:
-            model._run.loaded = Loaded(vars(model).get("optimizer"))
+            run_of(model).loaded = Loaded(vars(model).get("optimizer"))
         for stream, state in self.streams:
             stream.set_state(state)
         for module, name, saved in self.buffers:
@@ -331,7 +333,8 @@ class SavedRun:
     def take_compiled_flags(self) -> None:
         """Let a GAN's frozen discriminator go on training in its own calls, and in no others."""
         for path, layer in self.layout.layers.items():
-            if (made := getattr(layer, "_compiled", None)) is not None:
+            if (step := step_of(layer)) is not None:
+                made = step.freezing
                 made.trains_as_compiled = path in self.compiled
                 if path in self.frozen:
                     inner, made.is_thawed_for_itself = self.frozen[path]

@@ -18,9 +18,6 @@ _TRAINERS = (Optimizer, torch.optim.Optimizer, torch.optim.lr_scheduler.LRSchedu
 _CONTAINERS = (list, tuple, dict, nn.ModuleList, nn.ModuleDict)
 _NOT_CHILDREN = frozenset(vars(nn.Module())) | {
     "_given",
-    "_stages",
-    "_endpoints",
-    "_node_keys",
     "_nodes",
     "loss",
 }
@@ -114,7 +111,7 @@ class Layout:
         if hasattr(type(layer), "get_layer"):
             # Keras reaches a model's `layers` first in a graph or a stack, and otherwise in alphabetical order.
             found["layers"] = layer.layers
-            if hasattr(layer, "_node_keys") or hasattr(layer, "_stages"):
+            if layer.kerasish_topology.lists_layers:
                 yield "layers", found["layers"]
         yield from sorted(found.items(), key=lambda item: (item[0].startswith("_"), item[0]))
         yield from layer._modules.items()

@@ -1,24 +1,32 @@
 """Find mistakes in the data before they reach the weights."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from kerasish.core import gpu, tags, tree
+from kerasish.core.owned import graph_of
+from kerasish.core.registry import is_builtin
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.base.shape_inference import leaving_no_trace
 from kerasish.layers.base.weighted import all_modules
 from kerasish.losses.checks import BroadcastError, RefusingBroadcast
-from kerasish.training.steps import Steps
+from kerasish.training.user_code import overrides, own_copy
+
+if TYPE_CHECKING:
+    from kerasish.models.model import Model
+    from kerasish.training.trainer import Trainer
 
 _ROWS_AT_A_TIME = 32
 _MOST_REMEMBERED = 64
-MEND_NON_FINITE = "Drop or fill in such values, for example with `np.nan_to_num` or a frame's `fillna`."
+NON_FINITE_HINT = "Drop or fill in such values, for example with `np.nan_to_num` or a frame's `fillna`."
 
 
 class Sample(NamedTuple):
@@ -28,7 +36,7 @@ class Sample(NamedTuple):
     is_masked: bool
 
 
-def on_device(model: Steps, block: Block) -> Block:
+def on_device(model: Model, block: Block) -> Block:
     """Return a block beside the model's weights."""
     device = model.device
     if gpu.is_gpu(device):
@@ -41,9 +49,22 @@ def on_device(model: Steps, block: Block) -> Block:
     return tree.map_structure(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, block)
 
 
-def _is_all_built(model: Steps) -> bool:
+def build_all(model: Model, x: Tree) -> None:
+    """Make the weights that are still missing. Some layers run only in training."""
     is_built = all(getattr(module, "built", True) for module in all_modules(model))
-    return is_built and not any(map(is_lazy, model.parameters()))
+    if not is_built or any(map(is_lazy, model.parameters())):
+        with leaving_no_trace(model), model.in_mode(True):
+            model(own_copy(model, x))
+
+
+def may_read_nan(trainer: Trainer) -> bool:
+    """Whether NaN in the data could be meant: user code, Masking or `ops.isnan` may look for it."""
+    graphs = (graph_of(module) for module in all_modules(trainer.model) if is_builtin(module))
+    steps = {node.name for graph in graphs if graph is not None for node in graph.nodes}
+    if not steps.isdisjoint(("isnan", "isinf", "isfinite", "nan_to_num")):
+        return True
+    masks = (getattr(module, "mask_value", 0) for module in all_modules(trainer.model))
+    return trainer.jit.assumptions().has_user_code or any(value != value for value in masks)
 
 
 def _could_broadcast(target: Tensor, output: Tensor, is_aligned: bool) -> bool:
@@ -57,23 +78,24 @@ class DataChecks:
     """Checks arrays whole when it is made, and a stream block by block."""
 
     def __init__(
-        self, model: Steps, source: BatchSource, step: str, what: str, one_batch: bool = False
+        self, trainer: Trainer, source: BatchSource, step: str, what: str, one_batch: bool = False
     ) -> None:
-        self._model, self._source, self._what = model, source, what
-        self._compiled = model._required_compiled()
+        model = trainer.model
+        self._trainer, self._model, self.source, self._what = trainer, model, source, what
+        self._step = trainer.step
         # A step of the user's own may mean anything by x and y.
-        self._is_standard = not model.overrides(step)
-        self._checks_targets = self._is_standard and not model.overrides("compute_loss")
+        self._is_standard = not overrides(model, step)
+        self._checks_targets = self._is_standard and not overrides(model, "compute_loss")
         self._trains = step == "train_step"
         # Autograd's record shows whether a classifier ends in probabilities or in raw scores.
-        self._records = self._trains and self._compiled.objective.classifies
+        self._records = self._trains and self._step.objective.classifies
         self.suspect: str | None = None
         self.first = first = source.peek()
         if not self._is_standard:
             return
         self._sample = self._try(first)
         if self._sample.shapes and self._sample.shapes[0]:
-            objective = self._compiled.objective
+            objective = self._step.objective
             width = self._sample.shapes[objective.terms[0].position if objective.terms else 0][1:][-1:]
             source.check_class_weight(math.prod(width), one_batch, objective.classifies)
         for first_row, piece in source.scan() if source.at_hand else ():
@@ -81,7 +103,7 @@ class DataChecks:
 
     def check_streamed(self, block: Block, step: int) -> None:
         """Check a block unless it was part of the arrays that have been checked."""
-        if self._is_standard and not self._source.at_hand:
+        if self._is_standard and not self.source.at_hand:
             try:
                 if any(len(shape) > 2 for shape in self._sample.shapes):  # Their lengths may vary.
                     self._sample = self._try(block)
@@ -92,7 +114,7 @@ class DataChecks:
 
     def _try(self, block: Block) -> Sample:
         """Run a batch without training, which builds the model and settles what its losses and metrics are."""
-        model, checked = self._model, self._compiled.checked
+        model, checked = self._model, self._step.checked
         leaves = [leaf for leaf in tree.flatten(block[:3]) if leaf is not None]
         kinds = (self._trains, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
         if kinds in checked and model.built:
@@ -101,16 +123,15 @@ class DataChecks:
         x, y, sample_weight, _ = on_device(model, block)
         with leaving_no_trace(model):
             with torch.set_grad_enabled(self._records):
-                y_pred = model(model.own_copy(x))
-            if self._trains and not _is_all_built(model):
-                with model.in_mode(True):  # Some layers run only in training.
-                    model(model.own_copy(x))
+                y_pred = model(own_copy(model, x))
+            if self._trains:
+                build_all(model, x)
             model.check_values(block.x)
             outputs = tree.flatten(y_pred)
             if self._checks_targets:
-                objective = model._matched_objective(y_pred)
+                objective = self._step.matched_objective(y_pred)
                 for term in objective.terms:
-                    if self._source.find_non_finite(block, "x") is None:
+                    if self.source.find_non_finite(block, "x") is None:
                         term.loss.check_outputs(outputs[term.position])
                 sample = Sample(
                     [tuple(getattr(out, "shape", ())) for out in outputs],
@@ -120,11 +141,11 @@ class DataChecks:
                 sample = Sample([], False)
             y_pred = tree.map_structure(tags.detached, y_pred)
             self._refuse_broadcast(x, y, sample_weight, y_pred)
-            if self._compiled.metrics is not None and not self._compiled.metrics.is_matched:
+            if self._step.metrics is not None and not self._step.metrics.is_matched:
                 self._check_targets_first(block, sample)
-                self._compiled.metrics.match(y, y_pred)
-                if self._checks_targets and not model.overrides("compute_metrics"):
-                    self._compiled.metrics.check_shapes(y, y_pred)
+                self._step.metrics.match(y, y_pred)
+                if self._checks_targets and not overrides(model, "compute_metrics"):
+                    self._step.metrics.check_shapes(y, y_pred)
         if len(checked) >= _MOST_REMEMBERED:
             checked.clear()
         checked[kinds] = sample
@@ -132,14 +153,14 @@ class DataChecks:
 
     def _refuse_broadcast(self, x: Tree, y: Tree, sample_weight: Tree, y_pred: Tree) -> None:
         """A user's loss may take targets of any shape. Where one could broadcast, see what it does with it."""
-        if self._checks_targets and not self._compiled.objective.is_custom:
+        if self._checks_targets and not self._step.objective.is_custom:
             return
         targets, outputs = ([t for t in tree.flatten(part) if isinstance(t, Tensor)] for part in (y, y_pred))
         if any(_could_broadcast(t, out, self._checks_targets) for t in targets for out in outputs):
             y = tree.map_structure(lambda t: None if t is None else t.to(outputs[0].dtype, copy=True), y)
             try:
                 with RefusingBroadcast(tree.flatten(y), outputs):
-                    self._model._loss_of(x, y, sample_weight, y_pred)
+                    self._step.loss_of(x, y, sample_weight, y_pred)
             except BroadcastError:
                 raise
             except Exception:  # It may need gradients. The step itself reports any real fault.
@@ -148,14 +169,14 @@ class DataChecks:
     def _check_targets_first(self, block: Block, sample: Sample) -> None:
         """The loss explains targets of the wrong form better than a metric would."""
         self._sample = sample
-        if self._checks_targets and not sample.is_masked and self._source.find_non_finite(block, "y") is None:
+        if self._checks_targets and not sample.is_masked and self.source.find_non_finite(block, "y") is None:
             self._check_targets(block.y, sample.shapes, [None] * len(sample.shapes), 0)
 
     def _check(self, block: Block, first_row: int) -> None:
         for part in ("x", "y"):
-            fault = self._source.find_non_finite(block, part, first_row)
+            fault = self.source.find_non_finite(block, part, first_row)
             if fault is not None and not self._copes_with(block, part):
-                raise ValueError(f"The {self._what} has {fault}. {MEND_NON_FINITE}")
+                raise ValueError(f"The {self._what} has {fault}. {NON_FINITE_HINT}")
             self.suspect = self.suspect or fault
         self._model.check_values(block.x)
         if not self._checks_targets:
@@ -175,7 +196,7 @@ class DataChecks:
     def _check_targets(
         self, y: Tree, shapes: list[tuple[int, ...]], masks: list[Tensor | None], first_row: int
     ) -> None:
-        objective = self._compiled.objective
+        objective = self._step.objective
         targets = objective.targets(y)
         for term in objective.terms:
             target, mask = targets[term.position], masks[term.position]
@@ -187,84 +208,18 @@ class DataChecks:
 
     def _copes_with(self, block: Block, part: str) -> bool:
         """Whether NaN is meant: a user's code may read it as "missing", and padding may have any label."""
-        if not (self._model.may_read_nan() or (part == "y" and self._sample.is_masked)):
+        if not (may_read_nan(self._trainer) or (part == "y" and self._sample.is_masked)):
             return False
         with leaving_no_trace(self._model):
             return all(
-                math.isfinite(self._model._measure(*batch)[0].total) for _, batch in self._batches(block)
+                math.isfinite(self._step.measure(*batch)[0].total) for _, batch in self._batches(block)
             )
 
     def _batches(self, block: Block) -> Iterator[tuple[int, Tree]]:
-        size = (self._source.batch_size or _ROWS_AT_A_TIME) if self._source.at_hand else block.rows
+        size = (self.source.batch_size or _ROWS_AT_A_TIME) if self.source.at_hand else block.rows
         for start in range(0, block.rows, size):
             rows = slice(start, start + size)
             x, y, weight = tree.map_structure(
                 lambda leaf, rows=rows: None if leaf is None else leaf[rows], block[:3]
             )
-            yield start, self._model.own_copy(on_device(self._model, Block(x, y, weight, 1))[:3])
-
-
-class Divergence(FloatingPointError):
-    """Training made the loss or a weight NaN or infinite, and was rolled back to finite weights."""
-
-
-class FiniteGuard:
-    """Keeps a recent copy of the weights, to go back to if training diverges. That spares a check per step."""
-
-    INTERVAL = 64
-
-    def __init__(self, model: Steps) -> None:
-        self._model = model
-        self._saved: list[tuple[Tensor, Tensor]] = []
-        self._age = 0
-        self._save()
-
-    def _save(self) -> None:
-        assumptions, known = self._model.assumptions(), {id(weight) for weight, _ in self._saved}
-        # A buffer may hold infinity on purpose, as an attention mask does.
-        state = [
-            b for b in assumptions.buffers if b.is_floating_point() and (id(b) in known or _is_finite(b))
-        ]
-        self._saved, self._age = [], 0  # The old copies go first.
-        self._saved = [
-            (w, w.detach().clone()) for w in (*(w for w in assumptions.weights if w.requires_grad), *state)
-        ]
-
-    def run(self, train: Callable[[Block], Tensor], block: Block) -> Tensor:
-        """Train on a block, and return its losses for `after`."""
-        return train(block)
-
-    def after(self, losses: Tensor, steps: int, suspect: str | None = None) -> None:
-        """Note some steps and their losses."""
-        self._age += steps
-        if not _is_finite(losses):
-            self._roll_back("The loss", suspect)
-        if self._age >= self.INTERVAL:
-            self.check(suspect)
-            self._save()
-
-    def check(self, suspect: str | None = None) -> None:
-        """Look at the weights themselves, which a last bad update can spoil while its loss is still finite."""
-        for weight, _ in self._saved:
-            if not _is_finite(weight):
-                self._roll_back(f"Weight '{getattr(weight, 'path', tuple(weight.shape))}'", suspect)
-
-    def _restore(self) -> None:
-        for weight, value in self._saved:
-            weight.data.copy_(value)
-        if self._model.optimizer is not None:
-            self._model.optimizer.reset_non_finite_state()
-
-    def _roll_back(self, what: str, suspect: str | None) -> None:
-        self._restore()
-        mend = "Lower the learning rate, scale the inputs and targets, or give the optimizer a `clipnorm`."
-        raise Divergence(
-            f"{what} became NaN or infinite, so training stopped and the weights went back {self._age} "
-            f"step{'s' * (self._age != 1)}, to finite values. "
-            + (f"The data has {suspect}." if suspect else mend)
-        )
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    tensor = tensor.detach()
-    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+            yield start, own_copy(self._model, on_device(self._model, Block(x, y, weight, 1))[:3])

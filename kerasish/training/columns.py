@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from kerasish.core.owned import run_of
 from kerasish.data.frames import Columns
 from kerasish.layers.base.weighted import all_modules
 
@@ -11,7 +12,7 @@ from kerasish.layers.base.weighted import all_modules
 def note_columns(model: Any, columns: Columns | None) -> None:
     """Remember the columns that a model or a classic network is trained on, if its data has any."""
     if columns:
-        model._run.columns = columns
+        run_of(model).columns = columns
         first = next((part for part in all_modules(model) if any(part._parameters)), None)
         orders = [names for name, names in columns.items() if name[0] == "x"]
         if first is not None and orders and vars(first).get("trained_columns") != orders:
@@ -34,4 +35,4 @@ def known_columns(model: Any) -> Columns:
     for state in map(vars, all_modules(model)):
         if "adapted_columns" in state or "trained_columns" in state:
             orders += filter(None, [state.get("adapted_columns"), *state.get("trained_columns", ())])
-    return (model._run.columns or {}) | {f"x of a layer {n}": names for n, names in enumerate(orders)}
+    return (run_of(model).columns or {}) | {f"x of a layer {n}": names for n, names in enumerate(orders)}

@@ -27,7 +27,7 @@ def _scores_classes(model: Any, known: list[str]) -> bool:
     """False for a model that embeds its samples: its labels only tell which belong together."""
     shape = getattr(model, "output_shape", None)
     has_unit_for_each = not isinstance(shape, tuple) or shape[-1] in (1, len(known))
-    return has_unit_for_each or model._required_compiled().objective.classifies
+    return has_unit_for_each or model.kerasish_trainer.step.objective.classifies
 
 
 def training_data(model: Any, data: Any, has_class_weight: bool) -> Any:
@@ -88,7 +88,7 @@ def _require_apart(training: Listed, validation: Listed) -> None:
 def _require_all_classes(model: Any, names: list[str]) -> None:
     shape = getattr(model, "output_shape", None)
     width = shape[1] if isinstance(shape, tuple) and len(shape) == 2 else None
-    if width and len(names) < max(width, 2) and model._required_compiled().objective.classifies:
+    if width and len(names) < max(width, 2) and model.kerasish_trainer.step.objective.classifies:
         raise ValueError(
             f"The data has only the classes {names}, but the model has {max(width, 2)} and does not know their "
             "names, so the labels may be shifted. List the model's classes in order: `class_names` for a "

@@ -1,9 +1,11 @@
 """Passes over data that change no weights: evaluation and prediction."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,29 +17,26 @@ from kerasish.core import threads, tree
 from kerasish.core.tensors import to_numpy
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
-from kerasish.training.checks import DataChecks, on_device
-from kerasish.training.compiling import as_logs
+from kerasish.training.checks import DataChecks, may_read_nan, on_device
 from kerasish.training.feed import Feed
 from kerasish.training.jit.forward import Forward, replayed_forward
 from kerasish.training.objective import batch_of
-from kerasish.training.recordable import packed
-from kerasish.training.steps import Steps
+from kerasish.training.user_code import overrides, own_copy, packed
+
+if TYPE_CHECKING:
+    from kerasish.models.model import Model
+    from kerasish.training.trainer import Trainer
 
 _STOP_FLAGS = {"test": "stop_evaluating", "predict": "stop_predicting"}
 
 
-def epoch_logs(model: Steps, step_logs: dict[str, Any] | None) -> Logs:
-    """The metrics' values. A user's step decides what is logged, and gives its last values."""
-    return as_logs(model._or_reported(model.get_metrics_result()) if step_logs is None else step_logs)
-
-
-def _may_stop(model: Steps, callbacks: CallbackList, phase: str) -> bool:
+def _may_stop(model: Model, callbacks: CallbackList, phase: str) -> bool:
     """Whether the model's flag to stop could be meant for this pass, and not for another thread's."""
-    return phase == "test" or bool(callbacks.callbacks) or model.overrides("predict_step")
+    return phase == "test" or bool(callbacks.callbacks) or overrides(model, "predict_step")
 
 
 def _blocks(
-    model: Steps, feed: Feed, forward: Forward, callbacks: CallbackList, phase: str
+    model: Model, feed: Feed, forward: Forward, callbacks: CallbackList, phase: str
 ) -> Iterator[tuple[int, Block, bool]]:
     """Yield a pass's blocks until they end or a callback sets the model's flag to stop."""
     is_watched, flag = callbacks.watches_batches(phase), _STOP_FLAGS[phase]
@@ -54,18 +53,23 @@ def _blocks(
 class Evaluation:
     """Checked data, on which a model can be evaluated again and again."""
 
-    def __init__(self, model: Steps, feed: Feed, what: str, may_widen: bool, one_batch: bool = False) -> None:
-        self.model, self.feed = model, feed
-        self.checks = DataChecks(model, feed.source, "test_step", what, one_batch)
-        compiled = model._required_compiled()
+    def __init__(
+        self, trainer: Trainer, feed: Feed, what: str, may_widen: bool, one_batch: bool = False
+    ) -> None:
+        model = trainer.model
+        self.trainer, self.model, self.feed = trainer, model, feed
+        self.checks = DataChecks(trainer, feed.source, "test_step", what, one_batch)
+        compiled = trainer.step
         # Whether batches may be joined before their loss and metrics are taken.
         self._may_join = (
             all(term.loss.averages_rows for term in compiled.objective.terms)
             and (compiled.metrics is None or compiled.metrics.additive)
-            and not model.overrides("compute_loss", "compute_metrics")
+            and not overrides(model, "compute_loss", "compute_metrics")
         )
-        self._is_custom = model.overrides("test_step")
-        self._forward = Forward(model, None if self._is_custom else feed.source, may_widen and self._may_join)
+        self._is_custom = overrides(model, "test_step")
+        self._forward = Forward(
+            trainer, None if self._is_custom else feed.source, may_widen and self._may_join
+        )
 
     def run(self, callbacks: CallbackList, verbose: int | str) -> Logs:
         model, step_logs = self.model, None
@@ -79,15 +83,15 @@ class Evaluation:
                 with torch.no_grad(), threads.turn(model, alone=True), model.in_mode(False):
                     step_logs = self._test(on_device(model, block))
                 if is_watched:
-                    callbacks.on_test_batch_end(step, epoch_logs(model, step_logs))
-                bar.advance(block.batches, functools.partial(epoch_logs, model, step_logs))
-            logs = epoch_logs(model, step_logs)
+                    callbacks.on_test_batch_end(step, self.trainer.logs(step_logs))
+                bar.advance(block.batches, functools.partial(self.trainer.logs, step_logs))
+            logs = self.trainer.logs(step_logs)
             bar.finish(logs)
         callbacks.on_test_end(logs)
         return logs
 
     def _test(self, block: Block) -> dict[str, Any] | None:
-        model = self.model
+        trainer, model = self.trainer, self.model
         if self._is_custom:
             if not isinstance(logs := model.test_step(packed(block[:3])), dict):
                 raise TypeError(f"`test_step` must return a dict of metrics, but returned {logs!r}.")
@@ -96,41 +100,54 @@ class Evaluation:
         pieces = 1 if outputs is not None and self._may_join else block.batches
         for piece in range(pieces):
             batch, y_pred = batch_of((block[:3], outputs), piece, pieces)
-            x, y, sample_weight = batch = model.own_copy(batch)
+            x, y, sample_weight = batch = own_copy(model, batch)
             y_pred = model(x) if y_pred is None else y_pred
-            model._count(batch, model._loss_of(x, y, sample_weight, y_pred), y_pred)
+            trainer.step.count(batch, trainer.step.loss_of(x, y, sample_weight, y_pred), y_pred)
         return None
 
 
-def predict_one(model: Steps, source: BatchSource) -> Tree:
+def predict_one(trainer: Trainer, source: BatchSource) -> Tree:
     """Return the predictions for a source of one batch. A single row of a fixed shape gets generated code."""
-    block = source.peek()
-    step = replayed_forward(model, block, False) if source.rows == 1 and model.has_fixed_inputs else None
-    outputs = _predict(model, source, block, 0, None if step is None else step.run)
-    if step is not None and isinstance(block.x, Tensor) and not model.overrides("predict_step"):
-        model.recordings.last_row = step, model.assumptions(), (tuple(block.x.shape), block.x.numpy().dtype)
+    model, block = trainer.model, source.peek()
+    step = (
+        replayed_forward(trainer, block, False)
+        if source.rows == 1 and model.kerasish_topology.has_fixed_inputs
+        else None
+    )
+    outputs = predict_block(trainer, source, block, 0, None if step is None else step.run)
+    if step is not None and isinstance(block.x, Tensor) and not overrides(model, "predict_step"):
+        trainer.jit.last_row = step, trainer.jit.assumptions(), (tuple(block.x.shape), block.x.numpy().dtype)
     return outputs
 
 
-def predict_like_last_row(model: Steps, x: object) -> Tree:
-    """Skip the door for a clean array like the last single row, as a server sends. Otherwise return None."""
-    if model.recordings.last_row is None or type(x) is not np.ndarray:
+def predict_like_last_row(trainer: Trainer, x: object) -> Tree:
+    """Skip the checks for a clean array like the last single row, as a server sends. Otherwise return None."""
+    if trainer.jit.last_row is None or type(x) is not np.ndarray:
         return None
-    step, assumptions, kind = model.recordings.last_row
-    if (x.shape, x.dtype) != kind or not x.flags.carray or model.recordable_assumptions() is not assumptions:
+    step, assumptions, kind = trainer.jit.last_row
+    if (
+        (x.shape, x.dtype) != kind
+        or not x.flags.carray
+        or trainer.jit.recordable_assumptions() is not assumptions
+    ):
         return None
     row = torch.from_numpy(x)
-    if not (model.may_generate_code() and math.isfinite(row.sum().item())):
+    if not (trainer.jit.may_generate_code() and math.isfinite(row.sum().item())):
         return None
-    model.check_values(row)
+    trainer.model.check_values(row)
     return tree.map_structure(Tensor.numpy, step.run(Block(row, None, None, 1)))
 
 
-def _predict(
-    model: Steps, source: BatchSource, block: Block, first_row: int, replay: Callable[[Block], Tree] | None
+def predict_block(
+    trainer: Trainer,
+    source: BatchSource,
+    block: Block,
+    first_row: int,
+    replay: Callable[[Block], Tree] | None,
 ) -> Tree:
     """Return a block's predictions as arrays of their own."""
-    fault, is_custom = source.find_non_finite(block, "x", first_row), model.overrides("predict_step")
+    model = trainer.model
+    fault, is_custom = source.find_non_finite(block, "x", first_row), overrides(model, "predict_step")
     if not is_custom:
         model.check_values(block.x)
     outputs = None if replay is None or is_custom else replay(block)
@@ -141,15 +158,15 @@ def _predict(
         with torch.no_grad(), model.in_mode(False):
             for x in (batch_of(whole, piece, block.batches) for piece in range(block.batches)):
                 outputs = (
-                    model.predict_step(packed((x, None, None))) if is_custom else model(model.own_copy(x))
+                    model.predict_step(packed((x, None, None))) if is_custom else model(own_copy(model, x))
                 )
                 pieces.append(
                     tree.map_structure(lambda out: None if out is None else to_numpy(out).copy(), outputs)
                 )
-        arrays = _join(pieces)
+        arrays = join(pieces)
     if fault is not None:
         floats = [array for array in tree.flatten(arrays) if array is not None and array.dtype.kind == "f"]
-        if not model.may_read_nan() or not all(np.isfinite(array).all() for array in floats):
+        if not may_read_nan(trainer) or not all(np.isfinite(array).all() for array in floats):
             raise ValueError(
                 f"The data has {fault}. Drop or fill in such values, for example with `np.nan_to_num`."
             )
@@ -157,10 +174,11 @@ def _predict(
 
 
 def predict_all(
-    model: Steps, feed: Feed, callbacks: CallbackList, verbose: int | str, may_widen: bool
+    trainer: Trainer, feed: Feed, callbacks: CallbackList, verbose: int | str, may_widen: bool
 ) -> Tree:
     """Return the predictions for every batch, joined."""
-    forward = Forward(model, None if model.overrides("predict_step") else feed.source, may_widen)
+    model = trainer.model
+    forward = Forward(trainer, None if overrides(model, "predict_step") else feed.source, may_widen)
     pieces, rows = [], 0
     if _may_stop(model, callbacks, "predict"):
         model.stop_predicting = False
@@ -168,17 +186,18 @@ def predict_all(
     with ProgressBar(verbose, feed.steps) as bar:
         for step, block, is_watched in _blocks(model, feed, forward, callbacks, "predict"):
             with threads.turn(model):
-                pieces.append(_predict(model, feed.source, block, rows, forward.replay))
+                pieces.append(predict_block(trainer, feed.source, block, rows, forward.replay))
             rows += block.rows
             if is_watched:
                 callbacks.on_predict_batch_end(step, {"outputs": pieces[-1]})
             bar.advance(block.batches)
         bar.finish(None)
     callbacks.on_predict_end()
-    return _join(pieces)
+    return join(pieces)
 
 
-def _join(pieces: list[Tree]) -> Tree:
+def join(pieces: list[Tree]) -> Tree:
+    """Concatenate the predictions of several batches."""
     return pieces[0] if len(pieces) == 1 else tree.map_structure(_joined, *pieces)
 
 

@@ -1,146 +1,440 @@
-"""Train on blocks of batches: by the user's own step, from a recording, or eagerly."""
+"""The trainer that every model owns. It does the work of `compile`, `fit`, `evaluate` and `predict`."""
 
-from collections.abc import Hashable
-from itertools import compress
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kerasish.core import gpu
-from kerasish.data import Block
-from kerasish.layers.base.shape_inference import leaving_no_trace
-from kerasish.optimizers import LossScaleOptimizer, recorded
-from kerasish.training.checks import Divergence, FiniteGuard
-from kerasish.training.jit.assumptions import Assumptions
-from kerasish.training.jit.cache import ReplayedStep, kind_of
-from kerasish.training.objective import block_of
-from kerasish.training.recordable import packed
-from kerasish.training.steps import Steps
+from kerasish import optimizers, processes
+from kerasish.callbacks import CallbackList, History
+from kerasish.callbacks.base import Callbacks, Logs
+from kerasish.core import arguments, gpu, threads
+from kerasish.core.registry import is_builtin
+from kerasish.core.tensors import to_numpy
+from kerasish.core.tree import Tree
+from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
+from kerasish.data.loaders import in_own_order
+from kerasish.data.resident import kept_on
+from kerasish.layers.base import attributes
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.weighted import all_modules, is_stateful
+from kerasish.metrics import Metric
+from kerasish.optimizers import Optimizer
+from kerasish.training import dataset_checks, inference
+from kerasish.training.checks import DataChecks, on_device
+from kerasish.training.columns import known_columns, note_columns
+from kerasish.training.distributed import parallel
+from kerasish.training.feed import Feed, Position, RunState
+from kerasish.training.fit import Fit
+from kerasish.training.guards import guard_for
+from kerasish.training.inference import Evaluation
+from kerasish.training.jit.jit import Jit
+from kerasish.training.objective import CompiledMetrics, unused
+from kerasish.training.runner import StepRunner
+from kerasish.training.step import Step
+from kerasish.training.user_code import overrides
+
+if TYPE_CHECKING:
+    from kerasish.models.model import Model
 
 
-class _Plan(NamedTuple):
-    """What holds until the user's code next runs. Without `assumptions`, steps are eager."""
+class _Parts(NamedTuple):
+    """What the loops are made of, for one process or for several."""
 
-    weights: list[Tensor]
-    assumptions: Assumptions | None
-    # For each kind of batch, its recorded step and the optimizer's update for it.
-    steps: dict[Hashable, tuple[ReplayedStep, recorded.AfterStep]]
+    training: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    inferring: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    feed: type[Feed] = Feed
+    callbacks: type[CallbackList] = CallbackList
+    runner: Callable[[Trainer, Block], StepRunner] = StepRunner
+    evaluation: Callable[[Trainer, Feed, str, bool], Evaluation] = Evaluation
+    predict_all: Callable[..., Tree] = inference.predict_all
+
+
+_PARTS = {
+    False: _Parts(),
+    True: _Parts(
+        parallel.training_together,
+        processes.busy,
+        parallel.SharedFeed,
+        parallel.SharedCallbacks,
+        parallel.runner_for,
+        parallel.SharedEvaluation,
+        parallel.predict_all,
+    ),
+}
 
 
 class Trainer:
-    """Trains for one call of `fit` or `train_on_batch`.
+    """All that a model keeps for training, and the place where a call's arguments become sources of batches."""
 
-    Generated code rounds differently from torch's kernels. It serves the batches that are like the first, so
-    that the choice depends on the data alone, and not on which recordings happen to be at hand.
-    """
+    def __init__(self, model: Model) -> None:
+        self.model, self.run, self.jit = model, RunState(), Jit(self)
+        self.compiled: Step | None = None
+        # A model has one set of metrics and of flags to stop, so passes that use them wait for each other.
+        self._one_pass = threads.Lock()
 
-    def __init__(self, model: Steps, first: Block) -> None:
-        self._model, self._usual = model, kind_of(first)
-        # The first other kind is likely to be each epoch's short last batch. Any more may never come again.
-        self._likely = {self._usual}
-        self._plan: _Plan | None = None
-        # How many batches suit the next block, and what a user's `train_step` returned last.
-        self.group_size = 1
-        self.step_logs: dict[str, Any] | None = None
+    def serving(self, model: Model) -> Trainer:
+        """Return the trainer for a copy of the model. A shallow one needs its own."""
+        if model is self.model:
+            return self
+        twin = Trainer(model)
+        twin.run, twin.compiled = self.run, copy.copy(self.compiled)
+        if twin.compiled is not None:
+            twin.compiled.model = model
+        return twin
 
-    def look_again(self) -> None:
-        """Call this whenever the user's code has run, since it may have changed anything."""
-        self._plan = None
+    def compile(self, optimizer: Any, options: dict[str, Any]) -> None:
+        """Make the step, from the arguments of `Model.compile`."""
+        model, earlier = self.model, self.compiled
+        options |= {name: checked_option(name, options[name]) for name in OPTIONS}
+        if options["run_eagerly"] and options["jit_compile"] is True:
+            raise ValueError("`run_eagerly=True` and `jit_compile=True` contradict each other. Drop one.")
+        optimizer = None if optimizer is None else optimizers.get(optimizer)
+        model._refresh_all()
+        is_float16 = any(vars(module).get("_narrow") is torch.float16 for module in all_modules(model))
+        self.compiled = Step(model, options)
+        self.jit.look_again()
+        scales = is_float16 and options.get("auto_scale_loss", True)
+        model.optimizer = _with_loss_scale(optimizer) if scales else optimizer
+        if options["loss"] is not None or (earlier and earlier.arguments["loss"] is not None):
+            vars(model)["loss"] = options[
+                "loss"
+            ]  # Not through `setattr`: a torch loss must not become a child.
 
-    def train_guarded(self, block: Block, guard: FiniteGuard, suspect: str | None) -> None:
-        """Train on a block, and go back to finite weights if that goes wrong."""
-        try:
-            guard.after(guard.run(self.train, block), block.batches, suspect)
-        except Divergence:
-            self.explain(block)  # Generated code answers a label out of range with NaN.
-            raise
-
-    def train(self, block: Block) -> Tensor:
-        """Train on a block's batches, and return their losses."""
-        model = self._model
-        replayed, update = self._replayed(block)
-        self.group_size = 1 if replayed is None else replayed.program.group_size
-        if block.batches > self.group_size:
-            return torch.cat(
-                [self.train(block_of(block, step)).flatten().clone() for step in range(block.batches)]
+    def require_compiled(self, method: str) -> Step:
+        """Return the step, or refuse a call of `method` that comes before `compile`."""
+        if self.compiled is None:
+            raise ValueError(
+                f"Model '{self.model.name}' must be compiled before `{method}`. Call, for example, "
+                "`model.compile(optimizer='adam', loss='mse')` first."
             )
-        if replayed is None:
-            with model.in_mode(True):
-                return self._train_in_python(block)
-        try:
-            measurement, y_pred = replayed.run(block, update)
-        except (IndexError, RuntimeError):
-            self.explain(block)
-            raise
-        model._count(block[:3], measurement, y_pred, block.batches)
-        return measurement.total
+        return self.compiled
 
-    def _train_in_python(self, block: Block) -> Tensor:
-        model = self._model
-        if not model.overrides("train_step"):
-            return model._train_eagerly(model.own_copy(block[:3]))
-        with torch.enable_grad():
-            self.step_logs = logs = model.train_step(packed(block[:3]))
-        if not isinstance(logs, dict):
-            raise TypeError(f"`train_step` must return a dict of metrics, but returned {logs!r}.")
-        return torch.as_tensor(logs.get("loss", 0.0)).detach()
+    @property
+    def step(self) -> Step:
+        return self.require_compiled("compute_loss")
 
-    def _replayed(self, block: Block) -> tuple[ReplayedStep | None, Any]:
-        if self._plan is None:
-            self._plan = _Plan(self._model.weights_to_train(), self._assumptions(), {})
-        weights, assumptions, steps = self._plan
-        kind = kind_of(block)
-        if assumptions is None:
-            return None, None
-        if kind not in steps:
-            if len(self._likely) == 1:
-                self._likely.add(kind)
-            if (step := self._recording(block, weights, assumptions)) is None:
-                return None, None
-            steps[kind] = (
-                step,
-                self._model._required_optimizer()._prepared([*compress(weights, step.reached)]),
+    @property
+    def optimizer(self) -> Optimizer:
+        if self.model.optimizer is None:
+            raise ValueError(
+                f"Model '{self.model.name}' was compiled without an optimizer, so it cannot be trained."
             )
-        return steps[kind]
+        return self.model.optimizer
 
-    def _recording(
-        self, block: Block, weights: list[Tensor], assumptions: Assumptions
-    ) -> ReplayedStep | None:
-        model, kind = self._model, kind_of(block)
-        compiled, optimizer = model._required_compiled(), model._required_optimizer()
-        native = kind == self._usual and model.may_generate_code()
-        on_gpu = gpu.is_gpu(model.device)
-        scaler = isinstance(optimizer, LossScaleOptimizer) and optimizer
-        variant = (
-            kind,
-            native,
-            compiled.share and compiled.share.key,
-            scaler,
-            on_gpu and gpu.kernel_settings(),
-        )
-        may_hold_update = (native or on_gpu) and compiled.share is None
-        settings = recorded.settings_of(optimizer, weights) if may_hold_update else None
-        # Settings that change within an epoch, as a cycled momentum does, may never come again.
-        settings = settings if settings and compiled.steps.is_first_of_epoch(settings) else None
+    # Metrics
 
-        def record() -> ReplayedStep:
-            update = None if settings is None else recorded.update_for(optimizer, model.device)
-            with model.being_recorded(training=True):
-                has_metrics = compiled.metrics is not None
-                return ReplayedStep(model._differentiate, weights, block, has_metrics, native, update)
+    def metrics(self) -> list[Metric]:
+        found: list[Metric | None] = []
+        if self.compiled is not None:
+            tracker = self.compiled.tracker
+            found += [tracker, self.compiled.metrics, *(part for _, part in tracker.parts)]
+        for module in all_modules(self.model):
+            if not is_builtin(module):
+                values = (value for name, value in vars(module).items() if name != "_given")
+                found += [
+                    m for value in values for m in attributes.members_of(value) if isinstance(m, Metric)
+                ]
+        return list(dict.fromkeys(metric for metric in found if metric is not None))
 
-        return compiled.steps.get(assumptions, (variant, settings), record, kind in self._likely)
+    def metric_results(self) -> dict[str, Any]:
+        metrics = self.model.metrics
+        # The outputs' losses come straight after the total, as in `evaluate`'s list.
+        metrics.sort(key=lambda metric: isinstance(metric, CompiledMetrics))
+        results: dict[str, Any] = {}
+        for metric in metrics:
+            result = metric.result()
+            # A tracker of the user's own that is called "loss" takes the place of ours.
+            name = metric.name if metric.name == "loss" else unused(metric.name, results)
+            results |= result if isinstance(result, dict) else {name: result}
+        return results
 
-    def _assumptions(self) -> Assumptions | None:
-        model = self._model
-        if model.overrides("train_step", "compute_metrics") or model._required_optimizer().needs_closure:
+    def or_reported(self, results: Logs) -> Logs:
+        """As in Keras, what `compute_metrics` returned takes the metrics' place if it has other names."""
+        reported = self.compiled and self.compiled.reported
+        return reported if isinstance(reported, dict) and reported.keys() != results.keys() else results
+
+    def logs(self, step_logs: dict[str, Any] | None) -> Logs:
+        """Return the metrics' values. A user's step decides what is logged, and gives its last values."""
+        return as_logs(self.or_reported(self.model.get_metrics_result()) if step_logs is None else step_logs)
+
+    def _log_names(self, validates: bool) -> list[str] | None:
+        metrics = self.step.metrics
+        if overrides(self.model, "train_step", "test_step", "compute_loss", "compute_metrics") or not (
+            metrics is None or metrics.additive
+        ):
             return None
-        return model.recordable_assumptions()
+        names = self.model.metrics_names
+        return names + [f"val_{name}" for name in names if validates]
 
-    def explain(self, block: Block) -> None:
-        """Run a block that failed eagerly, since only then does the layer or loss at fault explain itself."""
-        if not self._model.overrides("train_step"):
-            with leaving_no_trace(self._model):
-                for step in range(block.batches):
-                    self._model._measure(*self._model.own_copy(block_of(block, step)[:3]))
+    @contextlib.contextmanager
+    def metrics_kept_for_fit(self) -> Iterator[None]:
+        """A callback that evaluates in mid-epoch must not spoil the epoch's running means."""
+        metrics = self.model.metrics if self.run.callbacks is not None else []
+        saved = [(variable, variable.detach().clone()) for metric in metrics for variable in metric.variables]
+        compiled = self.compiled
+        reported = None if compiled is None else compiled.reported
+        try:
+            yield
+        finally:
+            if metrics and compiled is not None:
+                compiled.reported = reported
+            for variable, value in saved:
+                variable.data = value
+
+    # Passes over data
+
+    def open(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
+        """Return a source of batches that suit the model."""
+        with threads.turn(self.model):
+            for module in all_modules(self.model):
+                if isinstance(module, Layer):
+                    module.check_ready()
+            if isinstance(x, PyDataset) and not options.get("shuffle") and is_stateful(self.model):
+                x = x.in_order()
+            (input_count, output_count), columns = (
+                self.model.kerasish_topology.counts(self.model),
+                known_columns(self.model),
+            )
+        return open_source(
+            x,
+            y,
+            sample_weight,
+            float_dtype=self.model.torch_dtype,
+            input_count=input_count,
+            output_count=output_count,
+            columns=columns,
+            **options,
+        )
+
+    def open_batch(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
+        source = self.open(x, y, sample_weight, **options)
+        if not source.at_hand:
+            raise TypeError(f"One batch must be given as arrays or tensors, but got {type(x).__name__}.")
+        source.batch_size = source.rows
+        return source
+
+    @contextlib.contextmanager
+    def _trainable_as_compiled(self) -> Iterator[None]:
+        with self.step.freezing.as_compiled(self.model):
+            if not self.jit.weights_to_train() and not overrides(self.model, "train_step"):
+                raise ValueError(
+                    f"Model '{self.model.name}' has no trainable weights. Set `trainable = True` on a layer that has "
+                    "weights."
+                )
+            yield
+
+    def fit(
+        self,
+        x: Any,
+        y: Tree,
+        batch_size: int | None,
+        epochs: int,
+        verbose: int | str,
+        callbacks: Callbacks,
+        validation_split: float,
+        validation_data: Any,
+        shuffle: bool | None,
+        class_weight: Mapping[int, float] | None,
+        sample_weight: Tree,
+        initial_epoch: int,
+        steps_per_epoch: int | None,
+        validation_steps: int | None,
+        validation_batch_size: int | None,
+        validation_freq: int | Collection[int],
+    ) -> History:
+        compiled = self.require_compiled("fit")
+        epochs = arguments.integer("epochs", epochs, 0)
+        initial_epoch = arguments.integer("initial_epoch", initial_epoch, 0)
+        validated = _validated_epochs(validation_freq, epochs)
+        shuffle = not is_stateful(self.model) if shuffle is None else bool(shuffle)
+        with contextlib.ExitStack() as stack:
+            parts = _PARTS[processes.are_in_step()]
+            stack.enter_context(gpu.AdviceOnMemory("fit"))
+            stack.enter_context(parts.training())
+            stack.enter_context(threads.drawing())
+            x = dataset_checks.training_data(self.model, x, class_weight is not None)
+            source = self.open(
+                x, y, sample_weight, batch_size=batch_size, shuffle=shuffle, class_weight=class_weight
+            )
+            stack.callback(source.close)
+            held_out = None
+            if validation_split:
+                if validation_data is not None:
+                    raise ValueError("Give either `validation_split` or `validation_data`, not both.")
+                judges_classes = compiled.metrics is not None and compiled.metrics.has_accuracy
+                has_classes = compiled.objective.classifies or judges_classes or class_weight is not None
+                source, held_out = source.split(validation_split, has_classes)
+            if (
+                batch_size is None
+                and source.at_hand
+                and getattr(self.model.optimizer, "takes_all_rows", False)
+            ):
+                source.batch_size = source.rows
+            start = self.run.start_at(initial_epoch, source) if steps_per_epoch else Position(initial_epoch)
+            feed = parts.feed(source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", start)
+            feed.require_epochs(epochs - initial_epoch)
+            self.run.note_resets()
+            checks = DataChecks(self, source, "train_step", "training data")
+            note_columns(self.model, source.columns)
+            dataset_checks.note_training_data(self.model, x)
+            if validation_data is not None:
+                validation_data = dataset_checks.test_data(self.model, validation_data, validates=True)
+                held_out = self.open(*_validation_parts(validation_data), batch_size=validation_batch_size)
+                stack.callback(held_out.close)
+            history = History()
+            hooks = parts.callbacks(
+                [callbacks, history], self.model, verbose=verbose, epochs=epochs, steps=feed.steps
+            )
+            validation = None
+            if held_out is not None:
+                if held_out.batch_size is not None:
+                    held_out.batch_size = validation_batch_size or batch_size or held_out.batch_size
+                validation_feed = parts.feed(
+                    held_out, _steps("validation_steps", validation_steps), "validation_steps"
+                )
+                validation_feed.require_epochs(sum(epoch > initial_epoch for epoch in validated))
+                may_widen = not (validation_batch_size or validation_steps or hooks.watches_batches("test"))
+                validation = parts.evaluation(self, validation_feed, "validation data", may_widen)
+                validation_feed.source = kept_on(self.model.device, held_out)
+            hooks.params.update(
+                metrics=self._log_names(validation is not None), validation_freq=validation_freq
+            )
+            stack.enter_context(self._trainable_as_compiled())
+            self.model.history, self.model.stop_training = history, False
+            runner = parts.runner(self, source.peek())
+            feed.source = kept_on(self.model.device, source)
+            self.run.feed = feed
+            stack.callback(setattr, self.run, "feed", None)
+            Fit(self, feed, checks, hooks, runner, validation, validated).all_epochs(
+                epochs, feed.steps, verbose
+            )
+        return history
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Tree,
+        batch_size: int | None,
+        verbose: int | str,
+        sample_weight: Tree,
+        steps: int | None,
+        callbacks: Callbacks,
+    ) -> Logs:
+        self.require_compiled("evaluate")
+        parts = _PARTS[processes.are_in_step()]
+        source = self.open(dataset_checks.test_data(self.model, x), y, sample_weight, batch_size=batch_size)
+        with contextlib.closing(source), parts.inferring(), gpu.AdviceOnMemory("evaluate"):
+            feed = parts.feed(source, _steps("steps", steps), "steps")
+            hooks = parts.callbacks(callbacks, self.model, verbose=verbose, epochs=1, steps=feed.steps)
+            may_widen = not (batch_size or steps or hooks.watches_batches("test"))
+            with self._one_pass, self.metrics_kept_for_fit():
+                evaluation = parts.evaluation(self, feed, "data", may_widen)
+                return evaluation.run(hooks, verbose)
+
+    def predict(
+        self, x: Any, batch_size: int | None, verbose: int | str, steps: int | None, callbacks: Callbacks
+    ) -> Tree:
+        if callbacks is None and (outputs := inference.predict_like_last_row(self, x)) is not None:
+            return outputs
+        source = self.open(in_own_order(x), batch_size=batch_size)
+        if source.at_hand and source.steps == 1 and callbacks is None:
+            with gpu.AdviceOnMemory("predict"), threads.turn(self.model):
+                return inference.predict_one(self, source)
+        parts = _PARTS[processes.are_in_step()]
+        with contextlib.closing(source), parts.inferring(), gpu.AdviceOnMemory("predict"):
+            feed = parts.feed(source, _steps("steps", steps), "steps")
+            hooks = parts.callbacks(callbacks, self.model, verbose=verbose, epochs=1, steps=feed.steps)
+            may_widen = not (batch_size or steps or hooks.watches_batches("predict"))
+            with self._one_pass if hooks.callbacks else contextlib.nullcontext():
+                return parts.predict_all(self, feed, hooks, verbose, may_widen)
+
+    def train_on_batch(
+        self, x: Any, y: Tree, sample_weight: Tree, class_weight: Mapping[int, float] | None
+    ) -> Logs:
+        self.require_compiled("train_on_batch")
+        source = self.open_batch(x, y, sample_weight, class_weight=class_weight)
+        self.run.note_resets()
+        checks = DataChecks(self, source, "train_step", "batch", one_batch=True)
+        note_columns(self.model, source.columns)
+        with (
+            threads.drawing(),
+            self._trainable_as_compiled(),
+            self.metrics_kept_for_fit(),
+            self.run.without_epochs(self.model),
+        ):
+            if processes.are_in_step():
+                runner, block = parallel.for_one_batch(self, source)
+            else:
+                runner = StepRunner(self, block := source.peek())
+            guard = guard_for(self)
+            self.model.reset_metrics()
+            with gpu.AdviceOnMemory("train_on_batch"):
+                runner.train_guarded(on_device(self.model, block), guard, checks.suspect)
+            guard.check(checks.suspect)
+            return self.logs(runner.step_logs)
+
+    def test_on_batch(self, x: Any, y: Tree, sample_weight: Tree) -> Logs:
+        self.require_compiled("test_on_batch")
+        feed = Feed(self.open_batch(x, y, sample_weight), None, "steps")
+        with self._one_pass, self.metrics_kept_for_fit():
+            return Evaluation(self, feed, "batch", False, True).run(CallbackList(), 0)
+
+    def predict_on_batch(self, x: Any) -> Tree:
+        source = self.open_batch(x)
+        with threads.turn(self.model):
+            return inference.predict_one(self, source)
+
+
+# The arguments of `compile` that may be changed afterwards, with their defaults.
+OPTIONS = {"run_eagerly": False, "jit_compile": "auto", "steps_per_execution": 1}
+
+
+def checked_option(name: str, value: object) -> Any:
+    """Return the value for one of `OPTIONS`, or refuse it."""
+    if name == "jit_compile":
+        return arguments.one_of(name, value, ("auto", True, False))
+    return bool(value) if name == "run_eagerly" else arguments.integer(name, value)
+
+
+def _with_loss_scale(optimizer: Optimizer | None) -> Optimizer | None:
+    if optimizer is None or optimizer.needs_closure or isinstance(optimizer, optimizers.LossScaleOptimizer):
+        return optimizer
+    return optimizers.LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
+
+
+def as_logs(values: dict[str, Any]) -> Logs:
+    """Turn tensors into floats, or into arrays if they hold several numbers. Nested dicts are merged."""
+    logs: Logs = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            logs |= as_logs(value)
+        elif isinstance(value, Tensor):
+            logs[name] = float(value.item()) if value.ndim == 0 else to_numpy(value).copy()
+        else:
+            logs[name] = value
+    return logs
+
+
+def _steps(name: str, value: float | None) -> int | None:
+    is_whole_float = isinstance(value, float) and value.is_integer()  # What `np.ceil(rows / 32)` gives.
+    return None if value is None else arguments.integer(name, int(value) if is_whole_float else value)
+
+
+def _validated_epochs(frequency: int | Collection[int], epochs: int) -> Collection[int]:
+    if isinstance(frequency, Collection):
+        return {arguments.integer("validation_freq", epoch) for epoch in frequency}
+    step = arguments.integer("validation_freq", frequency)
+    return range(step, epochs + 1, step)
+
+
+def _validation_parts(data: Any) -> tuple[Any, ...]:
+    """A pair or triple of arrays is (x, y, sample_weight). A list of tuples is a list of batches."""
+    is_batches = isinstance(data, list) and all(isinstance(member, tuple) for member in data)
+    is_arrays = isinstance(data, (list, tuple)) and not is_batches
+    return unpack_x_y_sample_weight(tuple(data)) if is_arrays else (data,)

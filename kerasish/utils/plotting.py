@@ -9,6 +9,7 @@ from torch import nn
 
 from kerasish.core import arguments, tree
 from kerasish.core.files import PathLike
+from kerasish.core.owned import graph_of
 from kerasish.layers import InputLayer
 from kerasish.layers.base import calling, torch_modules
 from kerasish.layers.base.symbolic import Node, is_symbolic
@@ -64,7 +65,7 @@ class _Style:
 
     def frame(self, model: Model, lines: list[str]) -> Box:
         """A box for each call in a model. The layers of a model without a graph stand side by side."""
-        graph = model._graph
+        graph = graph_of(model)
         nodes = [*(t.node for t in graph.flat_inputs if t.node), *graph.nodes] if graph else []
         number = {node: index for index, node in enumerate(nodes)}
         edges = list(dict.fromkeys((number[t.node], number[node]) for node in nodes for t in node.inputs))
@@ -214,7 +215,7 @@ def plot_model(
         show_layer_activations,
         show_trainable,
     )
-    whole = style.frame(model, []) if model.layers or model._graph else style.box(model, None)
+    whole = style.frame(model, []) if model.layers or graph_of(model) else style.box(model, None)
     width, height = whole.size
     figure = figures.Figure(figsize=(width / 72, height / 72), facecolor="white")
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))

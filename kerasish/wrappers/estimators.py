@@ -121,7 +121,7 @@ def _only(parts: tree.Tree) -> Any:
 
 
 def _loss_of(model: Model) -> Loss | None:
-    return _only(model._required_compiled().objective.losses)
+    return _only(model.kerasish_trainer.step.objective.losses)
 
 
 def _columns(y: np.ndarray) -> np.ndarray:

@@ -128,7 +128,9 @@ def test_a_whole_step_with_masks_and_two_outputs():
         model.to("meta").compile("adam", loss, metrics=scores)
         labels = torch.ones(4, 5, dtype=torch.int64, device="meta")
         block = Block(labels, [labels, torch.ones(4, 1, device="meta")], None, 1)
-        model._matched_objective(outputs := model(labels))
+        model.kerasish_trainer.step.matched_objective(outputs := model(labels))
         on_host = tree.map_structure(lambda t: torch.ones_like(t, device="cpu") // 2, (block.y, outputs))
-        model._compiled.metrics.match(*on_host)  # The checks before the first step do read values.
+        model.kerasish_trainer.step.metrics.match(
+            *on_host
+        )  # The checks before the first step do read values.
         assert_stays_on_meta(lambda: Trainer(model, block).train(block))

@@ -218,11 +218,11 @@ def test_a_file_with_the_state_of_a_gpu_loads_and_trains_on_the_cpu(tmp_path):
     model = network(layers.Dropout(0.5, seed=1))
     model.fit(*data(), verbose=0)
     of_a_gpu = torch.arange(16, dtype=torch.uint8)  # A seed and an offset.
-    model._run.random_state["cuda"] = of_a_gpu
+    model.kerasish_trainer.run.random_state["cuda"] = of_a_gpu
     model.layers[1].seed_generator.set_state({"cuda": of_a_gpu})
     model.save(tmp_path / "model.keras")
     loaded = kerasish.models.load_model(tmp_path / "model.keras")
-    assert torch.equal(loaded._run.random_state["cuda"], of_a_gpu)
+    assert torch.equal(loaded.kerasish_trainer.run.random_state["cuda"], of_a_gpu)
     assert np.isfinite(loaded.fit(*data(), verbose=0).history["loss"][0])
     assert torch.equal(loaded.layers[1].seed_generator.get_state()["cuda"], of_a_gpu)
 

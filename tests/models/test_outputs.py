@@ -83,7 +83,7 @@ def test_options_of_compile_can_be_changed():
     model = Sequential([Input((1,)), layers.Dense(1)])
     model.compile("sgd", "mse", steps_per_execution=2)
     model.run_eagerly = True
-    assert (model.steps_per_execution, model.recordable_assumptions()) == (2, None)
+    assert (model.steps_per_execution, model.kerasish_trainer.jit.recordable_assumptions()) == (2, None)
 
 
 def scaled(*factors):

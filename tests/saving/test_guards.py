@@ -389,5 +389,5 @@ def test_the_files_of_format_version_1():
     for model in (whole, twin):
         np.testing.assert_allclose(model.predict(np.ones((1, 4))), [[0.584708, 0.415292]], atol=1e-5)
         assert int(model.optimizer.iterations) == 3
-        assert model._run.position.epoch == 1
+        assert model.kerasish_trainer.run.position.epoch == 1
     assert torch.equal(whole.optimizer.variables[2], twin.optimizer.variables[2])

@@ -1,17 +1,17 @@
 import contextlib
 from unittest import mock
 
-import kerasish
+from kerasish.training.step import Step
 
 
 @contextlib.contextmanager
 def count_eager_steps():
     """Yield a list that gets an entry for each training step that is not replayed."""
-    steps, original = [], kerasish.Model._train_eagerly
+    steps, original = [], Step.train_eagerly
 
-    def counted(model, batch):
-        steps.append(model)
-        return original(model, batch)
+    def counted(step, batch):
+        steps.append(step.model)
+        return original(step, batch)
 
-    with mock.patch.object(kerasish.Model, "_train_eagerly", counted):
+    with mock.patch.object(Step, "train_eagerly", counted):
         yield steps

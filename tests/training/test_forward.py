@@ -37,7 +37,7 @@ def test_generated_code_over_a_whole_set(batch_size, activity_regularizer, monke
     monkeypatch.setattr(forward, "_WORK_TO_GENERATE_CODE", 0)
     assert_close(model.predict(TOKENS, batch_size), expected[0])
     assert_close(model.evaluate(TOKENS, TOKENS, batch_size, verbose=0), expected[1])
-    recorded = [step for step, _ in model.recordings.forward._steps.values() if step is not None]
+    recorded = [step for step, _ in model.kerasish_trainer.jit.forward._steps.values() if step is not None]
     assert len(recorded) == (activity_regularizer is None)
 
 

@@ -43,7 +43,7 @@ def test_alternating_calls_survey_each_model_once():
     surveys = []
     for model in models * 3:
         model.train_on_batch(X, LABELS)
-        surveys.append(model.recordings.assumptions)
+        surveys.append(model.kerasish_trainer.jit._assumptions)
     assert surveys[2:4] == surveys[4:]
 
 

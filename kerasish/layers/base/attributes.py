@@ -11,9 +11,7 @@ from kerasish.core import tree
 Value = TypeVar("Value")
 
 # The methods that training calls, and whose names people also give to plain values.
-_NEEDED = frozenset(
-    {"train", "eval", "to", "modules", "children", "parameters", "buffers", "assumptions", "overrides"}
-)
+_NEEDED = frozenset({"train", "eval", "to", "modules", "children", "parameters", "buffers"})
 _LONGEST_SEARCHED = 1000
 
 

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from kerasish import config
 from kerasish.core import draws, tags, threads, tree
+from kerasish.core.owned import topology_of
 from kerasish.core.registry import is_builtin
 from kerasish.core.tensors import dtype_name
 from kerasish.core.tree import Tree
@@ -211,7 +212,7 @@ def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
     is_ours = all(
         is_builtin(member)
         and not getattr(member, "_runs_user_code", False)
-        and all(vars(member).get("_node_keys", {}).values())
+        and all((getattr(topology_of(member), "node_keys", None) or {}).values())
         for member in members
     )
     rewind, outer = draws.Rewind(device, may_hide_draws=not is_ours), context.probed_buffers

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from kerasish import layers
+from kerasish.core.owned import graph_of, is_functional
 from kerasish.layers.base import calling
 from kerasish.layers.merging import Merge
 from kerasish.saving import operations
@@ -46,11 +47,11 @@ def spread_rules(model: Any) -> None:
     for child in model.children():
         if not isinstance(child, layers.Layer):
             vars(child)["mask_rules"] = ("literal",)
-    if not hasattr(model, "_node_keys"):
+    if not is_functional(model):
         return
-    model._graph.plan()
+    graph_of(model).plan()
     is_ours = "drop_in_functions" not in rules
-    for node in model._graph.nodes:
+    for node in graph_of(model).nodes:
         if is_ours:  # Format version 1 let code that works in place change what other layers read.
             node.harmless_modes.update((False, True))
         keeps_mask = is_ours and calling.is_elementwise(node.operation)
@@ -60,7 +61,7 @@ def spread_rules(model: Any) -> None:
 
 def _keras_rules(layer: nn.Module, version: tuple[int, ...]) -> Iterator[str]:
     """A file of weights alone has no version, so its layers get only the rules that all of Keras 3 shares."""
-    if hasattr(layer, "_node_keys"):
+    if is_functional(layer):
         yield "drop_in_functions"
     elif isinstance(layer, _IGNORING):
         yield "ignore"

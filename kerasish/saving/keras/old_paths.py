@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from kerasish.core.owned import topology_of
 from kerasish.layers.base import torch_modules
 from kerasish.layers.base.weighted import WeightedModule
 from kerasish.metrics import Metric
@@ -23,7 +24,7 @@ class _Keras213(Layout):
 
     def _children(self, layer: Any) -> Iterator[tuple[str, Any]]:
         children = dict(super()._children(layer))
-        if hasattr(layer, "_node_keys") or hasattr(layer, "_stages"):
+        if (topology := topology_of(layer)) and topology.lists_layers:
             yield _GRAPH, children["layers"]
         yield from sorted(children.items())
 

@@ -4,9 +4,11 @@ Every process holds the whole batch. Each makes a loss of its own, weighted so t
 is the loss of the batch. Then so is the mean of their gradients, and of their trackers.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,7 +24,10 @@ from kerasish.random import SeedGenerator
 from kerasish.training.distributed.split_check import STATISTICS, added_losses, cut, row_count
 from kerasish.training.jit.cache import activated
 from kerasish.training.objective import Measurement
-from kerasish.training.steps import Steps
+from kerasish.training.user_code import overrides
+
+if TYPE_CHECKING:
+    from kerasish.training.trainer import Trainer
 
 
 class Share:
@@ -32,11 +37,12 @@ class Share:
     keep state that cannot be added up, so for them the outputs are gathered, and each process sees them all.
     """
 
-    def __init__(self, model: Steps, summing: list[bool]) -> None:
-        self._model, self._summing, self._compiled = model, summing, model._required_compiled()
+    def __init__(self, trainer: Trainer, summing: list[bool]) -> None:
+        model = trainer.model
+        self._trainer, self._model, self._summing, self._compiled = trainer, model, summing, trainer.step
         metrics = self._compiled.metrics
         self._gathers = (
-            model.overrides("compute_loss", "compute_metrics")
+            overrides(model, "compute_loss", "compute_metrics")
             or not all(term.loss.averages_rows for term in self._compiled.objective.terms)
             or not (metrics is None or all(metric.adds_across_processes for metric in metrics.metrics))
         )
@@ -55,7 +61,7 @@ class Share:
         model, rows, count = self._model, row_count(x), processes.count()
         if (own := self._own(rows)) is None:
             y_pred = model(x)
-            return model._loss_of(x, y, sample_weight, y_pred), y_pred
+            return self._compiled.loss_of(x, y, sample_weight, y_pred), y_pred
         with processes.splitting():
             y_pred = model(cut(x, own))
         by_rows, summing = count * (own.stop - own.start) / rows, iter(self._summing)
@@ -63,9 +69,9 @@ class Share:
             added[:] = [loss * (count if next(summing, False) else by_rows) for loss in added]
         if self._gathers:
             y_pred = tree.map_structure(lambda output: _gathered(output, own, rows), y_pred)
-            return model._loss_of(x, y, sample_weight, y_pred), y_pred
+            return self._compiled.loss_of(x, y, sample_weight, y_pred), y_pred
         y, sample_weight = cut((y, sample_weight), own)
-        total, values, divisors = model._loss_of(x, y, sample_weight, y_pred)
+        total, values, divisors = self._compiled.loss_of(x, y, sample_weight, y_pred)
         for place, (term, divisor) in enumerate(zip(self._compiled.objective.terms, divisors, strict=True)):
             share: Tensor | float = by_rows
             if divisor is not None:
@@ -113,7 +119,7 @@ class Share:
         self._streams = [
             (each, hash((common if seed is None else seed, rank))) for each, seed in seeds.items()
         ]
-        self._step = model._required_optimizer()._calls[0]
+        self._step = self._trainer.optimizer._calls[0]
         self._seed_step()
         try:
             yield

@@ -1,11 +1,13 @@
-"""`fit`, `evaluate` and `predict` in the processes of a `torchrun` job. `sharing` has the step itself."""
+"""`fit`, `evaluate` and `predict` in the processes of a `torchrun` job. `data_parallel` has the step itself."""
+
+from __future__ import annotations
 
 import contextlib
 import random
 import warnings
 import zlib
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -25,8 +27,12 @@ from kerasish.training.distributed import data_parallel, split_check
 from kerasish.training.feed import Feed, Position
 from kerasish.training.jit.cache import ReplayedStep, kind_of
 from kerasish.training.jit.forward import Forward, build_on
-from kerasish.training.steps import Steps
-from kerasish.training.trainer import Trainer
+from kerasish.training.runner import StepRunner
+from kerasish.training.user_code import overrides, own_copy
+
+if TYPE_CHECKING:
+    from kerasish.models.model import Model
+    from kerasish.training.trainer import Trainer
 
 _SAMPLED_NUMBERS = 4096
 
@@ -46,16 +52,16 @@ def _fingerprint(block: Block) -> int:
     return checksum
 
 
-def _require_same(what: str, mend: str, *numbers: float) -> None:
+def _require_same(what: str, hint: str, *numbers: float) -> None:
     if len(set(map(tuple, processes.from_each(*numbers)))) > 1:
-        raise ValueError(f"The processes differ in {what}. {mend}")
+        raise ValueError(f"The processes differ in {what}. {hint}")
 
 
-def take_weights_of_first(model: Steps) -> None:
+def take_weights_of_first(model: Model) -> None:
     """Give every process the first one's weights, so that a script need not set a seed."""
     weights = model.weights
-    mend = "Each must build the same model."
-    _require_same("their models", mend, len(weights), sum(weight.numel() for weight in weights))
+    hint = "Each must build the same model."
+    _require_same("their models", hint, len(weights), sum(weight.numel() for weight in weights))
     processes.copy_from_first(weights)
 
 
@@ -87,8 +93,8 @@ class SharedFeed(Feed):
                 "This DataLoader has a DistributedSampler, but kerasish splits each batch among the processes "
                 "itself. Drop the sampler, and give the loader the batch size of all processes together."
             )
-        mend = "Give each one all of it: kerasish splits the batches."
-        _require_same("the size of their data", mend, source.rows or 0, source.batch_size or 0)
+        hint = "Give each one all of it: kerasish splits the batches."
+        _require_same("the size of their data", hint, source.rows or 0, source.batch_size or 0)
         self._must_compare, self._has_differed = True, False
 
     def _open(self) -> None:
@@ -138,10 +144,10 @@ class _Agreement(Callback):
             optimizer.learning_rate = rates[0]
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        position, optimizer = self.model._run.position, self.model.optimizer
-        mend = "Backups and checkpoints must lie in a folder that all of them can read."
+        position, optimizer = self.model.kerasish_trainer.run.position, self.model.optimizer
+        hint = "Backups and checkpoints must lie in a folder that all of them can read."
         iterations = 0 if optimizer is None else int(optimizer.iterations)
-        _require_same("how far they have trained", mend, position.epoch, position.step, iterations)
+        _require_same("how far they have trained", hint, position.epoch, position.step, iterations)
         take_weights_of_first(self.model)
         self._agree()
 
@@ -177,37 +183,37 @@ class SharedCallbacks(CallbackList):
         self.append(_Agreement(self))
 
 
-def _share(model: Steps, first: Block, step: str) -> data_parallel.Share | None:
-    obstacle = split_check.obstacle(model, first, step)
-    summing = [] if obstacle else split_check.summing_penalties(model, first, step == "train_step")
+def _share(trainer: Trainer, first: Block, step: str) -> data_parallel.Share | None:
+    obstacle = split_check.obstacle(trainer, first, step)
+    summing = [] if obstacle else split_check.summing_penalties(trainer, first, step == "train_step")
     obstacle, summing = processes.from_first((obstacle, summing))
     if obstacle and step == "train_step":
         _warn(
-            f"Model '{model.name}' {obstacle}, so its batches cannot be split. Every process computes all "
+            f"Model '{trainer.model.name}' {obstacle}, so its batches cannot be split. Every process computes all "
             "rows, which gives the result of one process and is no faster."
         )
-    return None if obstacle else data_parallel.Share(model, summing)
+    return None if obstacle else data_parallel.Share(trainer, summing)
 
 
-def trainer_for(model: Steps, first: Block) -> Trainer:
-    """Return a trainer that splits the batches, or a plain one if the model does not allow that."""
-    share = _share(model, first, "train_step")
-    return Trainer(model, first) if share is None else _SharedTrainer(model, first, share)
+def runner_for(trainer: Trainer, first: Block) -> StepRunner:
+    """Return a runner that splits the batches, or a plain one if the model does not allow that."""
+    share = _share(trainer, first, "train_step")
+    return StepRunner(trainer, first) if share is None else _SharedRunner(trainer, first, share)
 
 
-def for_one_batch(model: Steps, source: BatchSource) -> tuple[Trainer, Block]:
-    """Return the trainer and the block for `train_on_batch`."""
+def for_one_batch(trainer: Trainer, source: BatchSource) -> tuple[StepRunner, Block]:
+    """Return the runner and the block for `train_on_batch`."""
     with training_together():
         block = SharedFeed(source, None, "steps").read(1)
         assert block is not None
-        take_weights_of_first(model)
-        return trainer_for(model, block), block
+        take_weights_of_first(trainer.model)
+        return runner_for(trainer, block), block
 
 
-class _SharedTrainer(Trainer):
-    def __init__(self, model: Steps, first: Block, share: data_parallel.Share) -> None:
-        super().__init__(model, first)
-        self._share, self._compiled = share, model._required_compiled()
+class _SharedRunner(StepRunner):
+    def __init__(self, trainer: Trainer, first: Block, share: data_parallel.Share) -> None:
+        super().__init__(trainer, first)
+        self._share, self._compiled = share, trainer.step
         self._group_sizes: dict[Hashable, int] = {}
 
     def train(self, block: Block) -> Tensor:
@@ -246,29 +252,30 @@ class _SharedTrainer(Trainer):
 class SharedEvaluation(inference.Evaluation):
     """An evaluation in which each process takes some rows of every batch."""
 
-    def __init__(self, model: Steps, feed: Feed, what: str, may_widen: bool) -> None:
-        super().__init__(model, feed, what, may_widen)
-        take_weights_of_first(model)
-        self._share = _share(model, feed.source.peek(), "test_step")
+    def __init__(self, trainer: Trainer, feed: Feed, what: str, may_widen: bool) -> None:
+        super().__init__(trainer, feed, what, may_widen)
+        take_weights_of_first(trainer.model)
+        self._share = _share(trainer, feed.source.peek(), "test_step")
 
     def _test(self, block: Block) -> dict[str, Any] | None:
         if self._share is None:
             return super()._test(block)
         with self._share.active(block, training=False):
-            batch = self.model.own_copy(block[:3])
-            self.model._count(batch, *self.model._measure(*batch))
+            batch = own_copy(self.model, block[:3])
+            self.trainer.step.count(batch, *self.trainer.step.measure(*batch))
         return None
 
 
 def predict_all(
-    model: Steps, feed: Feed, callbacks: CallbackList, verbose: int | str, may_widen: bool
+    trainer: Trainer, feed: Feed, callbacks: CallbackList, verbose: int | str, may_widen: bool
 ) -> Tree:
     """Return all predictions in every process. The processes take turns at the batches."""
+    model = trainer.model
     build_on(model, feed.source)
     take_weights_of_first(model)
     if is_stateful(model) or callbacks.watches_batches("predict"):
-        return inference.predict_all(model, feed, callbacks, verbose, may_widen)
-    forward = Forward(model, None if model.overrides("predict_step") else feed.source, may_widen)
+        return inference.predict_all(trainer, feed, callbacks, verbose, may_widen)
+    forward = Forward(trainer, None if overrides(model, "predict_step") else feed.source, may_widen)
     pieces: dict[int, Tree] = {}
     rows = 0
     callbacks.on_predict_begin()
@@ -276,7 +283,7 @@ def predict_all(
         while (block := feed.read(1)) is not None:
             if (step := feed.position.step) % processes.count() == processes.rank():
                 try:
-                    pieces[step] = inference._predict(model, feed.source, block, rows, forward.replay)
+                    pieces[step] = inference.predict_block(trainer, feed.source, block, rows, forward.replay)
                 except ValueError as error:  # Every process must raise it.
                     pieces[step] = error
             rows += block.rows
@@ -287,4 +294,4 @@ def predict_all(
     for failure in (piece for piece in in_order if isinstance(piece, ValueError)):
         raise failure
     callbacks.on_predict_end()
-    return inference._join(in_order)
+    return inference.join(in_order)

@@ -1,6 +1,9 @@
 """Trial runs that show whether a model gives the same result when its batches are split by rows."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,7 +17,11 @@ from kerasish.layers.base.weighted import all_modules, is_stateful
 from kerasish.metrics import Mean
 from kerasish.training.checks import on_device
 from kerasish.training.snapshot import Snapshot
-from kerasish.training.steps import Steps
+from kerasish.training.user_code import overrides, own_copy
+
+if TYPE_CHECKING:
+    from kerasish.models.model import Model
+    from kerasish.training.trainer import Trainer
 
 # The buffers that processes pool.
 STATISTICS = ("moving_mean", "moving_variance", "running_mean", "running_var")
@@ -33,18 +40,18 @@ def cut(data: Tree, rows: slice | list[int] | Tensor) -> Tree:
     return tree.map_structure(lambda leaf: None if leaf is None else leaf[rows], data)
 
 
-def added_losses(model: Steps) -> list[list[Tensor]]:
+def added_losses(model: Model) -> list[list[Tensor]]:
     """Return the live lists of what `add_loss` was given."""
     return [added for m in dict.fromkeys(all_modules(model)) if (added := vars(m).get("_added_losses"))]
 
 
-def obstacle(model: Steps, first: Block, step: str) -> str | None:
+def obstacle(trainer: Trainer, first: Block, step: str) -> str | None:
     """Say why the model's batches cannot be split by rows, or return None."""
-    compiled = model._required_compiled()
+    model, compiled = trainer.model, trainer.step
     held = [m for m in model.metrics if m is not compiled.metrics]
-    if model.overrides(step):
+    if overrides(model, step):
         return f"has its own `{step}`"
-    if step == "train_step" and model._required_optimizer().needs_closure:
+    if step == "train_step" and trainer.optimizer.needs_closure:
         return "has an optimizer that evaluates the loss several times a step"
     if is_stateful(model):
         return "has a stateful layer"
@@ -54,7 +61,7 @@ def obstacle(model: Steps, first: Block, step: str) -> str | None:
     try:
         with leaving_no_trace(model):
             whole, again, part = (
-                tree.flatten(model(model.own_copy(rows))) for rows in (x, x, cut(x, slice(1)))
+                tree.flatten(model(own_copy(model, rows))) for rows in (x, x, cut(x, slice(1)))
             )
     except (ValueError, RuntimeError):
         return "takes only whole batches"
@@ -65,7 +72,7 @@ def obstacle(model: Steps, first: Block, step: str) -> str | None:
         is_noisy = not torch.equal(out, repeated.double())
         if not is_noisy and (out[:1] - one).abs().max() > _COARSE * out.abs().max():
             return "mixes the rows of a batch"
-    if not model.assumptions().has_user_code:
+    if not trainer.jit.assumptions().has_user_code:
         return None
     if _keeps_statistics(model, x, training := step == "train_step"):
         return "keeps a statistic of the rows in a weight"
@@ -76,15 +83,15 @@ def obstacle(model: Steps, first: Block, step: str) -> str | None:
     return None
 
 
-def _penalties(model: Steps, x: Tree, training: bool) -> list[float]:
+def _penalties(model: Model, x: Tree, training: bool) -> list[float]:
     with torch.no_grad(), model.in_mode(training):
-        model(model.own_copy(x))
+        model(own_copy(model, x))
     sizes = [float(loss.sum()) for added in added_losses(model) for loss in added]
     model.clear_losses()
     return sizes
 
 
-def _keeps_statistics(model: Steps, x: Tree, training: bool) -> bool:
+def _keeps_statistics(model: Model, x: Tree, training: bool) -> bool:
     """Whether other rows would leave other values in a buffer that is not pooled."""
     names = {
         name for name, buffer in model.named_buffers() if buffer.numel() and not name.endswith(STATISTICS)
@@ -98,7 +105,7 @@ def _keeps_statistics(model: Steps, x: Tree, training: bool) -> bool:
     return not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(*states, strict=False))
 
 
-def _penalties_add_up(model: Steps, x: Tree, training: bool) -> bool:
+def _penalties_add_up(model: Model, x: Tree, training: bool) -> bool:
     """Whether each added loss follows from those of two unequal parts of the batch. Noise hides the answer."""
     if (rows := row_count(x)) < 2:
         return True
@@ -117,9 +124,10 @@ def _penalties_add_up(model: Steps, x: Tree, training: bool) -> bool:
     return True
 
 
-def summing_penalties(model: Steps, first: Block, training: bool) -> list[bool]:
+def summing_penalties(trainer: Trainer, first: Block, training: bool) -> list[bool]:
     """For each loss that a layer adds, whether it is a sum over the rows and not a mean: it then doubles with them."""
-    if not model.assumptions().has_user_code:
+    model = trainer.model
+    if not trainer.jit.assumptions().has_user_code:
         return []
     x, sizes = cut(on_device(model, first).x, slice(_TRIAL_ROWS)), []
     for copies in (1, 2):

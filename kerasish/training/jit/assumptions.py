@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from kerasish import config
 from kerasish.core import settings, torch_private, tree
+from kerasish.core.owned import graph_of
 from kerasish.core.registry import Configurable, is_builtin
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.symbolic import is_symbolic
@@ -273,7 +274,7 @@ def _is_users(module: nn.Module) -> bool:
 
 
 def _constants_in_graph(module: Any) -> list[Any]:
-    nodes = module._graph.nodes if vars(module).get("_endpoints") else ()
+    nodes = graph.nodes if (graph := graph_of(module)) else ()
     leaves = tree.flatten([(node.args, node.kwargs) for node in nodes])
     return [leaf for leaf in leaves if not is_symbolic(leaf)]
 
@@ -314,12 +315,6 @@ def _settings_of(kind: type) -> frozenset[str]:
 @functools.cache
 def _matters(attribute: str) -> bool:
     """Whether a forward pass could read an attribute. The loop sets the mode, and the rest serve the loop."""
-    loop_state = ("training", "optimizer", "loss", "history", "_compiled", "_run", "_given")
+    loop_state = ("training", "optimizer", "loss", "history", "_given", "_followed")
     is_flag = attribute in ("stop_training", "stop_evaluating", "stop_predicting")
-    is_derived = attribute in ("_graph", "_endpoints", "_followed")
-    return not (
-        attribute in loop_state
-        or is_flag
-        or is_derived
-        or attribute.endswith(("_initializer", "_constraint"))
-    )
+    return not (attribute in loop_state or is_flag or attribute.endswith(("_initializer", "_constraint")))

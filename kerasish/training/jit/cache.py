@@ -212,19 +212,6 @@ class StepCache(Generic[Kept]):
         return StepCache, ()  # Recordings point at this model's memory, so a copy starts without any.
 
 
-class Recordings:
-    """What a model keeps for its forward passes. A copy of the model starts afresh."""
-
-    def __init__(self) -> None:
-        self.assumptions: Assumptions | None = None
-        self.forward = StepCache[ReplayedForward]()
-        self.last_row: tuple[ReplayedForward, Assumptions, Any] | None = None
-        self.costs: dict[Hashable, Any] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recordings, ()
-
-
 def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) -> AnyProgram:
     """Record a function of (x, y, sample_weight) on a block's first batch."""
     first = block_of(block, 0)

@@ -1,8 +1,10 @@
 """A model's outputs in eval mode, by whichever way suits the amount of data: the choice depends on shapes alone."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +18,11 @@ from kerasish.layers.base.weighted import all_modules
 from kerasish.training.checks import on_device
 from kerasish.training.jit.assumptions import Assumptions
 from kerasish.training.jit.cache import ReplayedForward, kind_of
-from kerasish.training.steps import Steps
+from kerasish.training.user_code import own_copy
+
+if TYPE_CHECKING:
+    from kerasish.models.model import Model
+    from kerasish.training.trainer import Trainer
 
 # The size that a batch's largest tensor is brought up to: enough to hide Python's share, and within the cache.
 _BYTES_OF_A_BATCH = {"cpu": 2**23, "cuda": 2**27}
@@ -39,24 +45,24 @@ class _Cost(NamedTuple):
 class Forward:
     """Runs the model on the blocks of one source, whose batch size it raises if `may_widen` and that is harmless."""
 
-    def __init__(self, model: Steps, source: BatchSource | None, may_widen: bool) -> None:
-        self._model = model
+    def __init__(self, trainer: Trainer, source: BatchSource | None, may_widen: bool) -> None:
+        self._trainer, self._model = trainer, trainer.model
         self._replayed_kind: Hashable = None
         self.group_size = 1
         if source is None or not (source.at_hand and source.batch_size and source.rows):
             return
         if (steps := source.steps or 0) > _FEW_STEPS:
-            with threads.turn(model):
+            with threads.turn(self._model):
                 self._choose(source, source.rows, source.batch_size, steps, may_widen)
 
     def _choose(self, source: BatchSource, rows: int, size: int, steps: int, may_widen: bool) -> None:
-        model = self._model
+        trainer, model = self._trainer, self._model
         build_on(model, source)
-        assumptions = model.assumptions()
+        assumptions = trainer.jit.assumptions()
         is_known = not assumptions.has_hooks and assumptions.is_pure
         if not is_known or (cost := self._cost(assumptions, source)) is None:
             return
-        is_recordable = model.may_generate_code() and model.recordable_assumptions() is not None
+        is_recordable = trainer.jit.may_generate_code() and trainer.jit.recordable_assumptions() is not None
         generates = is_recordable and cost.work * steps >= _WORK_TO_GENERATE_CODE
         if may_widen and not assumptions.has_user_code and _rows_are_independent(model):
             # A short last batch runs eagerly, so beside generated code it should be a small part.
@@ -67,11 +73,12 @@ class Forward:
             generates = (cost.work + cost.calls * _WORK_OF_A_CALL) * steps >= _WORK_TO_GENERATE_CODE
         if generates:
             self._replayed_kind = kind_of(_inputs_of(source.peek()))
-            model.recordings.forward.renew()
+            trainer.jit.forward.renew()
 
     def _cost(self, assumptions: Assumptions, source: BatchSource) -> _Cost | None:
-        model, first = self._model, _inputs_of(on_device(self._model, source.peek()))
-        costs, leaves = model.recordings.costs, tree.flatten(first.x)
+        trainer, model = self._trainer, self._model
+        first = _inputs_of(on_device(model, source.peek()))
+        costs, leaves = trainer.jit.costs, tree.flatten(first.x)
         key = hash(assumptions.key), kind_of(first)
         if key in costs:
             return costs[key]
@@ -81,7 +88,7 @@ class Forward:
             costs[key] = None
             with contextlib.suppress(compiler.Unrecordable), torch.no_grad():
                 if all(isinstance(leaf, Tensor) for leaf in leaves):
-                    with model.being_recorded(training=False):
+                    with trainer.jit.being_recorded(training=False):
                         recording = compiler.record(lambda *xs: model(tree.pack_as(first.x, xs)), leaves)
                     largest = max(recording.largest_result, *(leaf.nbytes for leaf in leaves), 1)
                     costs[key] = _Cost(
@@ -95,25 +102,25 @@ class Forward:
         block = _inputs_of(block)
         if self._replayed_kind is None or kind_of(block) != self._replayed_kind:
             return None
-        step = replayed_forward(self._model, block, keeps_logits=True)
+        step = replayed_forward(self._trainer, block, keeps_logits=True)
         if step is None or block.batches > step.program.group_size:
             return None
         self.group_size = step.program.group_size
         return step.run(block)
 
 
-def build_on(model: Steps, source: BatchSource) -> None:
+def build_on(model: Model, source: BatchSource) -> None:
     """Make the weights of a model that has none yet, from the first batch."""
     if not model.built:
         x = on_device(model, source.peek()).x
         with leaving_no_trace(model):
-            model(model.own_copy(x))
+            model(own_copy(model, x))
 
 
-def replayed_forward(model: Steps, block: Block, keeps_logits: bool) -> ReplayedForward | None:
+def replayed_forward(trainer: Trainer, block: Block, keeps_logits: bool) -> ReplayedForward | None:
     """Return generated code for batches like this block's, if the model allows it."""
-    assumptions = model.recordable_assumptions()
-    if assumptions is None or not model.may_generate_code():
+    model, assumptions = trainer.model, trainer.jit.recordable_assumptions()
+    if assumptions is None or not trainer.jit.may_generate_code():
         return None
 
     def record() -> ReplayedForward:
@@ -123,18 +130,18 @@ def replayed_forward(model: Steps, block: Block, keeps_logits: bool) -> Replayed
                 raise compiler.Unrecordable("the forward pass adds losses")
             return outputs
 
-        with torch.no_grad(), model.being_recorded(training=False):
+        with torch.no_grad(), trainer.jit.being_recorded(training=False):
             return ReplayedForward(forward, block, keeps_logits)
 
     with threads.turn(model, alone=True):  # Before the store's lock, which no thread may hold while it waits.
-        return model.recordings.forward.get(assumptions, (kind_of(block), keeps_logits), record)
+        return trainer.jit.forward.get(assumptions, (kind_of(block), keeps_logits), record)
 
 
 def _inputs_of(block: Block) -> Block:
     return Block(block.x, None, None, block.batches)
 
 
-def _rows_are_independent(model: Steps) -> bool:
+def _rows_are_independent(model: Model) -> bool:
     return all(
         getattr(module, "rows_are_independent", True) and 0 not in tree.flatten(vars(module).get("axis"))
         for module in all_modules(model)

@@ -12,7 +12,7 @@ import kerasish
 from kerasish import callbacks, layers, optimizers
 from kerasish.data import Block
 from kerasish.training.objective import block_of
-from kerasish.training.trainer import Trainer
+from kerasish.training.runner import StepRunner
 from tests.layers.contract import assert_close
 from tests.training.helpers import count_eager_steps
 
@@ -221,7 +221,7 @@ def test_a_block_that_is_too_long_for_one_run_gives_each_steps_loss(monkeypatch)
     def losses(**options):
         model, block = classifier(**options), Block(torch.tensor(X[:60]), torch.tensor(Y[:60]), None, 3)
         model.test_on_batch(X, Y)
-        return Trainer(model, block_of(block, 0)).train(block)
+        return StepRunner(model.kerasish_trainer, block_of(block, 0)).train(block)
 
     monkeypatch.setattr(kerasish.compiler.program, "MOST_STEPS", 2)
     with count_eager_steps() as eager_steps:

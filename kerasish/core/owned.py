@@ -1,0 +1,32 @@
+"""Find the objects that hold a model's bookkeeping, given any module.
+
+They lie under names that start with `kerasish_`, so that a subclass can call its own attributes anything else.
+"""
+
+from typing import Any
+
+
+def topology_of(module: object) -> Any:
+    """Return a model's `Topology`, or None for anything else."""
+    return getattr(module, "__dict__", {}).get("kerasish_topology")
+
+
+def graph_of(module: object) -> Any:
+    """Return a model's `Graph`, or None if it is no model or has no Inputs."""
+    return (topology := topology_of(module)) and topology.graph
+
+
+def is_functional(module: object) -> bool:
+    """Whether this is a model that was given a graph of layers."""
+    return (topology := topology_of(module)) is not None and topology.node_keys is not None
+
+
+def step_of(module: object) -> Any:
+    """Return the `Step` that `compile` made, or None."""
+    return (trainer := vars(module).get("kerasish_trainer")) and trainer.compiled
+
+
+def run_of(module: object) -> Any:
+    """Return the `RunState` of a model or a classic network, or None."""
+    state = getattr(module, "__dict__", {})
+    return state["kerasish_trainer"].run if "kerasish_trainer" in state else state.get("kerasish_run")

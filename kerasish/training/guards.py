@@ -1,0 +1,132 @@
+"""Stop on a loss or a weight that is not finite, and go back to finite weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from kerasish.core import gpu
+from kerasish.core.torch_private import foreach_norm
+from kerasish.data import Block
+from kerasish.layers.base import id_checks
+from kerasish.layers.base.weighted import all_modules
+
+if TYPE_CHECKING:
+    from kerasish.training.trainer import Trainer
+
+
+def guard_for(trainer: Trainer, is_watched: bool = False) -> FiniteGuard:
+    """Return the guard that suits the model's device. `is_watched` says that callbacks see each step."""
+    return GpuGuard(trainer, is_watched) if gpu.is_gpu(trainer.model.device) else FiniteGuard(trainer)
+
+
+class Divergence(FloatingPointError):
+    """Training made the loss or a weight NaN or infinite, and was rolled back to finite weights."""
+
+
+class FiniteGuard:
+    """Keeps a recent copy of the weights, to go back to if training diverges. That spares a check per step."""
+
+    INTERVAL = 64
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._model, self._jit = trainer.model, trainer.jit
+        self._saved: list[tuple[Tensor, Tensor]] = []
+        self._age = 0
+        self._save()
+
+    def _save(self) -> None:
+        assumptions, known = self._jit.assumptions(), {id(weight) for weight, _ in self._saved}
+        # A buffer may hold infinity on purpose, as an attention mask does.
+        state = [
+            b for b in assumptions.buffers if b.is_floating_point() and (id(b) in known or _is_finite(b))
+        ]
+        self._saved, self._age = [], 0  # The old copies go first.
+        self._saved = [
+            (w, w.detach().clone()) for w in (*(w for w in assumptions.weights if w.requires_grad), *state)
+        ]
+
+    def run(self, train: Callable[[Block], Tensor], block: Block) -> Tensor:
+        """Train on a block, and return its losses for `after`."""
+        return train(block)
+
+    def after(self, losses: Tensor, steps: int, suspect: str | None = None) -> None:
+        """Note some steps and their losses."""
+        self._age += steps
+        if not _is_finite(losses):
+            self._roll_back("The loss", suspect)
+        if self._age >= self.INTERVAL:
+            self.check(suspect)
+            self._save()
+
+    def check(self, suspect: str | None = None) -> None:
+        """Look at the weights themselves, which a last bad update can spoil while its loss is still finite."""
+        for weight, _ in self._saved:
+            if not _is_finite(weight):
+                self._roll_back(f"Weight '{getattr(weight, 'path', tuple(weight.shape))}'", suspect)
+
+    def _restore(self) -> None:
+        for weight, value in self._saved:
+            weight.data.copy_(value)
+        if self._model.optimizer is not None:
+            self._model.optimizer.reset_non_finite_state()
+
+    def _roll_back(self, what: str, suspect: str | None) -> None:
+        self._restore()
+        hint = "Lower the learning rate, scale the inputs and targets, or give the optimizer a `clipnorm`."
+        raise Divergence(
+            f"{what} became NaN or infinite, so training stopped and the weights went back {self._age} "
+            f"step{'s' * (self._age != 1)}, to finite values. "
+            + (f"The data has {suspect}." if suspect else hint)
+        )
+
+
+class GpuGuard(FiniteGuard):
+    """Collects the evidence on the GPU, and waits for it once an `INTERVAL`, or before a callback could see it."""
+
+    def __init__(self, trainer: Trainer, is_watched: bool) -> None:
+        super().__init__(trainer)
+        self._is_watched = is_watched
+        self._zero_or_nan = torch.zeros((), device=self._model.device)
+        for record in id_checks.faults_of(all_modules(self._model)).values():
+            record.zero_()
+
+    def run(self, train: Callable[[Block], Tensor], block: Block) -> Tensor:
+        with id_checks.deferred(), gpu.repeatable_kernels():
+            return train(block)
+
+    def after(self, losses: Tensor, steps: int, suspect: str | None = None) -> None:
+        self._age += steps
+        self._zero_or_nan.add_((losses.detach() * 0).sum())
+        if self._is_watched or self._age >= self.INTERVAL:
+            self.check(suspect)
+        if self._age >= self.INTERVAL:
+            self._save()
+
+    def check(self, suspect: str | None = None) -> None:
+        faults = id_checks.faults_of(all_modules(self._model))
+        weights = [weight.detach() for weight, _ in self._saved]
+        # Zero if all is well. A norm that merely overflows is cleared below.
+        signs = [self._zero_or_nan, *(record.sum().float() for record in faults.values())]
+        signs += [torch.stack(foreach_norm(weights, 1)).sum().float() * 0] if weights else []
+        if torch.stack(signs).sum().item() == 0:
+            return
+        try:
+            for layer, record in faults.items():
+                id_checks.raise_noted(layer, record)
+        except ValueError as error:
+            self._restore()
+            error.add_note(f"The weights went back {self._age} steps, to before it.")
+            raise
+        if self._zero_or_nan.item() != 0:
+            self._roll_back("The loss", suspect)
+        super().check(suspect)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    tensor = tensor.detach()
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
