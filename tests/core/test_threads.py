@@ -21,7 +21,6 @@ import kerasish as k
 from kerasish import config, fusion, layers
 from kerasish.core import threads
 from kerasish.layers.base.shape_inference import leaving_no_trace
-from kerasish.training import loops
 
 WORDS = ["red", "green", "blue", "cyan"]
 X = np.random.default_rng(0).normal(size=(40, 4)).astype("float32")
@@ -277,7 +276,7 @@ def test_a_forked_child_can_use_the_model():
 
     @contextlib.contextmanager
     def holding_everything():
-        with loops._lock_of(model), model.in_mode(True), fusion.unfused():
+        with model.kerasish_trainer._one_pass, model.in_mode(True), fusion.unfused():
             yield
 
     def serve():

@@ -13,7 +13,7 @@ from kerasish import callbacks, layers, ops, optimizers
 from kerasish.core import gpu
 from kerasish.data import open_source, resident
 from kerasish.ops import windows
-from kerasish.training.checks import FiniteGuard
+from kerasish.training.guards import FiniteGuard
 from tests.devices.helpers import HostReads
 from tests.layers.contract import assert_close
 from tests.training.helpers import count_eager_steps
