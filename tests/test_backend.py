@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import kerasish
 from kerasish import backend, layers
+from kerasish.core import tags
 
 RANDOM = np.random.default_rng(0)
 A, B = (RANDOM.normal(size=(2, 3, 4)).astype("float32") for _ in range(2))
@@ -94,6 +95,17 @@ def test_a_saturated_unit_keeps_its_gradient():
     score = torch.tensor([40.0], requires_grad=True)
     backend.binary_crossentropy(0.0, backend.sigmoid(score)).backward()
     assert score.grad.item() == 1
+
+
+def test_a_class_that_is_ruled_out_adds_nothing():
+    assert backend.categorical_crossentropy([1.0, 0.0], [0.0, -np.inf], from_logits=True).item() == 0
+
+
+def test_a_crossentropy_in_a_graph_keeps_the_mask():
+    ids = kerasish.Input((3,), dtype="int64")
+    shares = kerasish.layers.Dense(3, "softmax")(kerasish.layers.Embedding(3, 2, mask_zero=True)(ids))
+    model = kerasish.Model(ids, backend.sparse_categorical_crossentropy(ids, shares))
+    assert tags.get_mask(model(np.array([[1, 2, 0]]))).tolist() == [[True, True, False]]
 
 
 def test_a_seed_starts_a_sequence():

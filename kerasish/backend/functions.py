@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kerasish import activations, ops, random
 from kerasish.config import epsilon, floatx
-from kerasish.core import arguments, tags, tree
+from kerasish.core import arguments, tree
 from kerasish.core.tensors import DType, to_numpy
 from kerasish.core.tree import Tree
 from kerasish.core.variable import Variable
@@ -24,11 +24,7 @@ from kerasish.ops import (
     less,
     log,
     ndim,
-    one_hot,
     shape,
-    softplus,
-    squeeze,
-    sum,
     transpose,
 )
 from kerasish.ops import ravel as flatten
@@ -254,39 +250,6 @@ def pool2d(
     """Return the maximum ("max") or the mean ("avg") of each window."""
     pools = {"max": ops.max_pool, "avg": ops.average_pool}
     return pools[arguments.one_of("pool_mode", pool_mode, pools)](x, pool_size, strides, padding, data_format)
-
-
-def _scores(output: Operand, from_logits: bool, activation: str) -> Operand | None:
-    """The logits that `output` is, or that it came from."""
-    logits = tags.get_logits(output)
-    return output if from_logits else logits.scores if logits and logits.activation == activation else None
-
-
-def binary_crossentropy(target: Operand, output: Operand, from_logits: bool = False) -> Tensor:
-    """-y log p - (1 - y) log(1 - p), for each element."""
-    if (scores := _scores(output, from_logits, "sigmoid")) is None:
-        output = ops.clip(output, epsilon(), 1 - epsilon())
-        scores = log(output) - ops.log1p(-output)
-    return softplus(scores) - ops.multiply(target, scores)
-
-
-def categorical_crossentropy(
-    target: Operand, output: Operand, from_logits: bool = False, axis: int = -1
-) -> Tensor:
-    """-sum(y log p) along an axis."""
-    scores = _scores(output, from_logits, "softmax" if axis in (-1, ndim(output) - 1) else "")
-    if scores is not None:
-        return -sum(ops.multiply(target, ops.log_softmax(scores, axis)), axis)
-    shares = ops.clip(ops.divide(output, sum(output, axis, keepdims=True)), epsilon(), 1 - epsilon())
-    return -sum(ops.multiply(target, log(shares)), axis)
-
-
-def sparse_categorical_crossentropy(
-    target: Operand, output: Operand, from_logits: bool = False, axis: int = -1
-) -> Tensor:
-    """-log p of each target class."""
-    labels = squeeze(target, axis) if ndim(target) == ndim(output) else target
-    return categorical_crossentropy(one_hot(labels, shape(output)[axis], axis), output, from_logits, axis)
 
 
 def ctc_batch_cost(y_true: Operand, y_pred: Operand, input_length: Operand, label_length: Operand) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -138,7 +139,7 @@ def _versions(probabilities: Tensor, logits: Logits) -> tuple[int, int]:
     return torch_private.version(probabilities), torch_private.version(logits.scores)
 
 
-def _copied(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+def _mapped(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     result = function(tensor)
     if result is not tensor and is_padded(tensor):
         set_masks(result, get_mask(tensor), get_fine_mask(tensor))
@@ -147,7 +148,7 @@ def _copied(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
 
 def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return `tensor.to(device, dtype)` with its mask and logits."""
-    result = _copied(tensor, lambda x: x.to(device, dtype))
+    result = _mapped(tensor, lambda x: x.to(device, dtype))
     if is_padded(result) and result.device != tensor.device:
         set_masks(
             result, *(m if m is None else m.to(device) for m in (get_mask(result), get_fine_mask(result)))
@@ -155,11 +156,16 @@ def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tenso
     return result
 
 
-def cloned(tensor: Tensor) -> Tensor:
-    """Return a tensor in memory of its own, with its mask and logits."""
-    return _copied(tensor, Tensor.clone)
+def copied(value: Any) -> Any:
+    """Return an array, or a tensor with its mask and logits, in memory of its own. Anything else stays."""
+    if isinstance(value, Tensor):
+        return _mapped(value, Tensor.clone)
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def detached(value: Any) -> Any:
     """Return a tensor outside autograd's graph, with its mask and logits."""
-    return _copied(value, Tensor.detach) if isinstance(value, Tensor) and value.requires_grad else value
+    return _mapped(value, Tensor.detach) if isinstance(value, Tensor) and value.requires_grad else value
+
+
+cloned = copied

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kerasish import config
+from kerasish.core import tags
 
 Shape: TypeAlias = tuple[int | None, ...]
 DType: TypeAlias = str | torch.dtype | np.dtype | type
@@ -46,9 +47,25 @@ def as_float64(tensor: Tensor) -> Tensor:
     return off_mps(tensor).double()
 
 
+def widened(value: Any) -> Any:
+    """Return a 16-bit float tensor as float32, with its mask and logits, for sums that must not be rounded."""
+    is_16_bit = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return tags.converted(value, value.device, torch.float32) if is_16_bit else value
+
+
 def take(table: Tensor, indices: Tensor) -> Tensor:
     """Return `table.take(indices)` for a vector. MPS has no such kernel."""
     return table[indices] if table.is_mps else table.take(indices)
+
+
+def from_array(array: np.ndarray, dtype: np.dtype) -> Tensor:
+    """Return a contiguous tensor on the CPU of this NumPy type, in the array's memory if torch can use that."""
+    if array.dtype != dtype or not array.flags.carray:  # That covers read-only, which torch lacks.
+        array = array.astype(dtype, order="C")
+    try:
+        return torch.from_numpy(array)
+    except ValueError:  # NumPy lets an axis of length one have any stride, even a negative one.
+        return torch.from_numpy(array.copy())
 
 
 def to_tensor(value: Any, dtype: DType | None = None, device: torch.device | None = None) -> Tensor:
@@ -67,8 +84,7 @@ def to_tensor(value: Any, dtype: DType | None = None, device: torch.device | Non
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"Expected numbers, but got {type(value).__name__} of dtype {array.dtype}.")
-    # torch refuses negative strides and a foreign byte order, and has no read-only tensors.
-    tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
+    tensor = from_array(array, array.dtype.newbyteorder("="))
     if dtype is not None or tensor.is_floating_point():
         tensor = tensor.to(torch_dtype(dtype))
     return tensor.to(device_for(tensor.dtype, torch.device(device or config.default_device())))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish.core.tensors import dtype_name, to_tensor
+from kerasish.core.tensors import dtype_name, from_array, to_tensor
 
 TEXT_KINDS = "USTO"  # Object arrays that get past `plain_array` hold nothing but text.
 SCALARS = (numbers.Number, np.generic, str, bytes)
@@ -181,16 +181,11 @@ def block_leaf(piece: np.ndarray | Tensor, float_dtype: torch.dtype, name: str) 
         if dtype.kind == "u" and dtype.itemsize == 8 and piece.size and piece.max() >= 2**63:
             _refuse_overflow(name, torch.int64)
         dtype = _INT64
-    if piece.dtype != dtype or not piece.flags.carray:  # That covers read-only, which torch lacks.
-        try:
-            with np.errstate(over="raise", under="ignore", invalid="ignore"):
-                piece = piece.astype(dtype, order="C")
-        except FloatingPointError:
-            _refuse_overflow(name, float_dtype)
     try:
-        tensor = torch.from_numpy(piece)
-    except ValueError:  # NumPy lets an axis of length one have any stride, even a negative one.
-        tensor = torch.from_numpy(piece.copy())
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            tensor = from_array(piece, dtype)
+    except FloatingPointError:
+        _refuse_overflow(name, float_dtype)
     return _convert_tensor(tensor, float_dtype, name) if float_dtype is torch.bfloat16 else tensor
 
 

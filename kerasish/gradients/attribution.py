@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from kerasish.core import arguments, tags, tree
+from kerasish.core.tags import copied
 from kerasish.core.tensors import to_tensor
 from kerasish.core.tree import Tree
-from kerasish.gradients.batch import Batch, as_arrays, as_leaf, cloned, is_float, layer_names
+from kerasish.gradients.batch import Batch, as_arrays, as_leaf, is_float, layer_names
 from kerasish.gradients.differences import gradients_of
 from kerasish.losses.weighting import blanked
 from kerasish.models import Model
@@ -97,7 +98,7 @@ class _Score:
 
         def keep(result: Tensor) -> Tensor:
             seen.append(as_leaf(result))
-            return cloned(seen[-1])
+            return copied(seen[-1])
 
         with self._hooked(keep):
             self.values = self._chosen(batch.outputs())
@@ -135,7 +136,7 @@ class _Score:
             x = tree.map_structure(lambda leaf: next(remaining) if is_float(leaf) else leaf, x)
         self._start.restore()
         with self._hooked(lambda result: tags.with_mask(leaves[0].clone(), tags.get_mask(result))):
-            self.values = self._chosen(self.batch.model(tree.map_structure(cloned, x)))
+            self.values = self._chosen(self.batch.model(tree.map_structure(copied, x)))
 
     def gradients(self) -> list[Tensor]:
         return gradients_of(self.values.sum(1).gather(-1, self.units[:, None]).sum(), self.sources)

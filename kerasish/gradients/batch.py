@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kerasish import losses
 from kerasish.core import tags, tree
 from kerasish.core.owned import graph_of, step_of
+from kerasish.core.tags import copied
 from kerasish.core.tensors import to_numpy
 from kerasish.core.tree import Tree
 from kerasish.data import Block
@@ -110,12 +111,12 @@ class Batch:
 
     def outputs(self) -> Tree:
         """Run the model on a copy of the inputs, which its code may change in place."""
-        return self.model(tree.map_structure(cloned, self.x))
+        return self.model(tree.map_structure(copied, self.x))
 
     def loss(self) -> Tensor:
         """Return what training would minimise on these rows, penalties included."""
         if self.objective is None:
-            x = tree.map_structure(cloned, self.x)
+            x = tree.map_structure(copied, self.x)
             return step_of(self.model).measure(x, self.y, self.sample_weight)[0].total
         return self.objective.measure(self.y, self.outputs(), self.sample_weight, self.model.losses).total
 
@@ -146,15 +147,10 @@ def is_float(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point()
 
 
-def cloned(leaf: Any) -> Any:
-    """Copy a tensor with its mask."""
-    return tags.with_mask(leaf.clone(), tags.get_mask(leaf)) if isinstance(leaf, Tensor) else leaf
-
-
 def as_leaf(value: Any) -> Any:
     """Copy a float tensor, with its mask, as a new start for autograd."""
     if not is_float(value):
-        return cloned(value)
+        return copied(value)
     with torch.inference_mode(False):
         return tags.with_mask(value.detach().clone(), tags.get_mask(value)).requires_grad_()
 

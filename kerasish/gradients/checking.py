@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from kerasish import config
 from kerasish.core import arguments, tree
+from kerasish.core.tags import copied
 from kerasish.core.tensors import to_tensor
 from kerasish.core.tree import Tree
 from kerasish.data.block import named_leaves
 from kerasish.gradients import backpropagation
-from kerasish.gradients.batch import Batch, as_leaf, cloned, is_float, layer_names
+from kerasish.gradients.batch import Batch, as_leaf, is_float, layer_names
 from kerasish.gradients.differences import Comparison, Function, compare
 from kerasish.gradients.tables import cell, table
 from kerasish.layers import LIF, Layer
@@ -206,7 +207,7 @@ def _check_function(
     tensors = {f"argument {place}": value for place, value in enumerate(values) if is_float(value)}
 
     def call() -> Tree:
-        result = curvature.call_on_tensors(function, *map(cloned, values))
+        result = curvature.call_on_tensors(function, *map(copied, values))
         if tensors and not any(map(is_float, tree.flatten(result))):
             raise ValueError(f"{what} must return a tensor of floats to have a gradient, not {result!r:.80}.")
         return result
@@ -317,7 +318,7 @@ def _fault_in(
 
     def run() -> Tensor:
         call.start.restore()
-        own_args, own_kwargs = tree.map_structure(cloned, (args, kwargs))
+        own_args, own_kwargs = tree.map_structure(copied, (args, kwargs))
         return _vector(function(*own_args, **own_kwargs)).nan_to_num(torch.nan, 0, 0)
 
     # Off the exact inputs, zeros among them hide no part of the backward pass.

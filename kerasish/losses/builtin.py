@@ -11,6 +11,7 @@ from kerasish.core.tensors import Shape, to_tensor
 from kerasish.losses import checks
 from kerasish.losses.loss import Loss, reduce_values
 from kerasish.losses.weighting import blanked, mask_for, shaped_like
+from kerasish.ops.crossentropy import best_source
 from kerasish.ops.dispatch import operation
 
 _Function = Callable[..., Tensor]
@@ -24,7 +25,7 @@ class BuiltinLoss(Loss):
     _elementwise = False
     # The activation whose logits the formula can start from. Such a loss needs probabilities otherwise.
     _activation: Literal["sigmoid", "softmax"] | None = None
-    _shape_mend = ""
+    _shape_hint = ""
 
     @property
     def class_axis(self) -> int:
@@ -44,7 +45,7 @@ class BuiltinLoss(Loss):
 
     def _aligned(self, y_true: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Shape the targets for outputs of `shape`, with the class axis last, or refuse them."""
-        return _last(shaped_like(y_true, shape, self.name, self._shape_mend), self.class_axis)
+        return _last(shaped_like(y_true, shape, self.name, self._shape_hint), self.class_axis)
 
     def _targets(self, y_true: Tensor, outputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the targets in the formula's type, and the mask of those that count."""
@@ -55,17 +56,15 @@ class BuiltinLoss(Loss):
 
     def _operands(self, y_true: Tensor, y_pred: Tensor, split: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the formula's arguments and their mask. `split` makes a sample of each single output."""
-        logits = None if self.from_logits else tags.get_logits(y_pred, self.class_axis)
-        if logits and logits.activation != self._activation:
-            logits = None
-        outputs = self._as_float(logits.scores if logits else y_pred)
+        outputs, are_logits = best_source(y_pred, self.from_logits, self._activation, self.class_axis)
+        outputs = self._as_float(outputs)
         if split:
-            y_true = shaped_like(y_true, outputs.shape, self.name, self._shape_mend).unsqueeze(-1)
+            y_true = shaped_like(y_true, outputs.shape, self.name, self._shape_hint).unsqueeze(-1)
             outputs = outputs.unsqueeze(-1)
         else:
             y_true, outputs = self._aligned(y_true, outputs.shape), _last(outputs, self.class_axis)
         y_true, mask = self._targets(y_true, outputs, tags.get_mask(y_pred))
-        return y_true, self._scores(outputs, self.from_logits or logits is not None, mask), mask
+        return y_true, self._scores(outputs, are_logits, mask), mask
 
     def _splits(self, y_pred: Tensor, weight: Tensor | None) -> bool:
         """Whether the outputs' last axis runs over samples: rows, or steps with their own mask or weight."""

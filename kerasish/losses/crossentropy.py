@@ -3,7 +3,6 @@
 import math
 
 import numpy.typing as npt
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -16,15 +15,14 @@ from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, function_of
 from kerasish.losses.loss import MEAN, TargetKind
 from kerasish.losses.weighting import as_labels, blanked, both
+from kerasish.ops.crossentropy import floored, log_odds, log_probabilities
 
 # A common recipe for GANs adds noise to labels, which takes them a little outside [0, 1].
 LABEL_NOISE = 0.25
-
-
-def floored(log_probabilities: Tensor) -> Tensor:
-    """Replace -inf by a finite number, so that a class which is ruled out adds 0 and not 0 * inf."""
-    lowest = torch.finfo(log_probabilities.dtype).min
-    return F.threshold(log_probabilities, lowest, lowest)
+_ONE_HOT_HINT = (
+    "For integer labels use 'sparse_categorical_crossentropy', or make one-hot rows with "
+    "`utils.to_categorical(y, num_classes)`. The last layer needs one unit for each class."
+)
 
 
 class Crossentropy(BuiltinLoss):
@@ -59,19 +57,18 @@ class BinaryLoss(Crossentropy):
     target_kind = "binary"
     _activation = "sigmoid"
     _elementwise = True
-    _shape_mend = (
+    _shape_hint = (
         "Each unit needs its own 0 or 1: for two classes use one unit, and for one class out of several use "
         "'sparse_categorical_crossentropy' with labels or 'categorical_crossentropy' with one-hot rows."
     )
 
     def _operands(self, y_true: Tensor, y_pred: Tensor, split: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         if (logits := tags.get_logits(y_pred, None)) and logits.activation == "softmax":
-            y_pred = tags.with_logits(tags.cloned(y_pred), tags.Logits(as_sigmoid(y_pred, logits), "sigmoid"))
+            y_pred = tags.with_logits(tags.copied(y_pred), tags.Logits(as_sigmoid(y_pred, logits), "sigmoid"))
         return super()._operands(y_true, y_pred, split)
 
     def _scores(self, outputs: Tensor, are_logits: bool, mask: Tensor | None) -> Tensor:
-        outputs = blanked(outputs, mask)
-        return outputs if are_logits else outputs.logit(config.epsilon())
+        return log_odds(blanked(outputs, mask), are_logits)
 
     def _check_values(self, y_true: Tensor, classes: int, first_row: int) -> None:
         if found := checks.first_outside(y_true, -LABEL_NOISE, 1 + LABEL_NOISE, first_row):
@@ -86,10 +83,7 @@ class CategoricalLoss(Crossentropy):
 
     target_kind: TargetKind = "categorical"
     _activation = "softmax"
-    _shape_mend = (
-        "For integer labels use 'sparse_categorical_crossentropy', or make one-hot rows with "
-        "`utils.to_categorical(y, num_classes)`. The last layer needs one unit for each class."
-    )
+    _shape_hint = _ONE_HOT_HINT
 
     def _aligned(self, y_true: Tensor, shape: tuple[int, ...]) -> Tensor:
         self._require_classes(shape)
@@ -110,11 +104,7 @@ class CategoricalLoss(Crossentropy):
             )
 
     def _scores(self, outputs: Tensor, are_logits: bool, mask: Tensor | None) -> Tensor:
-        if are_logits:
-            return outputs.log_softmax(-1)
-        outputs, epsilon = blanked(outputs, mask), config.epsilon()
-        totals = outputs.sum(-1, keepdim=True)
-        return (outputs / totals.masked_fill(totals == 0, 1)).clamp(epsilon, 1 - epsilon).log()
+        return log_probabilities(outputs if are_logits else blanked(outputs, mask), are_logits)
 
 
 class SparseLoss(CategoricalLoss):
@@ -259,7 +249,7 @@ class KLDivergence(BuiltinLoss):
 
     target_kind = "categorical"
     _activation = "softmax"
-    _shape_mend = CategoricalLoss._shape_mend
+    _shape_hint = _ONE_HOT_HINT
 
     def __init__(
         self, reduction: str | None = MEAN, name: str | None = "kl_divergence", dtype: DType | None = None

@@ -11,8 +11,9 @@ from kerasish import config
 from kerasish.core import arguments, registry
 from kerasish.core.tensors import DType, constant, take, to_numpy
 from kerasish.losses.builtin import function_of
-from kerasish.losses.crossentropy import BinaryLoss, CategoricalLoss, SparseLoss, floored
+from kerasish.losses.crossentropy import BinaryLoss, CategoricalLoss, SparseLoss
 from kerasish.losses.loss import MEAN
+from kerasish.ops.crossentropy import floored
 
 
 def _focus(miss: Tensor, gamma: float) -> Tensor:

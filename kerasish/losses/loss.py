@@ -8,9 +8,10 @@ from torch import Tensor
 
 from kerasish.core import arguments, registry, tags, tree
 from kerasish.core.names import unique_name
+from kerasish.core.tags import copied
 from kerasish.core.tensors import DType, Shape, dtype_name, to_tensor, torch_dtype
 from kerasish.losses import checks
-from kerasish.losses.weighting import blanked, both, copied, divide_or_zero, leading, mask_for, paired
+from kerasish.losses.weighting import blanked, both, divide_or_zero, leading, mask_for, paired
 
 MEAN = "sum_over_batch_size"
 REDUCTIONS = (MEAN, "mean", "mean_with_sample_weight", "sum", "none", None)

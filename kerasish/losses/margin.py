@@ -67,7 +67,7 @@ class CategoricalHinge(BuiltinLoss):
     """max(1 + max((1 - y_true) y_pred) - sum(y_true y_pred), 0), for one-hot targets."""
 
     target_kind = "categorical"
-    _shape_mend = "Turn integer labels into one-hot rows with `utils.to_categorical`."
+    _shape_hint = "Turn integer labels into one-hot rows with `utils.to_categorical`."
 
     def __init__(
         self, reduction: str | None = MEAN, name: str | None = "categorical_hinge", dtype: DType | None = None

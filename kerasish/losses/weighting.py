@@ -1,13 +1,9 @@
 """Lining up targets, sample weights and masks with the values that they belong to. Metrics use this too."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from kerasish.core import tags
 
 
 def without_trailing_ones(shape: Sequence[int]) -> tuple[int, ...]:
@@ -51,13 +47,6 @@ def as_labels(y_true: Tensor, shape: Sequence[int], axis: int, owner: str) -> Te
             f"but got {tuple(y_true.shape)}. {mend}"
         )
     return y_true.reshape(expected)
-
-
-def copied(value: Any) -> Any:
-    """Return a tensor or an array in memory of its own, with its mask and logits."""
-    if not isinstance(value, Tensor):
-        return value.copy() if isinstance(value, np.ndarray) else value
-    return tags.cloned(value)
 
 
 def paired(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kerasish.core import registry, signatures, tags
 from kerasish.core.names import snake_case
+from kerasish.core.tags import copied
 from kerasish.core.tensors import DType, Shape, take
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, complete_shape
@@ -20,7 +21,6 @@ from kerasish.losses.weighting import (
     as_labels,
     blanked,
     both,
-    copied,
     divide_or_zero,
     mask_for,
     shaped_like,

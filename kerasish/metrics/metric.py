@@ -11,9 +11,9 @@ from torch import Tensor
 from kerasish import config, fusion, initializers
 from kerasish.core import registry, tags, tree
 from kerasish.core.names import unique_name
+from kerasish.core.tags import copied
 from kerasish.core.tensors import DType, device_for, dtype_name, to_tensor, torch_dtype
 from kerasish.core.variable import Variable
-from kerasish.losses.weighting import copied
 from kerasish.metrics.task import Task
 
 

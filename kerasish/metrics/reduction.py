@@ -11,13 +11,13 @@ from torch import Tensor
 
 from kerasish import losses
 from kerasish.core import registry, tags
+from kerasish.core.tags import copied
 from kerasish.core.tensors import DType, off_mps, to_tensor
 from kerasish.losses.builtin import CLASS_OF_FUNCTION, BuiltinLoss
 from kerasish.losses.crossentropy import Crossentropy
 from kerasish.losses.weighting import (
     blanked,
     both,
-    copied,
     divide_or_zero,
     mask_for,
     paired,

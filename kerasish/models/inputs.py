@@ -17,7 +17,7 @@ from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.preprocessing import IntegerLookup
 from kerasish.losses.checks import can_read
 from kerasish.models.functional import Graph
-from kerasish.training.structures import in_order_of
+from kerasish.training.structures import in_order_of, spread
 
 _WIDE_INTEGERS = frozenset({torch.int32, torch.int64, torch.uint32, torch.uint64})
 
@@ -34,22 +34,15 @@ def matched(data: Tree, graph: Graph, model_name: str) -> list[Any]:
     if len(graph.flat_inputs) == 1 and not isinstance(data, (dict, list, tuple)):
         return [data]
     if len(tree.flatten(data)) == len(graph.flat_inputs) and _is_nested(graph.inputs):
-        return _along(graph.inputs, data, f"members of the nested inputs of model '{model_name}'")
+        return spread(
+            graph.inputs, data, f"members of the nested inputs of model '{model_name}'", shares=False
+        )
     names = input_names(graph)
     if isinstance(data, dict) and data.keys() > set(names):
         unread = [key for key in data if key not in names]
         warnings.warn(f"Model '{model_name}' has no inputs named {unread}, so it ignores them.", stacklevel=1)
         return [data[name] for name in names]
     return in_order_of(names, data, f"inputs of model '{model_name}'", isinstance(graph.inputs, dict))
-
-
-def _along(inputs: Tree, data: Tree, what: str) -> list[Any]:
-    """Return what stands in `data` at the place of each of the nested `inputs`."""
-    if not isinstance(inputs, (dict, list, tuple)):
-        return [data]
-    branches: dict[Any, Tree] = inputs if isinstance(inputs, dict) else dict(enumerate(inputs))
-    members = in_order_of(list(branches), data, what, isinstance(inputs, dict))
-    return [leaf for pair in zip(branches.values(), members, strict=True) for leaf in _along(*pair, what)]
 
 
 def has_frames(data: Tree) -> bool:

@@ -46,11 +46,6 @@ def as_floats(value: Operand, device: torch.device | None = None) -> Tensor:
     return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.to(torch_dtype(None))
 
 
-def widened(x: Tensor) -> Tensor:
-    """Return 16-bit floats as float32, for sums that would overflow."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def promoted(*values: Operand, device: torch.device | None = None) -> list[Tensor]:
     """Return tensors of one type. A Python number widens that type only if it would not fit otherwise."""
     device = _device_among(values) or device or config.default_device()

@@ -5,9 +5,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from kerasish import config
-from kerasish.core.tensors import DType, off_mps, to_tensor, torch_dtype
+from kerasish.core import tags
+from kerasish.core.tensors import DType, off_mps, to_tensor, torch_dtype, widened
 from kerasish.ops import reductions
-from kerasish.ops.dispatch import Axes, Floats, Operand, as_tensor, axes_of, operation
+from kerasish.ops.crossentropy import best_source, floored, log_odds, log_probabilities
+from kerasish.ops.dispatch import Axes, Floats, Operand, as_tensor, axes_of, operation, promoted
 from kerasish.ops.nonlinear import *  # noqa: F403
 from kerasish.ops.windows import (  # noqa: F401
     average_pool,
@@ -23,15 +25,10 @@ def _epsilon(epsilon: float | None) -> float:
     return config.epsilon() if epsilon is None else epsilon
 
 
-def _precise(x: Tensor) -> Tensor:
-    """Statistics overflow in 16 bits long before the data does."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 @operation
 def normalize(x: Floats, axis: Axes = -1, order: int = 2, epsilon: float | None = None) -> Tensor:
     """x / max(norm(x), epsilon), with the norm of this order along `axis`."""
-    precise = _precise(x if x.ndim else x[None])
+    precise = widened(x if x.ndim else x[None])
     norms = torch.linalg.vector_norm(precise, order, axes_of(axis, precise.ndim), keepdim=True)
     return (precise / norms.clamp(min=_epsilon(epsilon))).to(x.dtype)
 
@@ -39,7 +36,7 @@ def normalize(x: Floats, axis: Axes = -1, order: int = 2, epsilon: float | None 
 @operation
 def moments(x: Floats, axes: Axes, keepdims: bool = False) -> tuple[Tensor, Tensor]:
     """Return the mean and the biased variance, in float32 if x has 16 bits."""
-    x = _precise(x)
+    x = widened(x)
     return reductions.mean(x, axes, keepdims), reductions.var(x, axes, keepdims)
 
 
@@ -68,7 +65,7 @@ def batch_normalization(
     epsilon: float = 1e-3,
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * scale + offset, with a value of each along `axis`."""
-    precise = _precise(x)
+    precise = widened(x)
     standard = (precise - _spread(mean, precise, axis)) * (_spread(variance, precise, axis) + epsilon).rsqrt()
     return _affine(standard, axis, scale, offset).to(x.dtype)
 
@@ -78,7 +75,7 @@ def layer_normalization(
     x: Floats, gamma: Operand = None, beta: Operand = None, axis: Axes = -1, epsilon: float | None = None
 ) -> Tensor:
     """(x - mean) / sqrt(variance + epsilon) * gamma + beta, with the moments taken over `axis`."""
-    precise = _precise(x)
+    precise = widened(x)
     mean, variance = moments(precise, axis, keepdims=True)
     return _affine((precise - mean) * (variance + _epsilon(epsilon)).rsqrt(), axis, gamma, beta).to(x.dtype)
 
@@ -88,7 +85,7 @@ def rms_normalization(
     x: Floats, scale: Operand = None, axis: Axes = -1, epsilon: float | None = None
 ) -> Tensor:
     """x / sqrt(mean(x²) + epsilon) * scale, with the mean taken over `axis`."""
-    precise = _precise(x)
+    precise = widened(x)
     power = precise.square().mean(axes_of(axis, x.ndim), keepdim=True)
     return _affine(precise * (power + _epsilon(epsilon)).rsqrt(), axis, scale).to(x.dtype)
 
@@ -144,11 +141,43 @@ def dot_product_attention(
     ).transpose(1, 2)
 
 
+def _source(output: Tensor, from_logits: bool, activation: str, axis: int) -> tuple[Tensor, bool]:
+    """`best_source` with the output's masks, which its logits lack."""
+    source, are_logits = best_source(output, from_logits, activation, axis)
+    return tags.with_mask(source, tags.get_mask(output), tags.get_fine_mask(output)), are_logits
+
+
+@operation
+def binary_crossentropy(target: Operand, output: Floats, from_logits: bool = False) -> Tensor:
+    """-y log p - (1 - y) log(1 - p), for each element."""
+    output, are_logits = _source(output, from_logits, "sigmoid", -1)
+    scores, target = torch.broadcast_tensors(*promoted(log_odds(output, are_logits), target))
+    return functional.binary_cross_entropy_with_logits(scores, target, reduction="none")
+
+
+@operation
+def categorical_crossentropy(
+    target: Tensor, output: Floats, from_logits: bool = False, axis: int = -1
+) -> Tensor:
+    """-sum(y log p) along an axis."""
+    output, are_logits = _source(output, from_logits, "softmax", axis)
+    return -(target * floored(log_probabilities(output, are_logits, axis))).sum(axis)
+
+
+@operation
+def sparse_categorical_crossentropy(
+    target: Tensor, output: Floats, from_logits: bool = False, axis: int = -1
+) -> Tensor:
+    """-log p of each target class."""
+    labels = target.squeeze(axis) if target.ndim == output.ndim else target
+    return categorical_crossentropy(one_hot(labels, output.shape[axis], axis), output, from_logits, axis)
+
+
 @operation
 def ctc_loss(
     target: Tensor, output: Floats, target_length: Tensor, output_length: Tensor, mask_index: int = 0
 ) -> Tensor:
     """Return each sample's CTC loss, for logits (batch, steps, classes). `mask_index` is the blank."""
-    logs = _precise(output).log_softmax(-1).transpose(0, 1)
+    logs = widened(output).log_softmax(-1).transpose(0, 1)
     labels, steps, lengths = (off_mps(part).long() for part in (target, output_length, target_length))
     return functional.ctc_loss(off_mps(logs), labels, steps, lengths, mask_index, "none").to(logs.device)

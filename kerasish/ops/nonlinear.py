@@ -6,7 +6,8 @@ from torch.nn import functional
 
 from kerasish import fusion
 from kerasish.core import propagation, tags
-from kerasish.ops.dispatch import Axes, Floats, axes_of, operation, widened
+from kerasish.core.tensors import widened
+from kerasish.ops.dispatch import Axes, Floats, axes_of, operation
 
 
 @operation

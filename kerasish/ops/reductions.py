@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish.core.tensors import DType, off_mps, torch_dtype
-from kerasish.ops.dispatch import Axes, Floats, Operand, axes_of, operation, promoted, widened
+from kerasish.core.tensors import DType, off_mps, torch_dtype, widened
+from kerasish.ops.dispatch import Axes, Floats, Operand, axes_of, operation, promoted
 
 
 def _reduce(kernel: Callable[..., Tensor], x: Tensor, axis: Axes, keepdims: bool, **options: Any) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kerasish.core import signatures
+from kerasish.core import packing, signatures
 from kerasish.optimizers.group import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Closure, Optimizer, Plan, conform
 from kerasish.optimizers.state import Rate
@@ -150,7 +150,7 @@ class TorchOptimizer(Optimizer):
         """Return the torch optimizer's `state_dict` as well, as tensors and JSON values."""
         state = super().exact_state(weights)
         state["torch_class"] = type(self.optimizer).__name__
-        state["torch"] = _flatten([self.optimizer.state_dict(), self._ratios], state)
+        state["torch"] = packing.pack([self.optimizer.state_dict(), self._ratios], state, "torch.")
         return state
 
     def load_exact_state(self, weights: Sequence[Tensor], state: Mapping[str, Any]) -> None:
@@ -159,7 +159,7 @@ class TorchOptimizer(Optimizer):
         if state.get("torch_class") != name:
             raise ValueError(f"This state is not that of torch's {name}, but of {state.get('torch_class')}.")
         with torch.inference_mode(False):
-            saved, ratios = _unflatten(state["torch"], state)
+            saved, ratios = packing.unpack(state["torch"], state, "torch.")
             for index, weight in enumerate(self._held()):
                 for key, slot in saved["state"].get(index, {}).items():
                     # torch's fused kernels would walk a slot of other strides in the wrong order.
@@ -183,30 +183,3 @@ def _is_finite(value: object) -> bool:
     if isinstance(value, Tensor):
         return bool(value.isfinite().all())
     return not isinstance(value, float) or math.isfinite(value)
-
-
-def _flatten(value: Any, tensors: dict[str, Any]) -> Any:
-    """Describe nested state as JSON, and move its tensors into `tensors`."""
-    if isinstance(value, Tensor):
-        key = f"torch.{len(tensors)}"
-        tensors[key] = value.detach()
-        return {"tensor": key}
-    if isinstance(value, dict):
-        return {"dict": [[key, _flatten(item, tensors)] for key, item in value.items()]}
-    if isinstance(value, (list, tuple)):
-        items = [_flatten(item, tensors) for item in value]
-        return items if isinstance(value, list) else {"tuple": items}
-    return value
-
-
-def _unflatten(value: Any, tensors: Mapping[str, Any]) -> Any:
-    match value:
-        case {"tensor": key}:
-            return torch.asarray(tensors[key], copy=True, requires_grad=False)
-        case {"dict": pairs}:
-            return {key: _unflatten(item, tensors) for key, item in pairs}
-        case {"tuple": items}:
-            return tuple(_unflatten(items, tensors))
-        case list():
-            return [_unflatten(item, tensors) for item in value]
-    return value

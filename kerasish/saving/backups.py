@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from kerasish import processes
-from kerasish.core import tree
+from kerasish.core import packing, tree
 from kerasish.core.files import PathLike
 from kerasish.core.owned import run_of, step_of
 from kerasish.layers.base.weighted import is_stateful
-from kerasish.saving import api, archive, limits, training_state, values, weights
+from kerasish.saving import api, archive, limits, training_state, weights
 from kerasish.saving.keras import mask_rules
 from kerasish.saving.weight_paths import Layout
 from kerasish.training import metric_state
@@ -51,7 +51,7 @@ def save(model: Any, filepath: PathLike) -> None:
         "python_random": (version, np.array(words), gaussian),
         "numpy_random": np.random.get_state(legacy=False),
     }
-    contents.extra["backup"] = values.pack(state, contents.arrays)
+    contents.extra["backup"] = packing.pack(state, contents.arrays)
     archive.write(filepath, contents)
 
 
@@ -70,7 +70,7 @@ def restore(model: Any, filepath: PathLike) -> None:
 def _restore(model: Any, run: RunState, contents: archive.Contents) -> None:
     if "backup" not in contents.extra:
         raise ValueError("It is not a backup.")
-    state = values.unpack(contents.extra["backup"], contents.arrays)
+    state = packing.unpack(contents.extra["backup"], contents.arrays)
     with limits.allowing(contents.numbers, defers=False):
         layout = weights.built_like(model, contents)
     setup = _setup(model, layout)

@@ -37,7 +37,8 @@ _MODULES = {  # Everything else is in "numpy".
         hard_shrink hard_sigmoid hard_silu hard_tanh layer_normalization leaky_relu log_sigmoid log_softmax
         max_pool moments multi_hot normalize one_hot relu relu6 rms_normalization selu sigmoid silu
         soft_shrink softmax softplus softsign sparse_plus sparse_sigmoid sparsemax squareplus tanh_shrink
-        threshold conv_transpose separable_conv
+        threshold conv_transpose separable_conv binary_crossentropy categorical_crossentropy
+        sparse_categorical_crossentropy
     """,
 }
 _CLASS_NAMES = {

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import random
-from kerasish.core import arguments, registry
+from kerasish.core import arguments, packing, registry
 from kerasish.core.owned import run_of, step_of, topology_of
 from kerasish.core.tensors import to_numpy
 from kerasish.core.variable import Variable
 from kerasish.optimizers import LossScaleOptimizer, Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer, load_torch_state
-from kerasish.saving import fingerprint, values
+from kerasish.saving import fingerprint
 from kerasish.saving.archive import Contents
 from kerasish.saving.weight_paths import Layout, join
 from kerasish.saving.weights import put_group, stored_groups
@@ -70,7 +70,7 @@ def capture_optimizers(layout: Layout, contents: Contents) -> None:
             "identity": _identity(part),
             "schedule": fingerprint.of_schedule(part),
             "weights": [places[weight] for weight in listed or ()],
-            "state": values.pack(state, contents.arrays),
+            "state": packing.pack(state, contents.arrays),
         }
     contents.extra["optimizers"] = described
 
@@ -89,7 +89,7 @@ def restore_optimizers(layout: Layout, contents: Contents) -> None:
     described = contents.extra.get("optimizers", {})
     for path, part in layout.optimizers.items():
         if path in described:
-            state = values.unpack(described[path]["state"], contents.arrays)
+            state = packing.unpack(described[path]["state"], contents.arrays)
             _restore(_adapted(part), described[path], groups.get(path), weights, state)
         elif path in groups:
             try:
@@ -110,7 +110,7 @@ def lend_optimizers(layout: Layout, contents: Contents) -> dict[str, OptimizerLo
     described = contents.extra.get("optimizers", {})
     parts = {path: part for path, part in layout.optimizers.items() if path in described or path in groups}
     states = {
-        path: values.unpack(described[path]["state"], contents.arrays) for path in described.keys() & parts
+        path: packing.unpack(described[path]["state"], contents.arrays) for path in described.keys() & parts
     }
     if not all(_is_same(parts[path], described[path], state) for path, state in states.items()):
         return None
@@ -221,7 +221,7 @@ def capture_run(layout: Layout, contents: Contents) -> None:
         "streams": {path: stream.get_state() for path, stream in _streams(modules).items()},
         "buffers": {path: carried for path, module in modules.items() if (carried := _carried(module))},
     }
-    contents.extra["run"] = values.pack(state, contents.arrays)
+    contents.extra["run"] = packing.pack(state, contents.arrays)
     callbacks = getattr(run_of(layout.layers[""]), "callbacks", None) or ()
     contents.extra["notes"] = {
         key: note for callback in callbacks for key, note in getattr(callback, "file_notes", {}).items()
@@ -233,7 +233,7 @@ class SavedRun:
 
     def __init__(self, layout: Layout, contents: Contents) -> None:
         self.layout, self.modules = layout, layout.modules
-        state = values.unpack(contents.extra["run"], contents.arrays) if contents.extra else {}
+        state = packing.unpack(contents.extra["run"], contents.arrays) if contents.extra else {}
         self.runs: list[tuple[Any, dict[str, Any]]] = [
             (model, _checked_run(saved))
             for path, saved in state.get("runs", {}).items()

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from kerasish.constraints import Pruned
-from kerasish.core import registry
+from kerasish.core import packing, registry
 from kerasish.core.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.layers.base import calling, torch_modules
-from kerasish.saving import outlines, values
+from kerasish.saving import outlines
 from kerasish.saving.archive import Contents
 from kerasish.saving.keras import old_layers, old_paths
 from kerasish.saving.weight_paths import Layout, join
@@ -54,7 +54,7 @@ def capture(layout: Layout) -> Contents:
         },
     }
     for key in ("torch_modules", "module_state"):
-        extra[key] = values.pack(extra[key], arrays)
+        extra[key] = packing.pack(extra[key], arrays)
     return Contents(arrays, assets, extra)
 
 
@@ -165,7 +165,7 @@ class Assignment:
             if self._fits(layer, path, [tuple(w.shape) for w in weights], [tuple(a.shape) for a in arrays]):
                 self.pairs += zip(weights, arrays, strict=True)
         self._extra = contents.extra or {"torch_modules": {"dict": []}, "module_state": {"dict": []}}
-        states = values.unpack(self._extra["torch_modules"], contents.arrays)
+        states = packing.unpack(self._extra["torch_modules"], contents.arrays)
         for path, module in layout.torch_modules.items():
             state = states.pop(path, {})
             if self._fits(module, path, _shapes(module.state_dict(), state), _shapes(state, state)):
@@ -208,7 +208,7 @@ class Assignment:
             files[posixpath.dirname(name)][posixpath.basename(name)] = data
         stores, states = (
             _stores(self.contents),
-            values.unpack(self._extra["module_state"], self.contents.arrays),
+            packing.unpack(self._extra["module_state"], self.contents.arrays),
         )
         layer: Any
         for path, layer in self.layout.layers.items():

@@ -52,7 +52,7 @@ class Outputs:
         by_key = keys is not None and isinstance(self._places, dict) and keys <= self._places.keys()
         is_nested = not isinstance(self._places, int) and len(self._places) != len(self.names)
         if is_nested and (by_key or (isinstance(given, (list, tuple)) and len(given) == len(self._places))):
-            return _spread(self._places, given, what, optional)
+            return spread(self._places, given, what, optional)
         if keys is not None and not by_key and self.layer_names and keys <= set(self.layer_names):
             return in_order_of(self.layer_names, given, what, self.is_keyed, optional)
         return in_order_of(self.names, given, what, self.is_keyed, optional)
@@ -79,7 +79,7 @@ class Outputs:
                 f"The model returned {len(leaves)} outputs, but its losses were matched to {self.names}. Return "
                 "the same outputs in every call, or override `compute_loss`."
             )
-        return leaves if len(leaves) == 1 else _spread(self._places, y_pred, "outputs", False)
+        return leaves if len(leaves) == 1 else spread(self._places, y_pred, "outputs")
 
     def each_or_shared(self, given: Tree, what: str) -> list[Any]:
         """The same, but a single value serves every output."""
@@ -88,11 +88,11 @@ class Outputs:
         return [given] * len(self.names)
 
 
-def _spread(places: Tree, given: Tree, what: str, optional: bool) -> list[Any]:
-    """Return a member of `given` for each leaf of `places`. A single one serves a whole branch."""
-    if isinstance(places, int) or not isinstance(given, (dict, list, tuple)):
+def spread(places: Tree, given: Tree, what: str, optional: bool = False, shares: bool = True) -> list[Any]:
+    """Return a member of `given` for each leaf of `places`. With `shares`, one may serve a whole branch."""
+    if not isinstance(places, (dict, list, tuple)) or (shares and not isinstance(given, (dict, list, tuple))):
         return [given] * len(tree.flatten(places))
     branches: dict[Any, Tree] = places if isinstance(places, dict) else dict(enumerate(places))
     members = in_order_of(list(branches), given, what, isinstance(places, dict), optional)
     pairs = zip(branches.values(), members, strict=True)
-    return [leaf for branch, member in pairs for leaf in _spread(branch, member, what, optional)]
+    return [leaf for branch, member in pairs for leaf in spread(branch, member, what, optional, shares)]

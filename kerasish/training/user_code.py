@@ -4,11 +4,11 @@ from torch import nn
 
 from kerasish.core import tree
 from kerasish.core.registry import is_builtin
+from kerasish.core.tags import copied
 from kerasish.core.tree import Tree
 from kerasish.data import pack_x_y_sample_weight
 from kerasish.layers.base.calling import may_write
 from kerasish.layers.base.weighted import all_modules
-from kerasish.losses.weighting import copied
 
 
 def overrides(model: nn.Module, *methods: str) -> bool:

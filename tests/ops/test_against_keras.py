@@ -126,6 +126,9 @@ case("one_hot", INTS, 5, axis=1, dtype="int32")
 case("dot_product_attention", HEADS, HEADS * 2, HEADS + 1, is_causal=True)
 case("dot_product_attention", HEADS, HEADS * 2, HEADS + 1, mask=MASK, scale=0.3)
 case("dot_product_attention", HEADS, HEADS * 2, HEADS + 1, bias=floats(2, 4, 5, 5))
+for from_logits in (False, True):
+    case("binary_crossentropy categorical_crossentropy", UNIT[::-1].copy(), UNIT, from_logits)
+    case("sparse_categorical_crossentropy", INTS[:2, :3], UNIT, from_logits)
 case("ctc_loss", INTS[:2, 2:], floats(2, 6, 4), np.array([2, 1], "int32"), np.array([6, 4], "int32"))
 for padding in ("valid", "same"):
     for data_format in ("channels_last", "channels_first"):

@@ -43,6 +43,10 @@ def test_keywords_and_lists_of_tensors_are_converted():
     assert x.grad.tolist() == [0.25, 0.25]
 
 
+def test_a_reversed_array_of_one_row_is_converted():
+    assert ops.sum(np.ones((1, 3), "float32")[::-1]).item() == 3
+
+
 def test_new_operands_follow_the_tensor_beside_them(monkeypatch):
     monkeypatch.setattr("kerasish.config.default_device", lambda: torch.device("meta"))
     x = torch.arange(3.0)

@@ -9,11 +9,12 @@ from torch.nn.utils import rnn
 from kerasish import fusion
 from kerasish.core.propagation.calls import Call, varying_rank
 from kerasish.core.propagation.masks import attach, filled, real_in
+from kerasish.core.tensors import widened
 
 
 def _standardized(x: Tensor, real: Tensor, axes: tuple[int, ...], epsilon: float) -> tuple[Tensor, ...]:
     """Return x with mean 0 and variance 1 over its real elements, then their mean, variance and count."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = widened(x)
     count = real.expand(x.shape).sum(axes, keepdim=True).clamp(min=1)
     mean = filled(x, real).sum(axes, keepdim=True) / count
     variance = filled(x - mean, real).square().sum(axes, keepdim=True) / count
