@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import threading
 import warnings
@@ -22,7 +23,9 @@ _SHARE_FOR_A_KINK, _MOST_FOR_KINKS = 5e-9, 0.03
 _KINKS = ("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
 # The noise that stands in for the rounding of float32 sums, and how much further a program may move a result.
 _NOISE, _MARGIN = 4e-6, 4
+_NOISY_PAIRS = 3
 _SUMS = ("mm", "sum", "mean", "norm", "convolution", "softmax", "rnn", "attention", "index_add")
+_FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "rsqrt", "div", "reciprocal"}
 
 
 class CompileError(Exception):
@@ -51,8 +54,9 @@ def verify(program: Replayer, recording: Recording) -> None:
     handed_on: list[Tensor] = []
     expected, state = recording.results, recording.state
     with _trial(recording) as before:
+        start = random.global_state(generator_device(recording.examples))
         kept = program.run([x.clone() for x in recording.examples], 1, handed_on.extend)
-        if _lost_its_draws(recording):
+        if _lost_its_draws(recording, start):
             return
         outputs = [*handed_on, *(leaf[0] for leaf in tree.flatten(kept) if isinstance(leaf, Tensor))]
         errors = list(map(_distance, [*outputs, *state], expected))
@@ -72,9 +76,11 @@ def verify(program: Replayer, recording: Recording) -> None:
     if all(map(float.__le__, errors, limits)):
         return
     # In a small step one tipped ReLU or maximum can weigh more. Noise of both signs tips whatever is that close.
-    spreads = zip(limits, *(_spread(recording, sign) for sign in (1, -1)), strict=True)
-    if not all(error <= _MARGIN * max(spread) for error, spread in zip(errors, spreads, strict=True)):
-        raise CompileError("its first step differs from the eager one by more than rounding")
+    for seed, sign in itertools.product(range(_NOISY_PAIRS), (1, -1)):
+        spreads = (_MARGIN * spread for spread in _spread(recording, seed, sign))
+        if all(map(float.__le__, errors, limits := list(map(max, limits, spreads)))):
+            return
+    raise CompileError("its first step differs from the eager one by more than rounding")
 
 
 _has_warned = False
@@ -99,12 +105,15 @@ def _draws_globally(recording: Recording) -> bool:
     return any(torch.Generator not in map(type, arguments) for arguments in drawn)
 
 
-def _lost_its_draws(recording: Recording) -> bool:
+def _lost_its_draws(recording: Recording, start: dict[str, Tensor]) -> bool:
     """After a trial: whether another thread has taken random numbers, so that it could not repeat the step."""
     if threading.active_count() == 1 or not _draws_globally(recording):
         return False
     now = random.global_state(generator_device(recording.examples))
-    return not all(state.equal(now[kind]) for kind, state in recording.drawn_to.items())
+    # A program that drew nothing has no such excuse.
+    return not any(
+        all(states[kind].equal(now[kind]) for kind in now) for states in (recording.drawn_to, start)
+    )
 
 
 @contextlib.contextmanager
@@ -129,24 +138,23 @@ def _trial(recording: Recording) -> Iterator[list[Tensor]]:
             generator.set_state(state)
 
 
-def _spread(recording: Recording, sign: int) -> list[float]:
-    """Return how far each result moves, on torch's kernels, if every sum is a little off."""
+def _spread(recording: Recording, seed: int, sign: int) -> list[float]:
+    """Return how far each result moves, on torch's kernels, if every sum and function is a little off."""
     blocks: dict[Memory, Tensor] = {
         operand.memory: x.clone() for operand, x in zip(recording.inputs, recording.examples, strict=True)
     }
-    noise = torch.Generator("cpu").manual_seed(0)
+    generator = torch.Generator("cpu").manual_seed(seed)
     with _trial(recording), torch.enable_grad():  # Some kernels keep less for their backward pass without it.
         for call in recording.calls:
             run_call(call, blocks)
-            for out in call.writes if any(word in call.name for word in _SUMS) else ():
+            is_sum = any(word in call.name for word in _SUMS)
+            for out in call.writes if is_sum or call.name.removesuffix("_") in _FUNCTIONS else ():
                 if out.dtype.is_floating_point and out.numel:
                     result = tensor_of(out, blocks)
-                    scale = sign * max(_NOISE, _precision(result)) * _length(result) / out.numel**0.5
-                    result += (
-                        torch.randn(out.shape, generator=noise, device="cpu").to(result)
-                        * scale
-                        * (result != 0)
-                    )
+                    noise = torch.randn(out.shape, generator=generator, device="cpu").to(result)
+                    # A sum's error goes by its terms, and not by what is left when they cancel.
+                    size = (result != 0) * (_length(result) / out.numel**0.5) if is_sum else result
+                    result += noise * size * (sign * max(_NOISE, _precision(result)))
         outputs = map(functools.partial(tensor_of, blocks=blocks), operands_in(recording.outputs))
         return list(map(_distance, [*outputs, *recording.state], recording.results))
 

@@ -142,7 +142,7 @@ def test_a_long_loop_is_given_up_in_its_first_turns(length, is_too_long, monkeyp
             turns.append(state := (state + step).sin())
         return state
 
-    monkeypatch.setattr(compiler.recorder, "MOST_CALLS", 200)
+    monkeypatch.setattr(compiler.trace, "MOST_CALLS", 200)
     with pytest.raises(compiler.TooLarge) if is_too_long else contextlib.nullcontext():
         compiler.record(with_gradients(loop), [torch.randn(length, 2)])
     assert len(turns) == (16 if is_too_long else length)

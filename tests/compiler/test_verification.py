@@ -110,6 +110,16 @@ def test_a_miscompiled_learning_rule_changes_no_result():
     assert_array_equal(wrong.kernel.numpy(), right.kernel.numpy())
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_saturated_units_are_no_miscompilation(seed):
+    kerasish.utils.set_random_seed(seed)
+    model = kerasish.Sequential([kerasish.Input((7,)), layers.Dense(16, "tanh"), layers.Dense(1)])
+    model.compile("adam", "mse")
+    with mock.patch.object(compiler, "warn_of_fallback") as alarm:
+        model.fit(np.random.rand(2, 7) * 255, np.random.rand(2), verbose=0)
+    assert not alarm.called
+
+
 def test_a_relu_that_rounding_tips_is_no_miscompilation():
     def step(x, w):
         z = (x @ w).tanh()
