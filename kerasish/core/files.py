@@ -173,13 +173,21 @@ def take_spare(path: PathLike) -> None:
     _replace(spare_path(target), target)
 
 
+# From a drive that cannot rename, or for a file that is mounted by itself, as in a container.
+_NO_RENAMING = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EBUSY)
+
+
 def _replace(new: Path, target: Path) -> None:
     spare = spare_path(target)
     try:
         patiently(lambda: os.replace(new, target), waits=target not in _held)
     except OSError as error:
-        _held.add(target)
         kept = _moved(new, spare)
+        if (
+            error.errno in _NO_RENAMING and _moved(kept, target) == target
+        ):  # The spare outlives a crash in this.
+            return
+        _held.add(target)
         raise (NotReplacedError if kept == spare else PermissionError)(
             f"Cannot replace '{target}' ({error.strerror or error}): another program may have it open, or it "
             f"is read-only. It is unchanged, and the new file is '{kept}'."

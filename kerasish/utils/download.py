@@ -1,7 +1,6 @@
 """Downloading a file once, into a cache."""
 
 import contextlib
-import filecmp
 import hashlib
 import os
 import sys
@@ -108,7 +107,7 @@ def _checked_hash(file_hash: str | None, algorithm: str) -> str | None:
 
 
 def _doubt(path: Path) -> Path:
-    """This file marks a download that nothing shows to be whole. That is fetched until two copies agree."""
+    """This file marks a download that nothing shows to be whole. Each call fetches that again."""
     return path.with_name(f".{path.name}.unconfirmed")
 
 
@@ -123,8 +122,7 @@ def _download(origin: str, path: Path, file_hash: str | None) -> None:
                 f"What came from {origin} does not have the hash {file_hash}, and was not kept. "
                 "It was damaged on the way, or the file there has changed."
             )
-        is_whole = is_whole or bool(file_hash) or (path.exists() and filecmp.cmp(temporary, path, False))
-        if not is_whole:
+        if not (is_whole := is_whole or bool(file_hash)):
             _doubt(path).write_bytes(b"")
     if is_whole:
         _doubt(path).unlink(missing_ok=True)
@@ -165,6 +163,8 @@ def _receive(origin: str, file: BinaryIO) -> bool:
             bar.update(file.write(chunk))
     if size is not None and file.tell() != size:
         raise ConnectionError(f"Could not download {origin}: only {file.tell()} of {size} bytes came.")
+    if size is None and not (is_chunked or file.tell()):
+        raise ConnectionError(f"Could not download {origin}: the server hung up before it sent anything.")
     return size is not None or is_chunked
 
 

@@ -140,3 +140,13 @@ def test_a_failed_sync_is_a_failed_write(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="Full"), atomic_write(tmp_path / "model"):
         pass
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_drive_that_cannot_rename(tmp_path, exists):
+    path = tmp_path / "a.txt"
+    if exists:
+        path.write_text("old")
+    with mock.patch("os.replace", side_effect=OSError(errno.ENOSYS, "no")), atomic_write(path) as temporary:
+        temporary.write_text("new")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"a.txt": "new"}

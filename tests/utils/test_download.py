@@ -102,7 +102,7 @@ def test_a_cut_download_is_not_kept(server, tmp_path, head, body, check):
     assert not os.listdir(tmp_path / "cache/datasets")
 
 
-def test_a_download_of_unknown_length_is_fetched_until_two_copies_agree(server):
+def test_a_download_of_unknown_length_is_never_taken_as_whole(server):
     whole = tar_of("a.txt")
     with pytest.raises(ConnectionError, match="Could not unpack"):
         get_file(origin=raw_url(server, b"200 OK", whole[:40]), extract=True)
@@ -110,7 +110,9 @@ def test_a_download_of_unknown_length_is_fetched_until_two_copies_agree(server):
         get_file(origin=raw_url(server, b"503 Busy", b""), extract=True)
     for _ in range(4):
         assert Path(get_file(origin=raw_url(server, b"200 OK", whole), extract=True), "a.txt").exists()
-    assert len(server.requests) == 4
+    assert len(server.requests) == 6
+    with pytest.raises(ConnectionError, match="before it sent anything"):
+        get_file("empty", raw_url(server, b"200 OK", b""))
 
 
 def test_every_failure_on_the_way_is_a_connection_error(server, url):
