@@ -110,4 +110,6 @@ def model_from_json(json_string: str, custom_objects: Mapping[str, Any] | None =
         with registry.custom_object_scope(custom_objects):
             record = legacy_config.model_record(record, version := record["keras_version"])
             old_layers.make_loadable(record, version)
+    elif '"sparse":' in json_string:  # In each Input of Keras 3, whose JSON does not tell its version.
+        old_layers.drop_default_modes(record)
     return deserialize_keras_object(record, custom_objects)

@@ -93,6 +93,14 @@ def test_augmentations_in_a_graph_rest_in_predictions(version, keras, tmp_path):
     assert [(output == images).all() for output in outputs] == [version < "3.16"] * 2 + [False]
 
 
+def test_augmentations_from_json_rest_if_keras_wrote_it(keras):
+    images = np.random.rand(16, 4, 4, 1).astype("float32")
+    for library in (keras, kerasish):
+        x = library.Input((4, 4, 1))
+        text = library.Model(x, library.layers.RandomFlip()(x, training=True)).to_json()
+        assert (kerasish.models.model_from_json(text).predict(images) == images).all() == (library is keras)
+
+
 def test_a_list_in_a_list_as_keras_kept_it_before_3_15(keras, tmp_path):
     theirs, ours, path = subclassed(keras), subclassed(kerasish), tmp_path / "a.weights.h5"
     theirs.save_weights(path)

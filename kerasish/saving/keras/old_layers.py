@@ -104,10 +104,8 @@ def make_loadable(model: dict[str, Any], keras_version: str) -> None:
             record["config"] = {key: value for key, value in record["config"].items() if key in known}
         if legacy_config.is_multi_backend(keras_version) or re.match(r"3\.(\d|1[0-3])\.", keras_version):
             _sum_activity_over_batch(record)
-    # Before 3.16, Keras wrote a layer's default `training` into plain calls, and its loops overrode it.
-    for record in filter(_may_train_by_default, members) if (3, 0) <= version < (3, 16) else ():
-        for node in record.get("inbound_nodes", ()):
-            node["kwargs"].pop("training", None)
+    if (3, 0) <= version < (3, 16):
+        drop_default_modes(model)
     for config in members:
         if version >= (3, 16) and config.keys() >= {"args", "kwargs"}:
             config["keeps_training"] = True
@@ -120,6 +118,13 @@ def make_loadable(model: dict[str, Any], keras_version: str) -> None:
                 config[key] = legacy_graph.only_member(config[key])
     if faults:
         _forbid_training(model, faults[0])
+
+
+def drop_default_modes(model: dict[str, Any]) -> None:
+    """Before 3.16, Keras wrote a layer's default `training` into plain calls, and its loops overrode it."""
+    for record in filter(_may_train_by_default, _dicts(model)):
+        for node in record.get("inbound_nodes", ()):
+            node["kwargs"].pop("training", None)
 
 
 def _may_train_by_default(record: dict[str, Any]) -> bool:
