@@ -82,7 +82,13 @@ def test_types_and_configs(keras, kind):
     for dtype in ("float16", "bfloat16", "float64"):
         assert kind()((2, 3), dtype).dtype is getattr(torch, dtype)
     theirs = keras.initializers.serialize(getattr(keras.initializers, kind.__name__)())
-    assert initializers.serialize(initializers.deserialize(theirs)) == theirs
+    ours = initializers.serialize(initializers.deserialize(theirs))
+    for newer in (
+        "input_axes",
+        "output_axes",
+    ):  # Keras 3.13 refuses them, so they are left out at their default.
+        assert theirs["config"].pop(newer, None) is None
+    assert ours == theirs
 
 
 def test_every_keras_name(keras):

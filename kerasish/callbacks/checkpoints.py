@@ -103,7 +103,7 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
 
     def _scale(self) -> str:
         """What a best value is measured by. One from other data is no bar."""
-        return f"{self.monitor} on {getattr(getattr(self.model, '_run', None), 'scored_on', None)}"
+        return f"{self.monitor} on {getattr(run_of(self.model), 'scored_on', None)}"
 
     def _raise_bar(self, value: float | None) -> None:
         if value is not None and self.save_best_only and self._improves(value, self.best):

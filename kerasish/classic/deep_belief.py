@@ -88,7 +88,7 @@ class DBN(BoltzmannStack):
             warnings.warn(
                 f"Training stopped at machine {last} of the DBN, so this `fit` left those above it untrained. "
                 "`stop_training` ends the whole `fit`, not one machine's turn.",
-                stacklevel=5,
+                stacklevel=7,
             )
 
     def measure(self, x: Tensor, y: None) -> Logs:

@@ -158,7 +158,7 @@ class Adaline(BiasedLayer):
         is_risky = self.learning_rate > self._stable_below and bool(self.kernel.isfinite().all())
         if is_risky and float(self.measure(x, y)["loss"]) > self._alarming_loss:
             self._alarming_loss = float("inf")  # Once is enough.
-            warnings.warn(f"The Adaline's error is growing. {self.divergence_advice(x)}", stacklevel=5)
+            warnings.warn(f"The Adaline's error is growing. {self.divergence_advice(x)}", stacklevel=7)
         return logs
 
     def divergence_advice(self, x: Tensor) -> str:

@@ -103,7 +103,7 @@ class _Memory(Network):
                 f"{int((~stable).sum())} of the {len(stable)} stored patterns are not stable, so they will be "
                 "recalled with errors. They are too many or too much alike"
                 + (": `storage='pseudo_inverse'` holds more." if self.storage == "hebb" else "."),
-                stacklevel=4,
+                stacklevel=6,
             )
 
     def _warn_unsettled(self, rows: int, why: str) -> None:

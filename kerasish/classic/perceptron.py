@@ -74,7 +74,7 @@ class Perceptron(BiasedLayer):
                 f"The Perceptron did not converge: {wrong} of {len(x)} rows are still on the wrong side of a "
                 "boundary. Raise `epochs`; if no straight boundary separates the classes, as with XOR, only "
                 "a network with a hidden layer will do.",
-                stacklevel=4,
+                stacklevel=6,
             )
 
     def call(self, x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kerasish.core import registry, tree
 from kerasish.core.names import snake_case
-from kerasish.core.owned import graph_of, is_functional
+from kerasish.core.owned import graph_of, is_functional, topology_of
 from kerasish.core.settings import Reading
 from kerasish.layers.base import torch_modules
 from kerasish.saving import operations
@@ -82,7 +82,8 @@ def of_layer(layer: Any, loaded: Container[Tensor] = ()) -> Outline:
     kind: Any = type(layer)
     is_builtin = registry.is_builtin(layer) and isinstance(layer, registry.Configurable)
     graph = graph_of(layer) if is_functional(layer) else None
-    if graph is not None or hasattr(layer, "_stages"):
+    lists_layers = (topology := topology_of(layer)) and topology.lists_layers
+    if lists_layers:
         members = layer.layers
         children = dict(zip(_numbered(type(member).__name__ for member in members), members, strict=True))
     else:
@@ -110,7 +111,7 @@ def of_layer(layer: Any, loaded: Container[Tensor] = ()) -> Outline:
         calls = [[keys.get(node.operation), positions(node.inputs)] for node in graph.nodes]
         outline |= {"calls": [[None, []]] * len(inputs) + calls, "inputs": list(inputs.values())}
         outline["outputs"] = positions(tree.flatten(_by_sorted_keys(graph.outputs)))
-    elif hasattr(layer, "_stages"):
+    elif lists_layers:
         outline |= _as_stack(list(children))
     return outline
 

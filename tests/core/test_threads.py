@@ -153,7 +153,7 @@ def test_a_search_trains_as_one_thread_would(busy, tmp_path):
 
 
 def test_unseeded_runs_side_by_side_raise_no_alarm_and_share_no_numbers(busy, monkeypatch):
-    monkeypatch.setattr(k.replay, "warn_of_fallback", pytest.fail)
+    monkeypatch.setattr(k.compiler, "warn_of_fallback", pytest.fail)
 
     def trial():
         model = k.Sequential([k.Input((4,)), layers.Dense(4), layers.Dropout(0.2), layers.Dense(1)])
@@ -239,7 +239,7 @@ def test_a_trial_run_gives_no_thread_its_numbers_twice():
 
 
 def test_first_calls_leave_the_generators_to_others(busy, tmp_path, monkeypatch):
-    monkeypatch.setattr(k.registry, "_registered_by_users", {})
+    monkeypatch.setattr(k.core.registry, "_registered_by_users", {})
     k.Sequential([k.Input((3, 4)), layers.GRU(1)]).save(path := tmp_path / "model.keras")
     serving, drawn = start(lambda: k.models.load_model(path).predict(np.ones((1, 3, 4)), verbose=0)), []
     while not serving.done():

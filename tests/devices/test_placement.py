@@ -9,7 +9,7 @@ import kerasish
 from kerasish import losses, metrics, optimizers
 from kerasish.core import registry, tags, tree
 from kerasish.data import Block
-from kerasish.training.trainer import Trainer
+from kerasish.training.runner import StepRunner
 from tests.devices.helpers import Literals, OneDevice, default_device
 from tests.layers.contract import all_cases, as_tensors
 from tests.losses.cases import CASES, draw
@@ -130,7 +130,6 @@ def test_a_whole_step_with_masks_and_two_outputs():
         block = Block(labels, [labels, torch.ones(4, 1, device="meta")], None, 1)
         model.kerasish_trainer.step.matched_objective(outputs := model(labels))
         on_host = tree.map_structure(lambda t: torch.ones_like(t, device="cpu") // 2, (block.y, outputs))
-        model.kerasish_trainer.step.metrics.match(
-            *on_host
-        )  # The checks before the first step do read values.
-        assert_stays_on_meta(lambda: Trainer(model, block).train(block))
+        # The checks before the first step do read values.
+        model.kerasish_trainer.step.metrics.match(*on_host)
+        assert_stays_on_meta(lambda: StepRunner(model.kerasish_trainer, block).train(block))
