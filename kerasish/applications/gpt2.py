@@ -16,7 +16,7 @@ from kerasish.core.registry import Identifier, register
 from kerasish.core.tensors import Shape
 from kerasish.core.tree import Tree
 from kerasish.layers import KeyValueCache
-from kerasish.layers.base import allocation
+from kerasish.layers.base import allocation, building, calling
 from kerasish.models import Model
 
 
@@ -100,7 +100,7 @@ class GPT2(Model):
             # Scaled so that the sum of all the residual branches does not grow with the depth.
             for last in ("attention.output_dense.kernel", "projection.kernel"):
                 block.get_parameter(last).detach().div_(math.sqrt(2 * num_layers))
-        self._finish_build({"input_shape": (None, None)})
+        building.finish(self, {"input_shape": (None, None)})
 
     @classmethod
     def from_pretrained(cls, name_or_folder: PathLike, revision: str | None = None, **overrides: Any) -> Self:
@@ -137,7 +137,7 @@ class GPT2(Model):
         """
         self.require_rank(np.shape(ids), 2)
         x = self.input_dropout(self.positions(self.tokens(ids), start=start))
-        x = x if mask is None else tags.with_mask(x, self._as_extra(mask).bool())
+        x = x if mask is None else tags.with_mask(x, calling.as_extras(self, mask).bool())
         for number, block in enumerate(self.blocks):
             x = block(x, cache=caches[number] if caches else None)
         return self.final_norm(x)

@@ -1,9 +1,27 @@
-"""Find the objects that hold a model's bookkeeping, given any module.
+"""Find the objects that hold a layer's or a model's bookkeeping, given any module.
 
 They lie under names that start with `kerasish_`, so that a subclass can call its own attributes anything else.
 """
 
 from typing import Any
+
+from torch import nn
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+
+
+def attributes_of(owner: object) -> dict[str, Any]:
+    """Return the attributes that an object's class or its user set: not torch's, ours, or `compile`'s loss."""
+    found = vars(owner).copy()  # Another thread's call may add some.
+    if (step := step_of(owner)) and found.get("loss") is step.arguments["loss"]:
+        found.pop("loss", None)
+    torchs = _TORCHS_OWN if isinstance(owner, nn.Module) else ()
+    return {name: found[name] for name in found if name not in torchs and not name.startswith("kerasish_")}
+
+
+def state_of(module: object) -> Any:
+    """Return a layer's `LayerState`, or None for anything else."""
+    return getattr(module, "__dict__", {}).get("kerasish_state")
 
 
 def topology_of(module: object) -> Any:

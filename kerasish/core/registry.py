@@ -379,12 +379,12 @@ class Configurable(FollowsVariables):
     not_in_config: tuple[str, ...] = ()
     always_in_config: tuple[str, ...] = ()
     stored_as: Mapping[str, str] = {}  # The attribute of each argument whose own name means something else.
-    _given: tuple[tuple[Any, ...], dict[str, Any]]
+    kerasish_arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
         if not is_builtin(cls):
-            vars(instance)["_given"] = args, kwargs
+            vars(instance)["kerasish_arguments"] = args, kwargs
         return instance
 
     def __init__(self) -> None:  # Without one, Python would let `__new__` swallow stray arguments.
@@ -397,7 +397,7 @@ class Configurable(FollowsVariables):
         if is_builtin(kind.__init__) or not is_builtin(kind.get_config):
             return serialize(config)
         spec = signatures.names(kind.__init__)
-        args, kwargs = self._given
+        args, kwargs = self.kerasish_arguments
         if len(args) >= len(spec.args):
             raise TypeError(f"{kind.__name__} takes *args, so it needs its own `get_config`.")
         given = dict(zip(spec.args[1:], args, strict=False)) | kwargs

@@ -27,11 +27,11 @@ class FollowsVariables:
         )
         if Reading in map(type, numbers) and not isinstance(getattr(type(self), name, None), property):
             vars(self).pop(name, None)
-            vars(self)["_followed"] = _Followed(type(self), followed(self) | {name: value})
+            vars(self)["kerasish_followed"] = _Followed(type(self), followed(self) | {name: value})
             return
         if name in followed(self):
             others = {key: old for key, old in followed(self).items() if key != name}
-            vars(self)["_followed"] = _Followed(type(self), others)
+            vars(self)["kerasish_followed"] = _Followed(type(self), others)
         super().__setattr__(name, value)
 
 
@@ -65,7 +65,7 @@ class _Reader(NamedTuple):
 
 def followed(owner: object) -> dict[str, Any]:
     """Return the attributes of an object that follow variables, as they were assigned."""
-    return vars(owner).get("_followed", {})
+    return vars(owner).get("kerasish_followed", {})
 
 
 def _afresh(value: Any) -> Any:

@@ -36,3 +36,25 @@ def names(function: Callable[..., Any]) -> Names:
         [p.name for p in parameters if p.kind is p.KEYWORD_ONLY],
         next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None),
     )
+
+
+class Signature(NamedTuple):
+    """The named parameters of a method, without `self`."""
+
+    names: tuple[str, ...]
+    takes_any_keyword: bool = False
+
+    @classmethod
+    def of(cls, method: Callable[..., Any]) -> "Signature":
+        parameters = list(of(method).parameters.values())[1:]
+        names = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        return cls(names, any(p.kind is p.VAR_KEYWORD for p in parameters))
+
+    def overriding(self, inherited: "Signature") -> "Signature":
+        """Return this signature with the names that its `**kwargs` stand for."""
+        others = inherited.names[bool(self.names) :] if self.takes_any_keyword else ()
+        return self._replace(names=tuple(dict.fromkeys((*self.names, *others))))
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of a call under their names."""
+        return dict(zip(self.names, args, strict=False)) | kwargs

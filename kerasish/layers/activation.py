@@ -122,7 +122,7 @@ class PReLU(Elementwise):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._configure_weight("alpha", alpha_initializer, alpha_regularizer, alpha_constraint)
+        self.configure_weight("alpha", alpha_initializer, alpha_regularizer, alpha_constraint)
         self.shared_axes = stored_axes(shared_axes)
 
     def build(self, input_shape: Shape) -> None:

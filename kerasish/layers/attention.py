@@ -14,9 +14,10 @@ from kerasish.core.registry import register
 from kerasish.core.tensors import Shape
 from kerasish.core.tree import Tree
 from kerasish.layers.activation import masked_softmax
-from kerasish.layers.base import calling, symbolic
+from kerasish.layers.base import symbolic
 from kerasish.layers.base.broadcasting import common_shape, padding_mask
 from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.shapes import shapes_of
 
 
 class BaseAttention(Layer):
@@ -62,8 +63,11 @@ class BaseAttention(Layer):
         raise NotImplementedError
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        outputs, given = super().symbolic_outputs(args, kwargs), self._call_signature.by_name(args, kwargs)
-        if self._knows_output_shape and given.get("return_attention_scores"):
+        outputs, given = (
+            super().symbolic_outputs(args, kwargs),
+            self.kerasish_class.call_signature.by_name(args, kwargs),
+        )
+        if self.kerasish_class.knows_output_shape and given.get("return_attention_scores"):
             return outputs, symbolic.specs_for(self._scores_shape(given), self.compute_dtype)
         return outputs
 
@@ -116,7 +120,7 @@ class Attention(BaseAttention):
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        Attention.compute_output_shape(self, calling.shapes_of(inputs))
+        Attention.compute_output_shape(self, shapes_of(inputs))
         if mask is not None and not (isinstance(mask, (list, tuple)) and 2 <= len(mask) <= 3):
             raise ValueError(
                 f"`mask` must be a list [query_mask, value_mask], but got {type(mask).__name__}."
@@ -167,7 +171,7 @@ class Attention(BaseAttention):
         return *batch, query[-2], value[-1]
 
     def _scores_shape(self, given: dict[str, Any]) -> Shape:
-        shapes = calling.shapes_of(given["inputs"])
+        shapes = shapes_of(given["inputs"])
         return *self.compute_output_shape(shapes)[:-1], shapes[1][-2]
 
 

@@ -62,7 +62,7 @@ class _Convolution(Spatial):
         order = windows.kernel_order(self.rank, self.data_format)
         if settings == "depthwise":  # Its last two axes become torch's first.
             order = (self.rank, self.rank + 1, *range(self.rank))
-        return self.add_weight(shape, name=name, memory_order=order, **self._weight_settings(settings))
+        return self.add_weight(shape, name=name, memory_order=order, **self.settings_of_weight(settings))
 
     @property
     def _window(self) -> tuple[tuple[int, ...], str, str, tuple[int, ...]]:
@@ -120,8 +120,8 @@ class _Conv(_Convolution):
         self.groups = arguments.integer("groups", groups)
         if self.filters % self.groups:
             raise ValueError(f"`filters` must be a multiple of `groups` ({groups}), but got {filters}.")
-        self._configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         if channels % self.groups:
@@ -202,8 +202,8 @@ class _ConvTranspose(_Convolution):
         )
         self.filters = arguments.integer("filters", filters)
         self.output_padding = windows.checked_output_padding(output_padding, self.strides)
-        self._configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         self.kernel = self._add_kernel("kernel", (*self.kernel_size, self.filters, channels))
@@ -271,10 +271,8 @@ class _DepthwiseConv(_Convolution):
             kernel_size, strides, padding, data_format, dilation_rate, activation, use_bias, **kwargs
         )
         self.depth_multiplier = arguments.integer("depth_multiplier", depth_multiplier)
-        self._configure_weight(
-            "depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint
-        )
-        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         shape = (*self.kernel_size, channels, self.depth_multiplier)
@@ -333,13 +331,9 @@ class _SeparableConv(_Convolution):
         )
         self.filters = arguments.integer("filters", filters)
         self.depth_multiplier = arguments.integer("depth_multiplier", depth_multiplier)
-        self._configure_weight(
-            "depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint
-        )
-        self._configure_weight(
-            "pointwise", pointwise_initializer, pointwise_regularizer, pointwise_constraint
-        )
-        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
+        self.configure_weight("pointwise", pointwise_initializer, pointwise_regularizer, pointwise_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         depthwise = (*self.kernel_size, channels, self.depth_multiplier)

@@ -18,7 +18,7 @@ from kerasish.layers.base.layer import Elementwise, Layer
 
 
 @register("layers")
-class Embedding(Layer):
+class Embedding(Layer, fits_any_shape=True):
     """Replaces each id in [0, input_dim) by its row of `embeddings`, and refuses any other value.
 
     With `mask_zero`, id 0 is padding for the layers that follow. `weights` is a matrix to start from.
@@ -56,7 +56,7 @@ class Embedding(Layer):
         super().__init__(weights=weights, **kwargs)
         self.input_dim = arguments.integer("input_dim", input_dim)
         self.output_dim = arguments.integer("output_dim", output_dim)
-        self._configure_weight(
+        self.configure_weight(
             "embeddings", embeddings_initializer, embeddings_regularizer, embeddings_constraint
         )
         self.mask_zero = mask_zero
@@ -68,9 +68,6 @@ class Embedding(Layer):
 
     def build_from_config(self, config: dict[str, Tree]) -> None:
         self.build(config.get("input_shape"))
-
-    def _check_rebuild(self, shapes: dict[str, Tree]) -> None:
-        """The table suits inputs of any shape."""
 
     def call(self, inputs: Tensor) -> Tensor:
         if isinstance(inputs, np.ndarray):  # Only text is not a tensor by now.

@@ -12,7 +12,9 @@ from kerasish.core import signatures, tree
 from kerasish.core.registry import register
 from kerasish.core.tree import Tree
 from kerasish.layers.base import calling, shape_inference
+from kerasish.layers.base.context import context
 from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.shapes import map_shapes
 
 
 @register("layers")
@@ -26,11 +28,10 @@ class Identity(Layer):
         return inputs
 
 
-class _Wrapper(Layer):
+class _Wrapper(Layer, runs_user_code=True):
     """Takes its output's shape from `output_shape` if that is given, and otherwise runs on zeros."""
 
     output_shape: Tree
-    _runs_user_code = True
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if self.output_shape is None or not all(getattr(m, "built", True) for m in self.children()):
@@ -79,7 +80,7 @@ class Lambda(_Wrapper):
     def call(self, inputs: Tree, mask: Tree = None, training: bool = False) -> Tree:
         extras = {"mask": mask, "training": training}
         keywords = {name: extras[name] for name in self._extras} | self.arguments
-        is_trial = torch.compiler.is_compiling() or calling.context.probed_buffers is not None
+        is_trial = torch.compiler.is_compiling() or context.probed_buffers is not None
         if is_trial or training in self._vetted_modes:
             return self.function(inputs, **keywords)
         with _WeightWatch() as watch:
@@ -91,7 +92,7 @@ class Lambda(_Wrapper):
             self._vetted_modes.add(training)
         return outputs
 
-    def _gives_mask_to_user(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def kerasish_takes_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return "mask" in self._extras
 
     def _refuse_trainable(self, weights: list[Tensor]) -> None:
@@ -111,7 +112,7 @@ class Lambda(_Wrapper):
         if callable(self.mask):
             return self.mask(inputs, previous_mask)
         mask = torch.tensor(self.mask) if calling.is_written_out(self.mask) else self.mask
-        return previous_mask if mask is None else tree.map_structure(self._as_extra, mask)
+        return previous_mask if mask is None else calling.as_extras(self, mask)
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         if self.output_shape is None:
@@ -119,7 +120,7 @@ class Lambda(_Wrapper):
         if callable(self.output_shape):
             return self.output_shape(input_shape)
         batch = tree.flatten(input_shape)[0]
-        return calling.map_shapes(lambda shape: (batch, *shape), self.output_shape)
+        return map_shapes(lambda shape: (batch, *shape), self.output_shape)
 
 
 def _extras_taken_by(function: Callable[..., Tree]) -> tuple[str, ...]:

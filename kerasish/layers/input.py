@@ -38,7 +38,7 @@ class InputLayer(Layer):
         self.batch_shape = tuple(None if size is None else arguments.integer("shape", size) for size in sizes)
         self.input_dtype = "string" if dtype in ("string", "str", str) else dtype_name(dtype)
         self.built = True
-        self._nodes.append(Node(self, (), {}, Spec(self.batch_shape, self.input_dtype)))
+        self.kerasish_state.nodes.append(Node(self, (), {}, Spec(self.batch_shape, self.input_dtype)))
 
     @property
     def dtype(self) -> str:

@@ -51,8 +51,8 @@ class LocallyConnected2D(_Convolution):
         kwargs["activity_regularizer"] = activity_regularizer
         super().__init__(kernel_size, strides, padding, data_format, 1, activation, use_bias, **kwargs)
         self.filters = arguments.integer("filters", filters)
-        self._configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
         self._input_sizes: tuple[int, ...] = ()
 
     def build(self, input_shape: Shape) -> None:

@@ -14,10 +14,11 @@ from kerasish.core.propagation.masks import combined, derived
 from kerasish.core.registry import register
 from kerasish.core.tensors import Shape, dtype_name
 from kerasish.core.tree import Tree
-from kerasish.layers.base import calling, shape_inference, symbolic
+from kerasish.layers.base import masking, shape_inference, symbolic
 from kerasish.layers.base.broadcasting import common_shape, where_real, with_trailing_axes
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.precision import widened
+from kerasish.layers.base.shapes import is_size, shapes_of
 from kerasish.layers.base.spec import Spec
 from kerasish.ops.dispatch import axes_of
 
@@ -38,7 +39,7 @@ class Merge(Layer):
 
     def call(self, inputs: Sequence[Tensor], mask: Masks | None = None) -> Tensor:
         if not isinstance(inputs, (list, tuple)) or not inputs or (self.takes_two and len(inputs) != 2):
-            self._refuse_count(calling.shapes_of(inputs))
+            self._refuse_count(shapes_of(inputs))
         return self._merge(inputs, mask or [None] * len(inputs))
 
     def _merge(self, inputs: Sequence[Tensor], masks: Masks) -> Tensor:
@@ -48,7 +49,7 @@ class Merge(Layer):
         is_list = isinstance(input_shape, (list, tuple)) and input_shape
         if not is_list or (self.takes_two and len(input_shape) != 2):
             self._refuse_count(input_shape)
-        if not all(isinstance(s, (list, tuple)) and all(map(calling.is_size, s)) for s in input_shape):
+        if not all(isinstance(s, (list, tuple)) and all(map(is_size, s)) for s in input_shape):
             self._refuse_count(input_shape)
         return self._merged_shape([tuple(shape) for shape in input_shape])
 
@@ -75,13 +76,13 @@ class Merge(Layer):
         return None if is_broadcast else combined([derived(with_trailing_axes(m, rank), m) for m in present])
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        if not self._knows_output_shape:
+        if not self.kerasish_class.knows_output_shape:
             return super().symbolic_outputs(args, kwargs)
-        shape = self.compute_output_shape(calling.shapes_of(args[0]))
+        shape = self.compute_output_shape(shapes_of(args[0]))
         if not self.built:
             self.build_for(args, kwargs)
         # The type and the mask depend on all inputs but not on their sizes, so tiny ones tell.
-        tiny = [Spec((2,) * x.ndim, dtype_name(x.dtype), calling.mask_rank(x)) for x in args[0]]
+        tiny = [Spec((2,) * x.ndim, dtype_name(x.dtype), masking.mask_rank(x)) for x in args[0]]
         sample = shape_inference.probe(self, (tiny,), {})
         return symbolic.KerasTensor(Spec(shape, sample._dtype, sample.mask_rank))
 

@@ -38,7 +38,7 @@ class Projection(Layer):
         self.built = True
 
     def _add(self, owner: Layer, name: str, shape: Shape, **options: Any) -> Tensor:
-        weight = self.add_weight(shape, name=name, **(owner._weight_settings(name) | options))
+        weight = self.add_weight(shape, name=name, **(owner.settings_of_weight(name) | options))
         weight.path = f"{owner.name}/{weight.path}"
         return weight
 
@@ -103,8 +103,8 @@ class MultiHeadAttention(BaseAttention):
         self.sliding_window = (
             None if sliding_window is None else arguments.integer("sliding_window", sliding_window)
         )
-        self._configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def build(
         self, query_shape: Shape, value_shape: Shape | None = None, key_shape: Shape | None = None
@@ -145,8 +145,8 @@ class MultiHeadAttention(BaseAttention):
         use_causal_mask: bool = False,
         cache: KeyValueCache | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        value = self._as_input(value)
-        key = value if key is None else self._as_input(key)
+        value = self.kerasish_convert_input(value)
+        key = value if key is None else self.kerasish_convert_input(key)
         axes = self._axes(query.ndim)
         scores_shape = self._checked_scores_shape(query.shape, value.shape, key.shape)
         if len(axes) > 1 and (use_causal_mask or self.sliding_window or cache is not None):

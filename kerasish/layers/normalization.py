@@ -28,15 +28,15 @@ class _Normalization(Elementwise):
     def mixes_steps(self) -> bool:  # type: ignore[override]
         return self.axis != -1
 
-    def _as_input(self, value: Any) -> Any:
+    def kerasish_convert_input(self, value: Any) -> Any:
         """Round nothing to 16 bits: a large mean would swallow the differences, and large values overflow."""
         if not self.autocast:
-            return super()._as_input(value)
-        is_narrow = isinstance(value, Tensor) and value.dtype is self._narrow
-        return calling.as_input(value, widened(self._placement), not is_narrow, True)
+            return super().kerasish_convert_input(value)
+        is_half = isinstance(value, Tensor) and value.dtype is self.kerasish_state.half_dtype
+        return calling.as_input(value, widened(self.kerasish_state.placement), not is_half, True)
 
     def _rounded(self, outputs: Tensor) -> Tensor:
-        dtype = self._narrow or self._placement.dtype
+        dtype = self.kerasish_state.half_dtype or self.kerasish_state.placement.dtype
         return outputs.to(dtype) if dtype.itemsize == 2 else outputs
 
     def _axes(self, rank: int) -> tuple[int, ...]:
@@ -89,8 +89,8 @@ class _Affine(_Normalization):
         self.axis = stored_axes(axis)
         self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.center, self.scale = bool(center), bool(scale)
-        self._configure_weight("beta", beta_initializer, beta_regularizer, beta_constraint)
-        self._configure_weight("gamma", gamma_initializer, gamma_regularizer, gamma_constraint)
+        self.configure_weight("beta", beta_initializer, beta_regularizer, beta_constraint)
+        self.configure_weight("gamma", gamma_initializer, gamma_regularizer, gamma_constraint)
 
     def _add_gamma_and_beta(self, shape: Shape) -> None:
         self.gamma = self.add_configured_weight("gamma", shape) if self.scale else None
@@ -156,7 +156,7 @@ class BatchNormalization(_Affine):
         shape = self._fix_axes(input_shape, has_weights=True)
         self._add_gamma_and_beta(shape)
         # In 16 bits the variance would overflow, and the small steps of both would be rounded away.
-        settings: dict[str, Any] = {"trainable": False, "dtype": widened(self._placement).dtype}
+        settings: dict[str, Any] = {"trainable": False, "dtype": widened(self.kerasish_state.placement).dtype}
         self.moving_mean = self.add_configured_weight("moving_mean", shape, **settings)
         self.moving_variance = self.add_configured_weight("moving_variance", shape, **settings)
 

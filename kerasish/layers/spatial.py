@@ -74,10 +74,14 @@ class Spatial(Layer):
             self.require_rank(tuple(inputs.shape), self.rank + 2)
         return inputs
 
-    def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
+    def kerasish_run_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
         """Windows for "same" lie where the length puts them, so masked steps are made up to whole strides."""
-        run, strides = super()._call_module, getattr(self, "strides", ())
-        is_same = is_followed and getattr(self, "padding", None) == "same" and not self._runs_user_code
+        run, strides = super().kerasish_run_call, getattr(self, "strides", ())
+        is_same = (
+            is_followed
+            and getattr(self, "padding", None) == "same"
+            and not self.kerasish_class.runs_user_code
+        )
         real = masks.real_in(self.checked(args[0])) if is_same else None
         if real is None or any(
             self.output_size(*pair) > 1 for pair in enumerate(strides)

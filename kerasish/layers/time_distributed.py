@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from kerasish.core import propagation, tags, tree
 from kerasish.core.registry import is_builtin, register
 from kerasish.core.tree import Tree
-from kerasish.layers.base import calling, symbolic
+from kerasish.layers.base import symbolic
 from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.shapes import shapes_of
 from kerasish.layers.base.spec import Spec
 
 
@@ -34,7 +35,7 @@ class TimeDistributed(Layer):
         self.layer: Any = layer
 
     def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.require_rank(calling.shapes_of(args[0]), minimum=3)
+        self.require_rank(shapes_of(args[0]), minimum=3)
         super().build_for(args, kwargs)
 
     def check_values(self, inputs: Tree) -> None:
@@ -42,7 +43,7 @@ class TimeDistributed(Layer):
             self.layer.check_values(inputs.flatten(0, 1))
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tree:
-        self.require_rank(calling.shapes_of(inputs), minimum=3)
+        self.require_rank(shapes_of(inputs), minimum=3)
         leading = inputs.shape[:2]
         if mask is not None and mask.shape[:2] != leading:
             raise ValueError(
@@ -96,7 +97,7 @@ class TimeDistributed(Layer):
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if not is_builtin(type(self).forward) or len(args) > 1 or kwargs.get("mask") is not None:
             return super().symbolic_outputs(args, kwargs)
-        self.require_rank(calling.shapes_of(args[0]), minimum=3)
+        self.require_rank(shapes_of(args[0]), minimum=3)
         (batch, steps, *sizes), mask_rank = args[0]._shape, args[0].mask_rank
         hands_on = mask_rank is not None and self._hands_on_mask(len(sizes) + 2, mask_rank)
         step = symbolic.KerasTensor(

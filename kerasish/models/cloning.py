@@ -70,7 +70,7 @@ def clone_model(
             raise ValueError(
                 f"Model '{source.name}' has no graph, so it can only be cloned without further arguments."
             )
-        vars(twin)["_trainable"] = source.trainable
+        twin.kerasish_state.trainable = source.trainable
         _copy_mask_rules(source, twin)
         return twin
 

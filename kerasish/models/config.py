@@ -24,7 +24,7 @@ def describe(model: Model, arguments: Callable[[], dict[str, Any]]) -> dict[str,
                 config.pop("layers", None)
             return config
         own = {"name": model.name, "trainable": model.trainable}
-        if model._narrow is not None:
+        if model.kerasish_state.half_dtype is not None:
             own["dtype"] = model.dtype_policy.name
         if model.activity_regularizer is not None:
             own["activity_regularizer"] = model.activity_regularizer
@@ -37,7 +37,7 @@ def _given_by_name(model: Model) -> dict[str, Any]:
     """The arguments that a subclass's own constructor got, with *args under our names for them."""
     if is_builtin(type(model).__init__):
         return {}
-    args, kwargs = model._given
+    args, kwargs = model.kerasish_arguments
     spec = signatures.names(type(model).__init__)
     ours: Any = next(base for base in type(model).__mro__ if is_builtin(base))
     names = [*spec.args[1:], *signatures.names(ours.__init__).args[1:]]
@@ -55,5 +55,5 @@ def model_holding(cls: Any, parts: dict[str, Any], config: dict[str, Any]) -> An
     # Set directly: through the constructor, the model's flag would overwrite those of its layers.
     trainable, name = config.pop("trainable", True), config.pop("name", None)
     model = cls(**parts, **registry.deserialize(config))
-    vars(model).update(_trainable=bool(trainable), name=name or model.name)
+    model.kerasish_state.trainable, vars(model)["name"] = bool(trainable), name or model.name
     return model

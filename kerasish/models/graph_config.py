@@ -13,8 +13,8 @@ from kerasish.core.owned import is_functional
 from kerasish.core.tensors import dtype_name, torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.layers.base import symbolic
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.symbolic import KerasTensor, Node
-from kerasish.layers.base.weighted import WeightedModule
 from kerasish.layers.input import InputLayer
 from kerasish.models.functional import Graph, in_keras_order
 from kerasish.saving import operations
@@ -22,15 +22,15 @@ from kerasish.saving import operations
 GRAPH_KEYS = ("layers", "input_layers", "output_layers")
 
 
-def input_record(layer: InputLayer, model: WeightedModule) -> dict[str, Any]:
+def input_record(layer: InputLayer, model: Layer) -> dict[str, Any]:
     """Describe an Input. One of floats follows a model that has been converted, as by `double()`."""
     record = registry.serialize(layer)
-    if model._converted and "float" in layer.dtype:
+    if model.kerasish_state.was_converted and "float" in layer.dtype:
         record["config"]["dtype"] = model.dtype
     return record
 
 
-def describe(graph: Graph, model: WeightedModule) -> dict[str, Any]:
+def describe(graph: Graph, model: Layer) -> dict[str, Any]:
     """Return the `layers`, `input_layers` and `output_layers` of a graph."""
     firsts = graph.operations
     calls = collections.defaultdict(list)

@@ -11,7 +11,7 @@ from kerasish.core.tensors import torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.data.convert import is_instance_of, text_at_fault
 from kerasish.data.frames import Columns, FrameTable
-from kerasish.layers.base.direct_calls import scope
+from kerasish.layers.base.modes import scope
 from kerasish.layers.base.spec import Spec
 from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.preprocessing import IntegerLookup

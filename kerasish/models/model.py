@@ -18,12 +18,14 @@ from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.core import registry, tree
 from kerasish.core.files import PathLike
 from kerasish.core.names import suggestion
+from kerasish.core.owned import state_of
 from kerasish.core.registry import is_builtin, register
 from kerasish.core.tree import Tree
 from kerasish.data import unpack_x_y_sample_weight
-from kerasish.layers.base import calling, direct_calls, symbolic, torch_modules
+from kerasish.layers.base import calling, masking, modes, symbolic, torch_modules, tracking
 from kerasish.layers.base.attributes import replaceable
 from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.shapes import shapes_of
 from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.metrics import Metric
 from kerasish.models import graph_config, summary
@@ -56,7 +58,7 @@ def _compile_option(name: str) -> Any:
     return property(get, change, doc=f"What `compile` was given as `{name}`.")
 
 
-class Model(Layer):
+class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
     """Layers with `compile`, `fit`, `evaluate` and `predict`.
 
     Either pass the symbolic `inputs` and `outputs` of a graph, or subclass it and write `call`. The `x` of `fit`,
@@ -70,8 +72,13 @@ class Model(Layer):
     """
 
     not_in_config = (*Layer.not_in_config, "inputs", "outputs")
-    _knows_output_shape = False
-    _hands_down_arguments = False
+    # These serve the loops, so a recording of the model does not depend on them.
+    optimizer: Optimizer | None
+    loss: Tree
+    history: History | None
+    stop_training: bool
+    stop_evaluating: bool
+    stop_predicting: bool
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         kind: Any = Functional if cls is Model and (args or "inputs" in kwargs) else cls
@@ -81,9 +88,7 @@ class Model(Layer):
         trainable = kwargs.pop("trainable", True)
         super().__init__(**kwargs)
         self.kerasish_topology, self.kerasish_trainer = Topology(), Trainer(self)
-        self.optimizer: Optimizer | None = None
-        self.loss: Tree = None
-        self.history: History | None = None
+        self.optimizer = self.loss = self.history = None
         self.stop_training = self.stop_evaluating = self.stop_predicting = False
         if inputs is not None or outputs is not None:
             self.kerasish_topology.hold(self, Graph(inputs, outputs))
@@ -279,7 +284,7 @@ class Model(Layer):
         training: bool = True,
     ) -> Tensor:
         """Return the loss of a batch: the compiled losses plus `losses`. Override it to train on another."""
-        y, y_pred, sample_weight = tree.map_structure(self._as_extra, (y, y_pred, sample_weight))
+        y, y_pred, sample_weight = calling.as_extras(self, (y, y_pred, sample_weight))
         step = self.kerasish_trainer.step
         step.check_labels_if_own(y, y_pred, "train_step", "test_step", "compute_loss")
         measurement = step.compiled_loss(y, y_pred, sample_weight)
@@ -322,11 +327,11 @@ class Model(Layer):
         if not is_one_tensor and declared.has_frames((args, kwargs)) and (columns := known_columns(self)):
             if args:
                 args = declared.in_column_order(args[0], columns), *args[1:]
-            elif (first := next(iter(self._call_signature.names), None)) in kwargs:
+            elif (first := next(iter(self.kerasish_class.call_signature.names), None)) in kwargs:
                 kwargs[first] = declared.in_column_order(kwargs[first], columns)
         if self.built:
             return super().__call__(*args, **kwargs)
-        with direct_calls.scope.having("builds", True):
+        with modes.scope.having("builds", True):
             return super().__call__(*args, **kwargs)
 
     def call(self, inputs: Tree, training: bool | None = None, mask: Tree = None) -> Tree:
@@ -336,11 +341,8 @@ class Model(Layer):
         with self.in_mode(bool(training)):  # Asked for through `super().call`.
             return self.kerasish_topology.run(self, inputs, mask)
 
-    def _own_narrow(self) -> None:
-        """A model rounds nothing itself: its layers do."""
-
-    def _as_input(self, value: Any) -> Any:
-        value = super()._as_input(value)
+    def kerasish_convert_input(self, value: Any) -> Any:
+        value = super().kerasish_convert_input(value)
         # Bytes are pixels, on which a subclass's arithmetic would wrap around. Wider integers may be ids.
         is_bytes = isinstance(value, Tensor) and value.dtype is torch.uint8
         return value.to(self.torch_dtype) if is_bytes and self.autocast else value
@@ -363,7 +365,7 @@ class Model(Layer):
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         if self.kerasish_topology.graph is None:
             return super().compute_output_shape(input_shape)
-        return calling.shapes_of(self.symbolic_outputs((symbolic.specs_for(input_shape, self.dtype),), {}))
+        return shapes_of(self.symbolic_outputs((symbolic.specs_for(input_shape, self.dtype),), {}))
 
     def check_values(self, inputs: Tree) -> None:
         self.kerasish_topology.check_values(self, inputs)
@@ -373,7 +375,7 @@ class Model(Layer):
         """False if the graph asks for batch statistics, or has a function that may mix rows."""
         return self.kerasish_topology.graph is None or not any(
             node.kwargs.get("training")
-            or not (isinstance(node.operation, nn.Module) or calling.is_elementwise(node.operation))
+            or not (isinstance(node.operation, nn.Module) or masking.is_elementwise(node.operation))
             for node in self.kerasish_topology.graph.nodes
         )
 
@@ -381,15 +383,12 @@ class Model(Layer):
         """Whether the model's own forward pass, apart from its layers', is not ours."""
         return overrides(self, "forward", "__call__", "compute_mask", "compute_loss")
 
-    def _may_hold_layers(self, attribute: str) -> bool:
-        return attribute != "loss" and super()._may_hold_layers(attribute)
-
     # Structure
 
     @property
     def layers(self) -> list[nn.Module]:
         """The model's layers. A graph's include its InputLayers."""
-        self._refresh()
+        tracking.refresh(self)
         layers = list(dict.fromkeys(torch_modules.layers_in(self)))
         for layer in layers:
             if not isinstance(layer, Layer):  # Those in torch's lists and dicts have no name yet.
@@ -442,11 +441,11 @@ class Model(Layer):
 
     @replaceable
     def input_shape(self) -> Tree:
-        return calling.shapes_of(self.input)
+        return shapes_of(self.input)
 
     @replaceable
     def output_shape(self) -> Tree:
-        return calling.shapes_of(self.output)
+        return shapes_of(self.output)
 
     @replaceable
     def output_names(self) -> list[str] | None:
@@ -578,7 +577,8 @@ class Model(Layer):
         self.kerasish_trainer = self.kerasish_trainer.serving(self)
         if (graph := self.kerasish_topology.graph) is not None:
             for node in (*(tensor.node for tensor in graph.flat_inputs), *graph.nodes):
-                getattr(getattr(node, "operation", None), "_nodes", []).append(node)
+                if layer_state := state_of(getattr(node, "operation", None)):
+                    layer_state.nodes.append(node)
 
 
 @register("models")
@@ -590,14 +590,12 @@ class Functional(Model):
 
 def _switched_to(model: Model, training: bool) -> contextlib.AbstractContextManager[None]:
     """If the model has this mode already, its layers keep the modes that a user's step gave them."""
-    return (
-        direct_calls.scope.having("mode", training) if model.training == training else model.in_mode(training)
-    )
+    return modes.scope.having("mode", training) if model.training == training else model.in_mode(training)
 
 
 def _batch_in(model: Model, data: Tree) -> Tree:
     x, y, sample_weight = unpack_x_y_sample_weight(data)
-    return x, *tree.map_structure(model._as_extra, (y, sample_weight))
+    return x, *calling.as_extras(model, (y, sample_weight))
 
 
 def _as_result(logs: Logs, return_dict: bool) -> Any:

@@ -6,11 +6,13 @@ from typing import Any, Self
 from torch import nn
 
 from kerasish.core import registry, tree
+from kerasish.core.owned import state_of
 from kerasish.core.registry import register
 from kerasish.core.tree import Tree
 from kerasish.layers import Identity, Lambda
 from kerasish.layers.attention import BaseAttention
-from kerasish.layers.base import calling, symbolic
+from kerasish.layers.base import masking, symbolic, tracking
+from kerasish.layers.base.shapes import map_shapes, shapes_of, without_batch
 from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.input import Input, InputLayer
 from kerasish.layers.merging import Merge
@@ -75,8 +77,8 @@ class Sequential(Model):
         self.kerasish_topology.build(self, input_shape)
 
     def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.kerasish_topology.mask_ranks = tuple(map(calling.mask_rank, tree.flatten(args[0])))
-        self.build(calling.without_batch(calling.shapes_of(args[0])))
+        self.kerasish_topology.mask_ranks = tuple(map(masking.mask_rank, tree.flatten(args[0])))
+        self.build(without_batch(shapes_of(args[0])))
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
@@ -87,7 +89,7 @@ class Sequential(Model):
             shape = config.pop("build_input_shape", None)
             model = model_holding(cls, {"layers": registry.deserialize(config.pop("layers"))}, config)
             if shape is not None and not model.built:
-                model.build(calling.map_shapes(tuple, shape))
+                model.build(map_shapes(tuple, shape))
             return model
 
 
@@ -114,7 +116,7 @@ class Stack(Topology):
         if not isinstance(layer, nn.Module):
             hint = f" Did you mean `{layer.__name__}()`?" if isinstance(layer, type) else ""
             raise TypeError(f"Sequential takes layers and torch modules, but got {layer!r}.{hint}")
-        model._adopt(layer)
+        tracking.adopt(model, layer)
         require_unique_names(model, [*model.layers, layer])
         stages = self.stages or ([] if self.length else _declared_input(layer))
         if stages:
@@ -148,7 +150,7 @@ class Stack(Topology):
                 f"Sequential '{model.name}' needs layers and an input shape before it can be built."
             )
         dtype = _input_dtype(model.layers[0]) or model.dtype
-        stages = [calling.map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)]
+        stages = [map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)]
         for tensor, rank in zip(tree.flatten(stages), self.mask_ranks, strict=False):
             tensor.mask_rank = rank
         for layer in model.layers:
@@ -170,7 +172,7 @@ class Stack(Topology):
             values = self.conformed(model, graph, inputs, mask)
             inputs = values[0] if symbolic.is_symbolic(graph.inputs) else tree.pack_as(graph.inputs, values)
         for layer in model.layers:
-            inputs = calling.call_layer(layer, inputs)
+            inputs = masking.call_layer(layer, inputs)
         return inputs
 
     def describe(self, model: Model, given: dict[str, Any]) -> dict[str, Any] | None:
@@ -193,7 +195,7 @@ def _declared_input(layer: nn.Module) -> list[KerasTensor]:
         and len(layer.inputs) == 1
     ):
         return [Input(batch_shape=layer.inputs[0].shape, dtype=layer.inputs[0].dtype)]
-    shape = getattr(layer, "declared_shape", None)
+    shape = (state := state_of(layer)) and state.declared_shape
     return [] if shape is None else [Input(shape, dtype=_input_dtype(layer))]
 
 

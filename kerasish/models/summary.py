@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from kerasish.core import tree
-from kerasish.core.owned import graph_of
-from kerasish.layers.base import calling, torch_modules
+from kerasish.core.owned import graph_of, state_of
+from kerasish.layers.base import torch_modules
+from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.shapes import shapes_of, without_batch
 from kerasish.layers.base.symbolic import Node
-from kerasish.layers.base.weighted import WeightedModule
 from kerasish.training.user_code import overrides
 
 _TITLES = ("Layer (type)", "Output shape", "Params", "Connected to", "Trainable")
@@ -50,7 +51,7 @@ def table(rows: Sequence[Sequence[str]], line_length: int | None) -> Iterator[st
             yield rule
 
 
-def totals(model: WeightedModule) -> Iterator[str]:
+def totals(model: Layer) -> Iterator[str]:
     """Yield the number and the size of all weights, of the trainable ones, and of the rest."""
     groups = {
         "Total": model.weights,
@@ -79,7 +80,7 @@ def _branches(model: Any) -> bool:
 def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
     graph = graph_of(model)
     if graph is None:
-        entries = [(layer, vars(layer).get("_nodes", [])) for layer in model.layers]
+        entries = [(layer, state.nodes if (state := state_of(layer)) else []) for layer in model.layers]
     else:
         calls = collections.defaultdict(list)
         for node in graph.nodes:
@@ -99,11 +100,16 @@ def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[s
 
 
 def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
-    shapes = list(dict.fromkeys(str(calling.shapes_of(node.outputs)) for node in nodes))
+    shapes = list(dict.fromkeys(str(shapes_of(node.outputs)) for node in nodes))
     if not shapes and graph_of(layer) and not overrides(layer, "forward"):
-        shapes = [str(calling.shapes_of(graph_of(layer).outputs))]
-    if not shapes and getattr(layer, "_build_shapes", None) and layer._knows_output_shape:
-        shapes = [str(calling.shapes_of(layer.infer_from_config(calling.without_batch(layer._build_shapes))))]
+        shapes = [str(shapes_of(graph_of(layer).outputs))]
+    if (
+        not shapes
+        and state_of(layer)
+        and layer.kerasish_state.build_shapes
+        and layer.kerasish_class.knows_output_shape
+    ):
+        shapes = [str(shapes_of(layer.infer_from_config(without_batch(layer.kerasish_state.build_shapes))))]
     shape = shapes[0] if len(shapes) == 1 else "multiple" if shapes else "?"
     sources = ", ".join(dict.fromkeys(tensor.name for node in nodes for tensor in tree.flatten(node.inputs)))
     if isinstance(layer, Node):

@@ -14,9 +14,10 @@ from torch import nn
 from kerasish.core import tree
 from kerasish.core.owned import step_of
 from kerasish.core.tree import Tree
-from kerasish.layers.base import calling, direct_calls, symbolic, torch_modules
+from kerasish.layers.base import calling, masking, modes, symbolic, torch_modules
 from kerasish.layers.base.attributes import NoGraphError
 from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.shapes import shapes_of
 from kerasish.layers.base.symbolic import Node
 from kerasish.models import config, graph_config
 from kerasish.models import inputs as declared
@@ -73,7 +74,7 @@ class Topology:
         layers = [node.operation for node in graph.operations if isinstance(node.operation, nn.Module)]
         require_unique_names(model, layers)
         keys = {layer: str(position) for position, layer in enumerate(layers)}
-        with direct_calls.scope.having("mode", model.training):
+        with modes.scope.having("mode", model.training):
             model._modules.update({key: layer.train(model.training) for layer, key in keys.items()})
         constants = (leaf for node in graph.nodes for leaf in tree.flatten((node.args, node.kwargs)))
         for position, weight in enumerate(leaf for leaf in constants if isinstance(leaf, nn.Parameter)):
@@ -90,15 +91,15 @@ class Topology:
         if step := step_of(model):
             step.checked.clear()
         model.built, model.autocast = True, False
-        model._build_shapes = {"input_shape": calling.shapes_of(inputs)}
+        model.kerasish_state.build_shapes = {"input_shape": shapes_of(inputs)}
         # Inputs are cast to the model's type, which must lose nothing that a layer could use.
         tensors = filter(symbolic.is_symbolic, tree.flatten(self.endpoints))
         weights = (weight for layer in model.children() for weight in torch_modules.own_weights(layer))
-        if not model._converted and (
+        if not model.kerasish_state.was_converted and (
             any(tensor.dtype == "float64" for tensor in tensors)
             or any(weight.dtype is torch.float64 for weight in itertools.islice(weights, 1))
         ):
-            model._placement = model._placement.double()
+            model.kerasish_state.placement = model.kerasish_state.placement.double()
 
     def run(self, model: Model, inputs: Tree, mask: Tree) -> Tree:
         """Return the outputs for real inputs."""
@@ -115,10 +116,10 @@ class Topology:
         if isinstance(node.operation, MaskDropping):
             return node.operation(*args, **kwargs)
         if key is None:
-            return calling.call_function(node.operation, args, kwargs)
+            return masking.call_function(node.operation, args, kwargs)
         layer: Any = model._modules[key]  # Not `node.operation`: torch's tools replace children by key.
         if model.training in node.harmless_modes:
-            return calling.call_layer(layer, *args, **kwargs)
+            return masking.call_layer(layer, *args, **kwargs)
         outputs, is_harmless = calling.call_on_copies(layer, args, kwargs)
         if is_harmless and not torch.compiler.is_compiling():
             node.harmless_modes.add(model.training)
@@ -128,13 +129,15 @@ class Topology:
         """Return one value for each of the graph's inputs, with its declared shape and type."""
         values = declared.matched(inputs, graph, model.name)
         if mask is not None:
-            values = calling.masked(values, declared.matched(mask, graph, model.name))
+            values = masking.masked(values, declared.matched(mask, graph, model.name))
         for index, tensor in enumerate(graph.flat_inputs):
             # Without a declared Input only the batch axis is checked for, which Dense would not miss.
             if self.checks_shapes or getattr(values[index], "ndim", 0) == 1 < len(tensor._shape):
                 values[index] = declared.with_shape_of(tensor, values[index], graph, model.name)
             if not symbolic.is_symbolic(values[index]):
-                values[index] = declared.with_dtype_of(tensor, values[index], graph, model._placement.dtype)
+                values[index] = declared.with_dtype_of(
+                    tensor, values[index], graph, model.kerasish_state.placement.dtype
+                )
         return values
 
     @functools.cached_property

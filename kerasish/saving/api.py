@@ -1,4 +1,4 @@
-"""Saving and loading whole models and their weights. Any `WeightedModule` can be a model here."""
+"""Saving and loading whole models and their weights. Any `Layer` can be a model here."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from kerasish.core import registry
 from kerasish.core.files import PathLike
 from kerasish.core.owned import run_of
 from kerasish.core.tensors import dtype_name
-from kerasish.layers.base.weighted import WeightedModule
+from kerasish.layers.base.layer import Layer
 from kerasish.saving import agreement, archive, limits, objects, rehearsal, training_state, weights
 from kerasish.saving.archive import Contents
 from kerasish.saving.keras import legacy_h5, mask_rules, old_optimizers
@@ -44,7 +44,7 @@ def _require_built(layout: Layout) -> None:
 
 
 def save_model(
-    model: WeightedModule, filepath: PathLike, overwrite: bool = True, include_optimizer: bool = True
+    model: Layer, filepath: PathLike, overwrite: bool = True, include_optimizer: bool = True
 ) -> None:
     """Write a `.keras` file, which Keras can open too. The earlier file stays whole if this fails."""
     _require_target(filepath, ".keras", overwrite)
@@ -61,7 +61,7 @@ def save_model(
     archive.write(filepath, contents)
 
 
-def save_weights(model: WeightedModule, filepath: PathLike, overwrite: bool = True) -> None:
+def save_weights(model: Layer, filepath: PathLike, overwrite: bool = True) -> None:
     """Write a `.weights.h5` file, which Keras can open too. The earlier file stays whole if this fails."""
     _require_target(filepath, ".weights.h5", overwrite)
     layout = Layout(model)
@@ -120,12 +120,12 @@ def load_model(
     return model
 
 
-def _described_model(contents: Contents, compile: bool) -> WeightedModule:
+def _described_model(contents: Contents, compile: bool) -> Layer:
     """The model of a file, built, with none of its numbers yet."""
     record = legacy_h5.model_record(contents, compile)
     is_ours = bool(contents.extra)
     model, members = objects.construct(record)
-    if not isinstance(model, WeightedModule):
+    if not isinstance(model, Layer):
         raise ValueError("Its config does not describe a model.")
     if is_ours:
         weights.take_flags(weights.built_like(model, contents), contents.extra)
@@ -143,7 +143,7 @@ def _assignment(layout: Layout, contents: Contents, by_name: bool) -> weights.As
 
 
 def load_weights(
-    model: WeightedModule,
+    model: Layer,
     filepath: PathLike,
     skip_mismatch: bool = False,
     *,

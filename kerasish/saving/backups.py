@@ -10,7 +10,7 @@ from kerasish import processes
 from kerasish.core import packing, tree
 from kerasish.core.files import PathLike
 from kerasish.core.owned import run_of, step_of
-from kerasish.layers.base.weighted import is_stateful
+from kerasish.layers.base.torch_modules import is_stateful
 from kerasish.saving import api, archive, limits, training_state, weights
 from kerasish.saving.keras import mask_rules
 from kerasish.saving.weight_paths import Layout

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from kerasish.core import arguments, threads, tree
 from kerasish.core.files import PathLike, atomic_write
-from kerasish.core.owned import graph_of
+from kerasish.core.owned import graph_of, state_of
 from kerasish.core.tensors import dtype_name, to_numpy, torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.layers.base import calling, shape_inference
+from kerasish.layers.base.shapes import shapes_of
 from kerasish.layers.base.spec import Spec
 from kerasish.training.user_code import overrides
 
@@ -83,7 +84,7 @@ def _signature(model: Any, given: Tree) -> Tree:
 def _as_spec(leaf: Any, model: Any) -> Spec:
     if isinstance(leaf, Spec):
         return leaf
-    example = calling.as_input(leaf, model._placement, floats=True, integers=False)
+    example = calling.as_input(leaf, model.kerasish_state.placement, floats=True, integers=False)
     if not getattr(example, "ndim", 0):
         raise TypeError(f"`input_signature` holds Inputs, arrays or tensors, but got {leaf!r}.")
     return Spec(
@@ -165,14 +166,14 @@ def _trials(flat: _Flat) -> list[list[Tensor]]:
 @contextlib.contextmanager
 def _unmixed(model: nn.Module) -> Iterator[None]:
     """Compute in the weights' own type: neither exporter can be trusted with autocast."""
-    mixed = [(vars(layer), narrow) for layer in model.modules() if (narrow := vars(layer).get("_narrow"))]
+    mixed = [(state, state.half_dtype) for state in map(state_of, model.modules()) if state]
     for state, _ in mixed:
-        state["_narrow"] = None
+        state.half_dtype = None
     try:
         yield
     finally:
-        for state, narrow in mixed:
-            state["_narrow"] = narrow
+        for state, half_dtype in mixed:
+            state.half_dtype = half_dtype
 
 
 @contextlib.contextmanager
@@ -254,7 +255,7 @@ def _compare(flat: _Flat, run: Runner, inputs: list[Tensor]) -> None:
 
     failure = ValueError(
         f"Model '{flat.model.name}' was not exported, because the file would not compute what the model does "
-        f"for inputs of shapes {calling.shapes_of(inputs)}. Give fixed sizes in `input_signature`."
+        f"for inputs of shapes {shapes_of(inputs)}. Give fixed sizes in `input_signature`."
     )
     try:
         actual = arrays(run(inputs))

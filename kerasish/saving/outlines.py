@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kerasish.core import registry, tree
 from kerasish.core.names import snake_case
-from kerasish.core.owned import graph_of, is_functional, topology_of
+from kerasish.core.owned import graph_of, is_functional, state_of, topology_of
 from kerasish.core.settings import Reading
 from kerasish.layers.base import torch_modules
 from kerasish.saving import operations
@@ -93,7 +93,7 @@ def of_layer(layer: Any, loaded: Container[Tensor] = ()) -> Outline:
     names = _READ.intersection(registry.constructor_names(kind)) if is_builtin else ()
     config = {key: _plain(getattr(layer, layer.stored_as.get(key, key))) for key in names}
     parts = {key: of_layer(child, loaded) for key, child in children.items()}
-    shape = next(iter(vars(layer).get("_build_shapes", {}).values()), None)
+    shape = (state := state_of(layer)) and next(iter(state.build_shapes.values()), None)
     outline: Outline = {"rank": len(shape) if isinstance(shape, tuple) else None}
     outline |= _outline(kind.__name__ if is_builtin else UNKNOWN, getattr(layer, "name", None), config, parts)
     if loaded and (

@@ -10,17 +10,13 @@ from torch import Tensor, nn
 
 from kerasish.core import registry
 from kerasish.core.names import snake_case
-from kerasish.layers.base import torch_modules
-from kerasish.layers.base.weighted import WeightedModule
+from kerasish.core.owned import attributes_of
+from kerasish.layers.base import torch_modules, tracking
+from kerasish.layers.base.layer import Layer
 from kerasish.optimizers import Optimizer
 
 _TRAINERS = (Optimizer, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _CONTAINERS = (list, tuple, dict, nn.ModuleList, nn.ModuleDict)
-_NOT_CHILDREN = frozenset(vars(nn.Module())) | {
-    "_given",
-    "_nodes",
-    "loss",
-}
 
 
 def join(*parts: str) -> str:
@@ -35,11 +31,11 @@ class Layout:
     """
 
     def __init__(self, root: nn.Module, arrive: Callable[[str, Any], None] | None = None) -> None:
-        self.layers: dict[str, WeightedModule] = {}
+        self.layers: dict[str, Layer] = {}
         self.torch_modules: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Any] = {}
         # The weights that a file lists as `<path>/vars/0` and so on, with the layer that they belong to.
-        self.groups: dict[str, tuple[WeightedModule, list[Tensor]]] = {}
+        self.groups: dict[str, tuple[Layer, list[Tensor]]] = {}
         self._arrive = arrive
         self._seen: dict[int, Any] = {}
         self._regrouped: set[int] = set()
@@ -68,7 +64,7 @@ class Layout:
         if id(part) in self._seen:
             return
         self._seen[id(part)] = part
-        if isinstance(part, WeightedModule):
+        if isinstance(part, Layer):
             self._visit_layer(path, part)
         elif isinstance(part, _CONTAINERS):
             uses: collections.Counter[str] = collections.Counter()
@@ -88,7 +84,7 @@ class Layout:
     def _visit_layer(self, path: str, layer: Any) -> None:
         if self._arrive is not None:
             self._arrive(path, layer)
-        layer._refresh()
+        tracking.refresh(layer)
         self.layers[path] = layer
         groups = layer.file_groups() if hasattr(layer, "file_groups") and layer.built else {}
         self._regrouped.update(id(weight) for weights in groups.values() for weight in weights)
@@ -105,9 +101,13 @@ class Layout:
         return 1
 
     def _children(self, layer: Any) -> Iterator[tuple[str, Any]]:
-        found = {key: child for key, child in layer._modules.items() if key not in layer._from_containers}
+        found = {
+            key: child
+            for key, child in layer._modules.items()
+            if key not in layer.kerasish_state.from_containers
+        }
         kinds = _TRAINERS if registry.is_builtin(layer) else (*_TRAINERS, *_CONTAINERS)
-        found |= {k: v for k, v in vars(layer).items() if isinstance(v, kinds) and k not in _NOT_CHILDREN}
+        found |= {k: v for k, v in attributes_of(layer).items() if isinstance(v, kinds)}
         if hasattr(type(layer), "get_layer"):
             # Keras reaches a model's `layers` first in a graph or a stack, and otherwise in alphabetical order.
             found["layers"] = layer.layers

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from kerasish.constraints import Pruned
 from kerasish.core import packing, registry
 from kerasish.core.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
-from kerasish.layers.base import calling, torch_modules
+from kerasish.layers.base import building, torch_modules
+from kerasish.layers.base.shapes import map_shapes
 from kerasish.saving import outlines
 from kerasish.saving.archive import Contents
 from kerasish.saving.keras import old_layers, old_paths
@@ -108,9 +109,9 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
         if not registry.is_builtin(type(layer).build_from_config):
             layer.build_from_config(config)
             return
-        shapes = calling.map_shapes(tuple, config.get("shapes_dict", config))
-        if layer._build_signature is None:
-            layer._finish_build(shapes)
+        shapes = map_shapes(tuple, config.get("shapes_dict", config))
+        if layer.kerasish_class.build_signature is None:
+            building.finish(layer, shapes)
         elif "input_shape" in shapes and len(shapes) == 1:
             layer.build(shapes["input_shape"])
         else:
@@ -121,7 +122,7 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
     if is_unfinished and not registry.is_builtin(root):
         # Some layers may be made only by a call. If none can be made up, the weights will not fit.
         with contextlib.suppress(Exception):
-            root.infer_from_config(root._build_shapes)  # type: ignore[operator]
+            root.infer_from_config(root.kerasish_state.build_shapes)  # type: ignore[operator]
         layout = Layout(root, arrive)
     return layout
 
@@ -131,7 +132,7 @@ def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
     for path, layer in layout.layers.items():
         facts = extra["layers"].get(path)
         if facts is not None:
-            vars(layer)["_trainable"] = bool(facts["trainable"])
+            layer.kerasish_state.trainable = bool(facts["trainable"])
             if torch_dtype(facts["dtype"]) is not layer.torch_dtype:
                 layer.to(torch_dtype(facts["dtype"]))
     for path, module in layout.torch_modules.items():

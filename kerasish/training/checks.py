@@ -16,7 +16,7 @@ from kerasish.core.registry import is_builtin
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.base.shape_inference import leaving_no_trace
-from kerasish.layers.base.weighted import all_modules
+from kerasish.layers.base.torch_modules import all_modules
 from kerasish.losses.checks import BroadcastError, RefusingBroadcast
 from kerasish.training.user_code import overrides, own_copy
 

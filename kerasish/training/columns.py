@@ -6,7 +6,7 @@ from torch import nn
 
 from kerasish.core.owned import run_of
 from kerasish.data.frames import Columns
-from kerasish.layers.base.weighted import all_modules
+from kerasish.layers.base.torch_modules import all_modules
 
 
 def note_columns(model: Any, columns: Columns | None) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from kerasish.core import threads
-from kerasish.core.owned import step_of, topology_of
+from kerasish.core.owned import state_of, step_of, topology_of
 from kerasish.layers.base import torch_modules
-from kerasish.layers.base.weighted import all_modules, with_flags
+from kerasish.layers.base.torch_modules import all_modules
 from kerasish.training.user_code import overrides
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Freezing:
                 self.is_thawed_for_itself = True
             else:
                 flags = self.trainable
-        return with_flags(flags, self.frozen) if flags else contextlib.nullcontext()
+        return _with_flags(flags, self.frozen) if flags else contextlib.nullcontext()
 
     def _rivals(self, model: Model) -> Iterator[Model]:
         """The models that were frozen for this one's `compile`, and thawed only to train in their own calls."""
@@ -106,3 +106,31 @@ def _compiled_to_train(weights: set[Tensor], apart_from: Model) -> list[Freezing
 
 def _is_frozen(model: nn.Module) -> bool:
     return not any(weight.requires_grad for weight in torch_modules.all_weights(model))
+
+
+@contextlib.contextmanager
+def _with_flags(flags: dict[nn.Module, bool], frozen: Container[Tensor]) -> Iterator[None]:
+    """Give modules these values of `trainable` inside a `with` block. Weights in `frozen` do not thaw."""
+    tables = {module: vars(state_of(module) or module) for module in flags}
+    states = [
+        (state, key, state[key])
+        for state in tables.values()
+        for key in ("trainable", "_thaws")
+        if key in state
+    ]
+    weights = {w: w.requires_grad for module in flags for w in module._parameters.values() if w is not None}
+    try:
+        for module, flag in flags.items():
+            if "trainable" in (state := tables[module]):
+                state["trainable"] = flag
+            if flag:
+                state.pop("_thaws", None)
+            for weight in module._parameters.values():
+                if weight is not None and (not flag or weight not in frozen):
+                    weight.requires_grad = flag and weight.is_floating_point()
+        yield
+    finally:
+        for state, key, value in states:
+            state[key] = value
+        for weight, requires_grad in weights.items():
+            weight.requires_grad = requires_grad

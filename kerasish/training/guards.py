@@ -13,7 +13,7 @@ from kerasish.core import gpu
 from kerasish.core.torch_private import foreach_norm
 from kerasish.data import Block
 from kerasish.layers.base import id_checks
-from kerasish.layers.base.weighted import all_modules
+from kerasish.layers.base.torch_modules import all_modules
 
 if TYPE_CHECKING:
     from kerasish.training.trainer import Trainer

@@ -13,7 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from kerasish import config
 from kerasish.core import draws
-from kerasish.layers.base.weighted import WeightedModule
+from kerasish.core.owned import state_of
+from kerasish.layers.base.layer import Layer
 from kerasish.random import SeedGenerator
 from kerasish.training.jit import purity
 
@@ -36,7 +37,7 @@ class Snapshot:
             if isinstance(value, SeedGenerator)
         ]
         self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        devices = (member.device for member in members if isinstance(member, WeightedModule))
+        devices = (member.device for member in members if isinstance(member, Layer))
         self._global = draws.Rewind(next(devices, config.default_device()), of_python=True)
 
     def restore(self) -> None:
@@ -71,6 +72,7 @@ class Variables:
                 self._assignments += [functools.partial(setattr, owner, *item) for item in numbers.items()]
                 continue
             containers += [vars(owner), owner._buffers] if isinstance(owner, nn.Module) else [vars(owner)]
+            containers += [vars(state)] if (state := state_of(owner)) else []
             if inspect.isfunction(owner):
                 self._add_outside_values(owner)
         self._containers = [(container, container.copy()) for container in containers]

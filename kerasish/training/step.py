@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kerasish.core import gpu, tags, tree
+from kerasish.core.signatures import Signature
 from kerasish.core.tags import copied
 from kerasish.core.tree import Tree
 from kerasish.core.variable import read_by_numpy
-from kerasish.layers.base.calling import Signature
 from kerasish.optimizers.group import in_layout_of
 from kerasish.training.freezing import Freezing
 from kerasish.training.jit.cache import ReplayedStep, StepCache

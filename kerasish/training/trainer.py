@@ -14,15 +14,16 @@ from kerasish import optimizers, processes
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.core import arguments, gpu, threads
+from kerasish.core.owned import attributes_of, state_of
 from kerasish.core.registry import is_builtin
 from kerasish.core.tensors import to_numpy
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
 from kerasish.data.loaders import in_own_order
 from kerasish.data.resident import kept_on
-from kerasish.layers.base import attributes
+from kerasish.layers.base import attributes, tracking
 from kerasish.layers.base.layer import Layer
-from kerasish.layers.base.weighted import all_modules, is_stateful
+from kerasish.layers.base.torch_modules import all_modules, is_stateful
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
 from kerasish.training import dataset_checks, inference
@@ -95,8 +96,10 @@ class Trainer:
         if options["run_eagerly"] and options["jit_compile"] is True:
             raise ValueError("`run_eagerly=True` and `jit_compile=True` contradict each other. Drop one.")
         optimizer = None if optimizer is None else optimizers.get(optimizer)
-        model._refresh_all()
-        is_float16 = any(vars(module).get("_narrow") is torch.float16 for module in all_modules(model))
+        tracking.refresh_all(model)
+        is_float16 = any(
+            state and state.half_dtype is torch.float16 for state in map(state_of, all_modules(model))
+        )
         self.compiled = Step(model, options)
         self.jit.look_again()
         scales = is_float16 and options.get("auto_scale_loss", True)
@@ -136,7 +139,7 @@ class Trainer:
             found += [tracker, self.compiled.metrics, *(part for _, part in tracker.parts)]
         for module in all_modules(self.model):
             if not is_builtin(module):
-                values = (value for name, value in vars(module).items() if name != "_given")
+                values = attributes_of(module).values()
                 found += [
                     m for value in values for m in attributes.members_of(value) if isinstance(m, Metric)
                 ]

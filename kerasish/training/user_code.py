@@ -8,14 +8,14 @@ from kerasish.core.tags import copied
 from kerasish.core.tree import Tree
 from kerasish.data import pack_x_y_sample_weight
 from kerasish.layers.base.calling import may_write
-from kerasish.layers.base.weighted import all_modules
+from kerasish.layers.base.torch_modules import all_modules
 
 
 def overrides(model: nn.Module, *methods: str) -> bool:
     """Whether a subclass, or an assignment, has replaced any of these methods."""
     is_assigned = not vars(model).keys().isdisjoint(methods)
     return is_assigned or not (
-        model._is_builtin or all(is_builtin(getattr(type(model), name)) for name in methods)
+        model.kerasish_class.is_builtin or all(is_builtin(getattr(type(model), name)) for name in methods)
     )
 
 

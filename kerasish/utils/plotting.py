@@ -11,7 +11,8 @@ from kerasish.core import arguments, tree
 from kerasish.core.files import PathLike
 from kerasish.core.owned import graph_of
 from kerasish.layers import InputLayer
-from kerasish.layers.base import calling, torch_modules
+from kerasish.layers.base import torch_modules
+from kerasish.layers.base.shapes import shapes_of
 from kerasish.layers.base.symbolic import Node, is_symbolic
 from kerasish.models import Model
 from kerasish.utils.graph_layout import Point, lay_out
@@ -100,7 +101,7 @@ class _Style:
         if self.show_shapes and node is not None:
             if node.inputs:
                 lines.append(f"in: {', '.join(str(tensor.shape) for tensor in node.inputs)}")
-            lines.append(f"out: {calling.shapes_of(node.outputs)}")
+            lines.append(f"out: {shapes_of(node.outputs)}")
         if self.show_dtype and node is not None:
             dtypes = (output.dtype for output in tree.flatten(node.outputs) if is_symbolic(output))
             lines.append(f"dtype: {', '.join(dict.fromkeys(dtypes))}")

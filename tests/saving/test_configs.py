@@ -318,7 +318,7 @@ def test_saving_leaves_no_trace(tmp_path):
 
 
 def test_any_weighted_module_can_be_saved(tmp_path):
-    class Counter(layers.base.weighted.WeightedModule):
+    class Counter(layers.Layer):
         def __init__(self, size):
             super().__init__()
             self.table, self.labels = self.add_weight((size,), "random_normal", trainable=False), None

@@ -51,6 +51,12 @@ def refuse_clash(kind: type, key: str, value: object) -> None:
         )
 
 
+def require_initialized(layer: nn.Module) -> None:
+    """Refuse a layer whose constructor has not called its base's."""
+    if "kerasish_state" not in vars(layer):
+        raise RuntimeError(f"Call `super().__init__()` first in {type(layer).__name__}.__init__.")
+
+
 def members_of(value: object) -> list[Any]:
     """Return what an attribute holds. A long table of plain values, such as a vocabulary, is not searched."""
     if isinstance(value, (list, tuple, dict)) and len(value) > _LONGEST_SEARCHED:

@@ -1,161 +1,139 @@
-"""What `Layer.__call__` needs to know about a call: the signature, the arguments and the calls around it."""
+"""What `Layer.__call__` does around `call`: casts, the first build, the mode, masks, added losses and errors."""
+
+from __future__ import annotations
 
 import numbers
-import threading
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kerasish.core import propagation, signatures, tags, torch_private, tree
-from kerasish.core.propagation import rules
-from kerasish.core.propagation.calls import Call
-from kerasish.core.tensors import Shape, to_tensor
+from kerasish.core import tags, threads, torch_private, tree
+from kerasish.core.propagation import masks
+from kerasish.core.tensors import to_tensor
+from kerasish.core.tree import Tree
+from kerasish.layers.base import masking, modes, precision, symbolic, tracking
+from kerasish.layers.base.context import context
+from kerasish.layers.base.shapes import shapes_of, without_batch
+from kerasish.layers.base.torch_modules import all_modules
 
-_ELEMENTWISE = frozenset(
-    """add subtract multiply divide negative absolute power square sqrt exp log maximum minimum clip cast
-    relu gelu silu tanh sigmoid elu selu leaky_relu relu6 softplus softsign abs sin cos""".split()
-)
-
-
-class CallContext(threading.local):
-    """What this thread is in the middle of."""
-
-    def __init__(self) -> None:
-        # `training` of the innermost layer that is running, or None outside any layer.
-        self.mode: bool | None = None
-        # The 16-bit type of the mixed layer that is running.
-        self.narrow: torch.dtype | None = None
-        # While shapes are probed: each buffer with the value to give back to it.
-        self.probed_buffers: list[tuple[Tensor, Tensor]] | None = None
+if TYPE_CHECKING:
+    from kerasish.layers.base.layer import Layer
 
 
-context = CallContext()
-
-
-class Signature(NamedTuple):
-    """The named parameters of a method, without `self`."""
-
-    names: tuple[str, ...]
-    takes_any_keyword: bool = False
-
-    @classmethod
-    def of(cls, method: Callable[..., Any]) -> "Signature":
-        parameters = list(signatures.of(method).parameters.values())[1:]
-        names = tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        return cls(names, any(p.kind is p.VAR_KEYWORD for p in parameters))
-
-    def overriding(self, inherited: "Signature") -> "Signature":
-        """Return this signature with the names that its `**kwargs` stand for."""
-        others = inherited.names[bool(self.names) :] if self.takes_any_keyword else ()
-        return self._replace(names=tuple(dict.fromkeys((*self.names, *others))))
-
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Return the arguments of a call under their names."""
-        return dict(zip(self.names, args, strict=False)) | kwargs
-
-
-def shapes_of(value: tree.Tree) -> tree.Tree:
-    """Replace each tensor by its shape. A tuple of tensors gives a list, which no one takes for a shape."""
-    if isinstance(value, (list, tuple)):
-        return [shapes_of(item) for item in value]
-    if isinstance(value, dict):
-        return {key: shapes_of(item) for key, item in value.items()}
-    return tuple(value.shape) if hasattr(value, "shape") else None
-
-
-def is_size(value: object) -> bool:
-    """Whether `value` can be a member of a shape."""
-    return value is None or isinstance(value, (numbers.Integral, torch.SymInt))
-
-
-def map_shapes(function: Callable[[Shape], object], shapes: tree.Tree) -> tree.Tree:
-    """Apply `function` to each shape in a nest of shapes."""
-    if isinstance(shapes, dict):
-        return {key: map_shapes(function, shape) for key, shape in shapes.items()}
-    if shapes is None:
-        return None
-    if all(map(is_size, shapes)):
-        return function(tuple(shapes))
-    return [map_shapes(function, shape) for shape in shapes]
-
-
-def without_batch(shapes: tree.Tree) -> tree.Tree:
-    """Replace the first size of each shape by None."""
-    return map_shapes(lambda shape: (None, *shape[1:]) if shape else shape, shapes)
-
-
-def masks_of(value: tree.Tree) -> tree.Tree:
-    """Replace each tensor by its mask, or return None if there is no mask at all."""
-    if type(value) is Tensor:
-        return tags.get_mask(value)
-    masks = list(map(tags.get_mask, tree.flatten(value)))
-    return tree.pack_as(value, masks) if [mask for mask in masks if mask is not None] else None
-
-
-def masked(outputs: tree.Tree, masks: tree.Tree) -> tree.Tree:
-    """Attach masks to outputs, in order."""
-    leaves, masks = tree.flatten(outputs), tree.flatten(masks)
-    for index, (leaf, mask) in enumerate(zip(leaves, masks, strict=False)):
-        if isinstance(leaf, Tensor):
-            leaves[index] = tags.with_mask(
-                leaf, mask if mask is None or mask.dtype is torch.bool else mask != 0
-            )
-    return tree.pack_as(outputs, leaves)
-
-
-def mask_rank(value: object) -> int | None:
-    """Return the number of axes of a real or symbolic tensor's mask, if it has one."""
-    mask = tags.get_mask(value)
-    return getattr(value, "mask_rank", None) if mask is None else mask.ndim
-
-
-def is_elementwise(function: Callable[..., Any]) -> bool:
-    """Whether a function of a graph is known by its name to treat each element on its own."""
-    return getattr(function, "__name__", "") in _ELEMENTWISE
-
-
-def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tree.Tree:
-    """Call a function of a graph, and carry masks and logits through it."""
-    leaves = tree.flatten((*args, *kwargs.values()))
-    if not (any(map(tags.is_padded, leaves)) or any(map(tags.has_own_logits, leaves))):
-        return function(*args, **kwargs)
-    if is_elementwise(function):
-        call = Call(function, function.__name__, args, kwargs, fills=True)
-        return rules.note_masking_by_hand(call, rules.stepwise((args, kwargs), call.run()))
-    return propagation.call(function, args, kwargs)
-
-
-def call_layer(layer: Any, /, *args: Any, **kwargs: Any) -> tree.Tree:
-    """Call a member of a model, which may be a torch module that knows nothing of masks."""
-    if hasattr(type(layer), "compute_mask"):
-        return layer(*args, **kwargs)
-    follows_masks = "literal" not in vars(layer).get("mask_rules", ())
-    outputs = propagation.call(layer, args, kwargs, follows_masks)
-    if args and follows_masks and tags.is_padded(args[0]):
-        warn_if_mask_is_lost(layer, tags.get_mask(args[0]), outputs)
+def call_in_full(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+    """Take a call through every step that it may need."""
+    if threads.lacks_turn(alone := not layer.built):
+        with threads.turn(layer, alone, is_call=True):
+            return call_in_full(layer, args, kwargs)
+    names = layer.kerasish_class.call_signature.names
+    if len(args) == 1 and type(args[0]) is Tensor and not kwargs:
+        args = (layer.kerasish_convert_input(args[0]),)
+    else:
+        if not args and names and names[0] in kwargs:
+            args = (kwargs.pop(names[0]),)
+        others = [leaf for leaf in tree.flatten((*args, *kwargs.values())) if type(leaf) is not Tensor]
+        if others and symbolic.holds_symbolic(others):
+            return symbolic.trace(layer, args, kwargs)
+        if others and any(map(is_array, others)) and may_write(all_modules(layer)):
+            args, kwargs = tree.map_structure(copied_if_array, (args, kwargs))
+        if others and args and is_written_out(args[0]):
+            args = (np.asarray(args[0]), *args[1:])
+        first = [tree.map_structure(layer.kerasish_convert_input, value) for value in args[:1]]
+        args, kwargs = (*first, *as_extras(layer, args[1:])), as_extras(layer, kwargs)
+    if is_first := not layer.built:
+        layer.build_for(args, kwargs)
+    if "ignore" in layer.mask_rules:
+        args = (*masking.masked(args[:1], [None]), *args[1:])
+    given = layer.kerasish_class.call_signature.by_name(args, kwargs)
+    training = given.get("training")
+    if training is None and not layer.training:
+        training = modes.default_mode(layer)
+    kwargs.pop("training", None)
+    if "training" in names[len(args) :]:
+        kwargs["training"] = layer.training if training is None else training
+    mask = masking.pass_masks(layer, args, kwargs, given)
+    if "consume" in layer.mask_rules:
+        tree.map_structure(tags.drop_mask, (args, kwargs))
+    if training is None or (not layer._modules and bool(training) == layer.training):
+        outputs = _run_forward(layer, args, kwargs, mask)
+    else:
+        with layer.in_mode(bool(training)):
+            outputs = _run_forward(layer, args, kwargs, mask)
+    if is_first:
+        tracking.notice_appends(layer)
     return outputs
 
 
-def warn_if_mask_is_lost(layer: Any, masks: tree.Tree, outputs: tree.Tree) -> None:
-    """Speak up if an output is as long as the first mask, but could not be traced to its steps."""
-    mask, leaves = (
-        next((mask for mask in tree.flatten(masks) if mask is not None), None),
-        tree.flatten(outputs),
-    )
-    is_trial = context.probed_buffers is not None or torch.compiler.is_compiling()
-    if mask is None or is_trial or mask.ndim < 2 or mask.shape[1] == 1 or any(map(tags.is_padded, leaves)):
+def _run_forward(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Tree:
+    outer_mode = context.mode
+    with_stand_ins = _start_pass(layer) if outer_mode is None else []
+    if layer._modules:
+        tracking.honour_torch_flags(layer)
+    is_followed = masking.is_followed(layer, args)
+    switches = outer_mode is not layer.training
+    if switches:  # Otherwise nothing is written, which an exported loop forbids in torch 2.11.
+        context.mode = layer.training
+    try:
+        if layer.kerasish_state.half_dtype is None is context.half_dtype:
+            outputs = layer.kerasish_run_call(args, kwargs, is_followed)
+        else:
+            outputs = _call_mixed(layer, args, kwargs, is_followed)
+    finally:
+        if switches:
+            context.mode = outer_mode
+        for member in with_stand_ins:
+            tracking.put_back(member)
+    if mask is not None or layer.makes_mask:
+        outputs = masking.with_output_masks(layer, outputs, args, kwargs, mask, is_followed)
+    if layer.activity_regularizer is not None:
+        for output in tree.flatten(outputs):
+            real = None if "literal" in layer.mask_rules else masks.real_in(output)
+            activity = masks.filled(precision.widened(output), real)
+            layer.add_loss(layer.activity_regularizer(activity) / output.shape[0])
+    return outputs
+
+
+def _start_pass(root: Layer) -> list[Layer]:
+    """Bring every layer up to date for an outermost call. Return those whose lists now hold stand-ins."""
+    with_stand_ins = []
+    for layer in all_modules(root):
+        if hasattr(type(layer), "kerasish_class"):
+            if layer.kerasish_state.added_losses:
+                layer.kerasish_state.added_losses.clear()
+            if not layer.kerasish_class.is_builtin:
+                tracking.notice_appends(layer)
+                if tracking.put_in_stand_ins(layer):
+                    with_stand_ins.append(layer)
+    return with_stand_ins
+
+
+def _call_mixed(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
+    with precision.computing_in(layer.kerasish_state.half_dtype, layer.device):
+        outputs = layer.kerasish_run_call(args, kwargs, is_followed)
+    # Autocast leaves some results in float32. A user's code may mean that, and ours does not.
+    if layer.leaves_inputs_alone and not layer.only_moves and (dtype := precision.half_dtype_of(layer)):
+        return tree.map_structure(lambda output: precision.as_type(output, dtype), outputs)
+    return outputs
+
+
+def explain(layer: Layer, error: Exception, args: tuple[Any, ...]) -> None:
+    """Say which layer failed and on what. Only the innermost layer speaks."""
+    if not args or hasattr(error, "layer") or torch.compiler.is_compiling():
         return
-    if any(getattr(out, "shape", ())[:-1][: mask.ndim] == mask.shape for out in leaves):
-        warnings.warn(
-            f"The output of layer '{layer.name}' ({type(layer).__name__}) has as many steps as its masked "
-            "input, but was not made from them step for step, so later layers treat padding as data. Set "
-            "`self.supports_masking = True` in a Layer to pass the mask on, or write `compute_mask`.",
-            stacklevel=1,
-        )
+    vars(error)["layer"] = layer.name
+    came = shapes_of(args[0])
+    expected = without_batch(next(iter(layer.kerasish_state.build_shapes.values()), None))
+    label = f"'{layer.name}' ({type(layer).__name__})"
+    is_kernel_error = type(error) is RuntimeError and layer.kerasish_class.is_builtin and not layer._modules
+    if is_kernel_error and expected not in (None, without_batch(came)):
+        explained = ValueError(f"Layer {label} was built for shape {expected}, but got shape {came}: {error}")
+        vars(explained)["layer"] = layer.name
+        raise explained from error
+    if f"'{layer.name}'" not in str(error):
+        error.add_note(f"Raised in layer {label}, called on shape {came}.")
 
 
 def is_array(value: object) -> bool:
@@ -173,17 +151,17 @@ def may_write(modules: Iterable[nn.Module]) -> bool:
     return not all(getattr(module, "leaves_inputs_alone", False) for module in modules)
 
 
-def call_on_copies(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tree.Tree, bool]:
+def call_on_copies(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tree, bool]:
     """Call a member of a graph, whose inputs others may read too. Also say if the copies were needless."""
     if not may_write(layer.modules()):
-        return call_layer(layer, *args, **kwargs), True
+        return masking.call_layer(layer, *args, **kwargs), True
     given = tree.flatten((args, kwargs))
     # One copy of a tensor that is given twice, so that attention still sees its query as its key.
     copies = {
         id(x): tags.cloned(x) for x in given if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
     }
     args, kwargs = tree.map_structure(lambda x: copies.get(id(x), x), (args, kwargs))
-    outputs = call_layer(layer, *args, **kwargs)
+    outputs = masking.call_layer(layer, *args, **kwargs)
     for x in given:  # Under the rule "consume", a layer takes its inputs' masks away.
         if id(x) in copies and not tags.is_padded(copies[id(x)]):
             tags.drop_mask(x)
@@ -199,10 +177,18 @@ def is_written_out(value: object) -> bool:
     return leaf is not value and isinstance(leaf, (numbers.Number, str, np.generic))
 
 
+def as_extras(layer: Layer, values: Tree) -> Tree:
+    """Return arguments other than the first input as the layer takes them. Their integers stay integers."""
+    placement, half_dtype = layer.kerasish_state.placement, precision.half_dtype_of(layer)
+    return tree.map_structure(
+        lambda value: as_input(value, placement, layer.autocast, False, half_dtype), values
+    )
+
+
 def as_input(
-    value: Any, placement: Tensor, floats: bool, integers: bool, narrow: torch.dtype | None = None
+    value: Any, placement: Tensor, floats: bool, integers: bool, half_dtype: torch.dtype | None = None
 ) -> Any:
-    """Make an array a tensor beside `placement`. Cast floats or integers to `narrow`, or else to its type."""
+    """Make an array a tensor beside `placement`. Cast floats or integers to `half_dtype`, or else to its type."""
     if not isinstance(value, Tensor):
         if not hasattr(value, "__array__") or isinstance(value, np.generic):
             return value
@@ -213,7 +199,7 @@ def as_input(
             value = value.astype(np.float64)
         value = to_tensor(value, placement.dtype if value.dtype.kind == "f" else None, placement.device)
     casts = floats if value.is_floating_point() else integers and not value.is_complex()
-    dtype = (narrow or placement.dtype) if casts and placement.is_floating_point() else value.dtype
+    dtype = (half_dtype or placement.dtype) if casts and placement.is_floating_point() else value.dtype
     device = placement.device if value.is_cpu else value.device
     if value.dtype is dtype and value.device == device:
         return value

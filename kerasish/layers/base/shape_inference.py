@@ -16,14 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from kerasish import config
 from kerasish.core import draws, tags, threads, tree
-from kerasish.core.owned import topology_of
+from kerasish.core.owned import state_of, topology_of
 from kerasish.core.registry import is_builtin
 from kerasish.core.tensors import dtype_name
 from kerasish.core.tree import Tree
 from kerasish.layers.base import precision
-from kerasish.layers.base.calling import call_layer, context, masks_of
+from kerasish.layers.base.context import context
+from kerasish.layers.base.masking import call_layer, masks_of
 from kerasish.layers.base.spec import Spec
-from kerasish.layers.base.weighted import WeightedModule, all_modules
+from kerasish.layers.base.torch_modules import all_modules
 from kerasish.random import SeedGenerator
 
 BATCHES = (2, 3)
@@ -149,7 +150,7 @@ def _run(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     )
     types = {getattr(leaf, "dtype", None) for leaf in tree.flatten(args)} & {torch.float16, torch.bfloat16}
     run = functools.partial(call_layer, operation) if isinstance(operation, nn.Module) else operation
-    if not types or isinstance(operation, WeightedModule):
+    if not types or state_of(operation):
         return run(*args, **kwargs)
     with precision.computing_in(types.pop(), device):  # As the mixed model around it will run it.
         return run(*args, **kwargs)
@@ -211,7 +212,7 @@ def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
     # Neither a user's class or function, nor a function in a graph.
     is_ours = all(
         is_builtin(member)
-        and not getattr(member, "_runs_user_code", False)
+        and not (state_of(member) and member.kerasish_class.runs_user_code)
         and all((getattr(topology_of(member), "node_keys", None) or {}).values())
         for member in members
     )
@@ -233,6 +234,6 @@ def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
         module.train(own_mode)
         for member, mode in zip(members, modes, strict=True):
             member.training = mode
-        for member in all_modules(module):
-            vars(member).get("_added_losses", []).clear()
+        for layer_state in filter(None, map(state_of, all_modules(module))):
+            layer_state.added_losses.clear()
         context.probed_buffers = outer if outer is None else outer + saved

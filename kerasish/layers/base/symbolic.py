@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from kerasish import config, ops
 from kerasish.core import torch_private, tree
+from kerasish.core.owned import state_of
 from kerasish.core.tensors import dtype_name, torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.layers.base import shape_inference, torch_modules
-from kerasish.layers.base.calling import call_function, map_shapes
+from kerasish.layers.base.masking import call_function
+from kerasish.layers.base.shapes import map_shapes
 from kerasish.layers.base.spec import Spec
 
 # The sizes that a torch module sees in place of None when it is handed a symbolic tensor.
@@ -179,7 +181,7 @@ def tensors_for(specs: Tree) -> Tree:
 
 def infer(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return the symbolic outputs of a call, outside any graph."""
-    if hasattr(operation, "_nodes"):
+    if state_of(operation):
         specs = operation.symbolic_outputs(args, kwargs)
     elif isinstance(operation, nn.Module):
         specs = shape_inference.probe(operation, args, kwargs)
@@ -205,10 +207,11 @@ def _add_node(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
                 "A tensor computed from weights cannot be a constant of a graph, as it would never be "
                 "computed again. Put this calculation in a layer's `call`."
             )
-    if isinstance(operation, nn.Module) and not hasattr(operation, "_nodes"):
+    if isinstance(operation, nn.Module) and not state_of(operation):
         torch_modules.adopt(operation)
     node = Node(operation, args, kwargs, infer(operation, args, kwargs))
-    getattr(operation, "_nodes", []).append(node)
+    if state := state_of(operation):
+        state.nodes.append(node)
     return node
 
 

@@ -14,9 +14,9 @@ from kerasish.core import arguments
 from kerasish.data import PyDataset, open_source
 from kerasish.data.convert import is_array
 from kerasish.data.frames import in_order_of
-from kerasish.layers.base.calling import context
-from kerasish.layers.base.direct_calls import scope
+from kerasish.layers.base.context import context
 from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.modes import scope
 
 
 class Adaptable(Layer):
@@ -28,8 +28,8 @@ class Adaptable(Layer):
     adapted_columns: list[str] | None = None
     _lacks: ClassVar[str]
 
-    def _as_input(self, value: Any) -> Any:
-        return super()._as_input(in_order_of(self.adapted_columns, value))
+    def kerasish_convert_input(self, value: Any) -> Any:
+        return super().kerasish_convert_input(in_order_of(self.adapted_columns, value))
 
     def _has_state(self) -> bool:
         raise NotImplementedError

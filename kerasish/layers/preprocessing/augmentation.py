@@ -14,7 +14,7 @@ from kerasish import random
 from kerasish.core import arguments
 from kerasish.core.registry import register
 from kerasish.layers.base import shape_inference
-from kerasish.layers.base.calling import context
+from kerasish.layers.base.context import context
 from kerasish.layers.preprocessing.resizing import RandomImageLayer
 from kerasish.losses.checks import can_read
 from kerasish.ops import image, windows

@@ -16,7 +16,7 @@ from kerasish.core.tensors import Shape, to_numpy, to_tensor
 from kerasish.core.tree import Tree
 from kerasish.data.convert import text_at_fault
 from kerasish.layers.base import id_checks
-from kerasish.layers.base.calling import context
+from kerasish.layers.base.context import context
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.preprocessing.vocabulary import (
     COUNTING_MODES,
@@ -54,16 +54,16 @@ class TextLookup(Lookup):
     input_dtype: str | None = "string"
     _token_type = str
 
-    def _call_in_full(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and not self.invert and isinstance(args[0], (str, bytes, list, tuple)):
             # NumPy's own string type would make every text as long as the longest.
             args = (np.array(args[0], object), *args[1:])
-        return super()._call_in_full(args, kwargs)
+        return super().__call__(*args, **kwargs)
 
-    def _as_input(self, value: Any) -> Any:
+    def kerasish_convert_input(self, value: Any) -> Any:
         # Left to the base class, cells that begin with a missing one would be taken for numbers.
         is_cells = not self.invert and getattr(getattr(value, "dtype", None), "kind", None) == "O"
-        return np.asarray(value) if is_cells else super()._as_input(value)
+        return np.asarray(value) if is_cells else super().kerasish_convert_input(value)
 
     def _token(self, value: object) -> str:
         if not isinstance(value, (str, bytes)):

@@ -11,7 +11,7 @@ from kerasish.core.registry import register
 from kerasish.core.tensors import Shape
 from kerasish.core.tree import Tree
 from kerasish.data.workers import worker_seed
-from kerasish.layers.base.calling import context
+from kerasish.layers.base.context import context
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.symbolic import is_symbolic
 from kerasish.ops import image, windows

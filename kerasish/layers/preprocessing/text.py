@@ -13,7 +13,7 @@ from torch import Tensor
 from kerasish.core import arguments
 from kerasish.core.registry import register
 from kerasish.core.tensors import Shape
-from kerasish.layers.base.weighted import WeightedModule
+from kerasish.layers.base.layer import Layer
 from kerasish.layers.preprocessing.categories import TextLookup
 from kerasish.layers.preprocessing.vocabulary import NO_TOKEN
 
@@ -27,10 +27,12 @@ _STANDARDIZATIONS = {
 }
 
 
-class _SecondCopy(WeightedModule):
+class _SecondCopy(Layer):
     """Keras's layer holds a StringLookup, and so wants to find the idf weights in a file twice."""
 
-    stored: dict[str, Any]
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name)
+        self.built, self.stored = True, dict[str, Any]()
 
     def save_own_variables(self, store: dict[str, Any]) -> None:
         store.update(self.stored)

@@ -46,7 +46,8 @@ class Bidirectional(Layer):
                 raise TypeError(f"Bidirectional takes a recurrent layer such as LSTM, but got {given!r}.")
         kwargs.setdefault("dtype", layer.dtype_policy)
         super().__init__(weights=weights, **kwargs)
-        self.declared_shape = self.declared_shape or layer.declared_shape
+        state = self.kerasish_state
+        state.declared_shape = state.declared_shape or layer.kerasish_state.declared_shape
         self.merge_mode = arguments.one_of("merge_mode", merge_mode, _MERGES)
         self.forward_layer = _twin(layer, "forward_")
         if backward_layer is None:

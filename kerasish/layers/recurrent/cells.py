@@ -59,11 +59,9 @@ class Cell(Layer):
         self.units = arguments.integer("units", units)
         self.activation = activations.get(activation)
         self.use_bias = use_bias
-        self._configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self._configure_weight(
-            "recurrent", recurrent_initializer, recurrent_regularizer, recurrent_constraint
-        )
-        self._configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
+        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
+        self.configure_weight("recurrent", recurrent_initializer, recurrent_regularizer, recurrent_constraint)
+        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
         self.dropout = arguments.number("dropout", dropout, 0, 1, "[)")
         self.recurrent_dropout = arguments.number("recurrent_dropout", recurrent_dropout, 0, 1, "[)")
         self.seed = seed
@@ -81,7 +79,7 @@ class Cell(Layer):
         width = self.gates * self.units
         self.kernel = self.add_configured_weight("kernel", (*window, features, width))
         self.recurrent_kernel = self.add_weight(
-            (*window, self.units, width), name="recurrent_kernel", **self._weight_settings("recurrent")
+            (*window, self.units, width), name="recurrent_kernel", **self.settings_of_weight("recurrent")
         )
         self.bias = self._add_bias(width) if self.use_bias else None
 

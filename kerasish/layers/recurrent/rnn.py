@@ -12,9 +12,10 @@ from kerasish.core.registry import register
 from kerasish.core.tensors import Shape
 from kerasish.core.tree import Tree
 from kerasish.core.variable import Variable
-from kerasish.layers.base import calling, shape_inference
+from kerasish.layers.base import shape_inference
 from kerasish.layers.base.broadcasting import where_real
 from kerasish.layers.base.layer import Layer
+from kerasish.layers.base.shapes import map_shapes, shapes_of
 from kerasish.layers.recurrent.cells import Cell
 from kerasish.layers.recurrent.scan import Request, scan
 from kerasish.layers.recurrent.stacked import (
@@ -92,7 +93,7 @@ class RNN(Layer):
             sizes = [shape_inference.LENGTHS[0][0] if size is None else size for size in self._step_shape]
             zeros = torch.zeros(2, *sizes, dtype=self.torch_dtype, device=self.device)
             output, states = call_cell(self.cell, zeros, self.get_initial_state(2))
-        self._output_shape, self._state_shapes = tuple(output.shape[1:]), calling.shapes_of(states)
+        self._output_shape, self._state_shapes = tuple(output.shape[1:]), shapes_of(states)
         if self.stateful and batch_size is not None:
             self._add_states(self.get_initial_state(batch_size))
 
@@ -118,7 +119,7 @@ class RNN(Layer):
     @states.setter
     def states(self, values: Tree) -> None:
         variables, values = tree.flatten(self._kept_states()), tree.flatten(values)
-        self._require_state_shapes(calling.shapes_of(values), len(variables[0]), "`states`")
+        self._require_state_shapes(shapes_of(values), len(variables[0]), "`states`")
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
@@ -167,7 +168,7 @@ class RNN(Layer):
         mask: Tensor | None = None,
         training: bool = False,
     ) -> Tree:
-        self._require_input_shape(calling.shapes_of(sequences))
+        self._require_input_shape(shapes_of(sequences))
         states = self._starting_states(initial_state, sequences.shape[0])
         steps = (sequences.flip(1) if self.go_backwards else sequences).transpose(0, 1)
         if mask is not None:
@@ -193,9 +194,9 @@ class RNN(Layer):
 
     def _starting_states(self, given: Tree, batch_size: int) -> list[Tree]:
         if given is not None:
-            self._require_state_shapes(calling.shapes_of(given), batch_size, "an `initial_state`")
+            self._require_state_shapes(shapes_of(given), batch_size, "an `initial_state`")
             remaining = iter(tree.flatten(given))
-            return calling.map_shapes(lambda _: next(remaining), self._state_shapes)
+            return map_shapes(lambda _: next(remaining), self._state_shapes)
         if self.stateful:  # Copies, since the backward pass reads them after the variables have changed.
             return tree.map_structure(torch.clone, self.states)
         return self.get_initial_state(batch_size)
@@ -218,14 +219,14 @@ class RNN(Layer):
         if initial_state_shape is not None:
             self._require_state_shapes(initial_state_shape, batch_size, "an `initial_state`")
         output = (*sequences_shape[: 2 if self.return_sequences else 1], *self._output_shape)
-        states = calling.map_shapes(lambda shape: (batch_size, *shape[1:]), self._state_shapes)
+        states = map_shapes(lambda shape: (batch_size, *shape[1:]), self._state_shapes)
         return (output, *states) if self.return_state else output
 
 
 def flat_shapes(shapes: Tree) -> list[Shape]:
     """Return the shapes in a nest of them."""
     found: list[Shape] = []
-    calling.map_shapes(found.append, shapes)
+    map_shapes(found.append, shapes)
     return found
 
 

@@ -85,14 +85,18 @@ def _holding_dropout_masks(cell: nn.Module) -> Iterator[None]:
 def _with_traced_placements(cell: nn.Module) -> Iterator[None]:
     """In torch 2.14 an exported loop may read no real tensor, not even the empty one that places a layer."""
     members = cell.modules() if torch.compiler.is_exporting() else ()
-    real = [(member, member._placement) for member in members if isinstance(member, Layer)]
-    for member, placement in real:
-        vars(member)["_placement"] = torch.empty(0, dtype=placement.dtype, device=placement.device)
+    real = [
+        (member.kerasish_state, member.kerasish_state.placement)
+        for member in members
+        if isinstance(member, Layer)
+    ]
+    for state, placement in real:
+        state.placement = torch.empty(0, dtype=placement.dtype, device=placement.device)
     try:
         yield
     finally:
-        for member, placement in real:
-            vars(member)["_placement"] = placement
+        for state, placement in real:
+            state.placement = placement
 
 
 def _loop(

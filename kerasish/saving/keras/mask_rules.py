@@ -7,7 +7,7 @@ from torch import nn
 
 from kerasish import layers
 from kerasish.core.owned import graph_of, is_functional
-from kerasish.layers.base import calling
+from kerasish.layers.base import masking
 from kerasish.layers.merging import Merge
 from kerasish.saving import operations
 from kerasish.saving.archive import Contents
@@ -54,7 +54,7 @@ def spread_rules(model: Any) -> None:
     for node in graph_of(model).nodes:
         if is_ours:  # Format version 1 let code that works in place change what other layers read.
             node.harmless_modes.update((False, True))
-        keeps_mask = is_ours and calling.is_elementwise(node.operation)
+        keeps_mask = is_ours and masking.is_elementwise(node.operation)
         if not (keeps_mask or isinstance(node.operation, (nn.Module, operations.MaskDropping))):
             node.operation = operations.MaskDropping(node.operation)
 

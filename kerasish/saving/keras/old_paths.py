@@ -9,7 +9,7 @@ from torch import nn
 
 from kerasish.core.owned import topology_of
 from kerasish.layers.base import torch_modules
-from kerasish.layers.base.weighted import WeightedModule
+from kerasish.layers.base.layer import Layer
 from kerasish.metrics import Metric
 from kerasish.saving.archive import Contents
 from kerasish.saving.weight_paths import Layout, join
@@ -50,7 +50,7 @@ class _Keras314(Layout):
     """Up to 3.14 it skips a list inside a list, so it finds such layers only among a model's `layers`."""
 
     def _visit(self, path: str, part: object) -> None:
-        if isinstance(part, WeightedModule) or not re.search(r"/container(_\d+)?$", path):
+        if isinstance(part, Layer) or not re.search(r"/container(_\d+)?$", path):
             super()._visit(path, part)
 
 

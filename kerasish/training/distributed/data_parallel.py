@@ -18,7 +18,7 @@ from kerasish.core import settings, tags, tree
 from kerasish.core.torch_private import foreach_copy_
 from kerasish.core.tree import Tree
 from kerasish.data import Block
-from kerasish.layers.base.weighted import all_modules
+from kerasish.layers.base.torch_modules import all_modules
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.random import SeedGenerator
 from kerasish.training.distributed.split_check import STATISTICS, added_losses, cut, row_count

@@ -21,7 +21,7 @@ from kerasish.core import tree
 from kerasish.core.tensors import to_numpy
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
-from kerasish.layers.base.weighted import is_stateful
+from kerasish.layers.base.torch_modules import is_stateful
 from kerasish.training import inference
 from kerasish.training.distributed import data_parallel, split_check
 from kerasish.training.feed import Feed, Position

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from kerasish.core import tree
+from kerasish.core.owned import state_of
 from kerasish.core.registry import is_builtin
 from kerasish.core.tree import Tree
 from kerasish.data import Block
 from kerasish.layers.base.shape_inference import leaving_no_trace
-from kerasish.layers.base.weighted import all_modules, is_stateful
+from kerasish.layers.base.torch_modules import all_modules, is_stateful
 from kerasish.metrics import Mean
 from kerasish.training.checks import on_device
 from kerasish.training.snapshot import Snapshot
@@ -42,7 +43,8 @@ def cut(data: Tree, rows: slice | list[int] | Tensor) -> Tree:
 
 def added_losses(model: Model) -> list[list[Tensor]]:
     """Return the live lists of what `add_loss` was given."""
-    return [added for m in dict.fromkeys(all_modules(model)) if (added := vars(m).get("_added_losses"))]
+    states = map(state_of, dict.fromkeys(all_modules(model)))
+    return [state.added_losses for state in states if state and state.added_losses]
 
 
 def obstacle(trainer: Trainer, first: Block, step: str) -> str | None:

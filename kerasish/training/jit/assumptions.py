@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from kerasish import config
 from kerasish.core import settings, torch_private, tree
-from kerasish.core.owned import graph_of
+from kerasish.core.owned import attributes_of, graph_of, state_of
 from kerasish.core.registry import Configurable, is_builtin
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.symbolic import is_symbolic
-from kerasish.layers.base.weighted import WeightedModule, all_modules
+from kerasish.layers.base.torch_modules import all_modules
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
 from kerasish.training.jit import purity
@@ -55,7 +55,7 @@ class Assumptions:
         buffers: All of its buffers, also those that are no weights.
     """
 
-    def __init__(self, model: WeightedModule, others: Iterable[Any] = ()) -> None:
+    def __init__(self, model: Layer, others: Iterable[Any] = ()) -> None:
         self.weights, self.buffers = model.weights, list(model.buffers())
         survey = _Survey()
         survey.add_modules(model)
@@ -70,12 +70,9 @@ class Assumptions:
         self._owners, self._containers, self._arrays = survey.owners, survey.containers, survey.arrays
 
         modules = [owner for owner in survey.owners.values() if isinstance(owner, nn.Module)]
-        # These are only ever replaced, which the tables show.
-        placements = {id(vars(module).get("_placement")) for module in modules}
-        self._tensors = [
-            tensor for tensor in survey.objects if isinstance(tensor, Tensor) and id(tensor) not in placements
-        ]
-        tables = [*map(vars, survey.owners.values()), *map(vars, self._tensors), *survey.containers]
+        self._tensors = [tensor for tensor in survey.objects if isinstance(tensor, Tensor)]
+        holders = *survey.owners.values(), *filter(None, map(state_of, modules)), *self._tensors
+        tables = [*map(vars, holders), *survey.containers]
         tables += [table for module in modules for table in torch_private.tables_of(module)]
         self._tables = [table.values() if isinstance(table, dict) else table for table in tables]
         self._values, self._tensor_facts = list(chain.from_iterable(self._tables)), self._describe_tensors()
@@ -154,9 +151,12 @@ class _Survey:
             self._names |= _overrides_in(owner.__class__)
         for value in tree.flatten(settings.followed(owner)):
             self.add_setting(value)
-        for name, value in vars(owner).copy().items():  # Another thread's call may add some.
-            if not _matters(name):
-                continue
+        if state := state_of(owner):
+            self.facts += state.placement.dtype, state.placement.device
+            self.facts += [value for value in vars(state).values() if type(value) in _PLAIN]
+        for name, value in attributes_of(owner).items():
+            if name in _loop_fields(owner.__class__) or name.endswith(("_initializer", "_constraint")):
+                continue  # No forward pass reads these.
             self.facts.append(name)
             if type(value) in _PLAIN:
                 self.facts.append(value)
@@ -312,9 +312,8 @@ def _settings_of(kind: type) -> frozenset[str]:
     return frozenset({"seed_generator", *arguments})
 
 
-@functools.cache
-def _matters(attribute: str) -> bool:
-    """Whether a forward pass could read an attribute. The loop sets the mode, and the rest serve the loop."""
-    loop_state = ("training", "optimizer", "loss", "history", "_given", "_followed")
-    is_flag = attribute in ("stop_training", "stop_evaluating", "stop_predicting")
-    return not (attribute in loop_state or is_flag or attribute.endswith(("_initializer", "_constraint")))
+@functools.lru_cache(maxsize=1024)
+def _loop_fields(kind: type) -> frozenset[str]:
+    """The fields that Model declares, such as `history`, if this is a model's class."""
+    bases = [base for base in kind.__mro__ if _is_library(base) and "compiled" in vars(base)]
+    return frozenset(name for base in bases for name in inspect.get_annotations(base))

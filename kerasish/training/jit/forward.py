@@ -11,10 +11,11 @@ from torch import Tensor
 
 from kerasish import compiler
 from kerasish.core import threads, tree
+from kerasish.core.owned import state_of
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.base.shape_inference import leaving_no_trace
-from kerasish.layers.base.weighted import all_modules
+from kerasish.layers.base.torch_modules import all_modules
 from kerasish.training.checks import on_device
 from kerasish.training.jit.assumptions import Assumptions
 from kerasish.training.jit.cache import ReplayedForward, kind_of
@@ -126,7 +127,7 @@ def replayed_forward(trainer: Trainer, block: Block, keeps_logits: bool) -> Repl
     def record() -> ReplayedForward:
         def forward(x: Tree) -> Tree:
             outputs = model(x)
-            if any(getattr(module, "_added_losses", None) for module in all_modules(model)):
+            if any(state and state.added_losses for state in map(state_of, all_modules(model))):
                 raise compiler.Unrecordable("the forward pass adds losses")
             return outputs
 

@@ -1,4 +1,4 @@
-"""The mode of a call that names none. Augmentation is then active, unless it is part of a network."""
+"""Training or eval mode, for a call that names none. Augmentation is then active, unless it is part of a network."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from kerasish.core import signatures
-from kerasish.layers.base.calling import context
+from kerasish.layers.base.context import context
 
 
 class Scope(threading.local):
@@ -71,13 +71,13 @@ def default_mode(layer: Any) -> bool | None:
         or context.probed_buffers is not None
     ):
         return None
-    is_free = scope.mode is not False and not vars(layer).get("_told_to_eval")
+    is_free = scope.mode is not False and not layer.kerasish_state.told_to_eval
     return True if is_free and _is_augmentation(layer) else None
 
 
-def note_mode(layer: nn.Module, mode: bool) -> None:
+def note_mode(layer: Any, mode: bool) -> None:
     """Remember the user's `eval()`. Our own changes of mode happen in a scope, or while shapes are probed."""
     if torch.compiler.is_compiling() or scope.mode is not None or context.probed_buffers is not None:
         return
     if _is_augmentation(layer):
-        vars(layer)["_told_to_eval"] = not mode
+        layer.kerasish_state.told_to_eval = not mode
