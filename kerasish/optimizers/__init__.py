@@ -8,11 +8,12 @@ import torch
 from kerasish.core import registry
 from kerasish.core.registry import serialize
 from kerasish.optimizers import schedules
+from kerasish.optimizers.adagrad import Adadelta, Adagrad
 from kerasish.optimizers.adam import Adam, Adamax, AdamW, Nadam
-from kerasish.optimizers.adaptive import Adadelta, Adagrad, RMSprop
 from kerasish.optimizers.loss_scale import LossScaleOptimizer
 from kerasish.optimizers.minimize import minimize
 from kerasish.optimizers.optimizer import Optimizer
+from kerasish.optimizers.rmsprop import RMSprop
 from kerasish.optimizers.second_order import LevenbergMarquardt, Newton
 from kerasish.optimizers.sgd import SGD
 from kerasish.optimizers.torch_optimizer import TorchOptimizer

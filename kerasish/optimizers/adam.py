@@ -10,18 +10,9 @@ from torch import Tensor
 
 from kerasish.core import registry
 from kerasish.core.arguments import number
-from kerasish.core.torch_private import (
-    foreach_abs_,
-    foreach_addcmul_,
-    foreach_lerp_,
-    foreach_maximum_,
-    foreach_mul_,
-    foreach_sqrt_,
-    fused_adam_,
-)
-from kerasish.optimizers.group import Factor, Group, Tensors
-from kerasish.optimizers.optimizer import Optimizer
-from kerasish.optimizers.state import Rate
+from kerasish.core.torch_private import fused_adam_
+from kerasish.optimizers.foreach import Factor, Group, Tensors
+from kerasish.optimizers.optimizer import Optimizer, Rate, Slot
 
 
 class _Moments(Optimizer):
@@ -60,23 +51,32 @@ class Adam(_Moments):
         super().__init__(learning_rate, beta_1, beta_2, epsilon, **kwargs)
         self.amsgrad = amsgrad
 
-    def _rule_slots(self) -> list[tuple[str, ...]]:
+    def kerasish_slots(self) -> list[tuple[str, ...]]:
         return [("momentum", "velocity"), ("velocity_hat",)] if self.amsgrad else [("momentum", "velocity")]
 
-    def _factors(self, group: Group, rate: float) -> Sequence[float]:
-        t = self._time(group)
+    def kerasish_factors(self, rate: float, t: int) -> Sequence[float]:
         return (rate * math.sqrt(1 - self.beta_2**t) / (1 - self.beta_1**t),)
 
-    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
-        slots = group.slots
+    def kerasish_rule(self, w: Tensor, g: Tensor, slot: Slot, step_size: Factor) -> None:
+        m, v = slot("momentum"), slot("velocity")
+        m *= self.beta_1
+        m += (1 - self.beta_1) * g
+        v *= self.beta_2
+        v += (1 - self.beta_2) * g**2
+        if self.amsgrad:
+            v = slot("velocity_hat").clamp_min_(v)
+        w -= step_size * m / (v.sqrt() + self.epsilon)
+
+    def kerasish_fused(self, group: Group, gradients: Tensors, factor: Factor) -> bool:
+        """The same in one pass over memory."""
         fused_adam_(
             group.weights,
             gradients,
-            slots["momentum"],
-            slots["velocity"],
-            slots["velocity_hat"] if self.amsgrad else (),
+            group.slots("momentum"),
+            group.slots("velocity"),
+            group.slots("velocity_hat") if self.amsgrad else (),
             group.late_steps,
-            lr=factors[0],
+            lr=factor,
             beta1=self.beta_1,
             beta2=self.beta_2,
             eps=self.epsilon,
@@ -84,6 +84,7 @@ class Adam(_Moments):
             weight_decay=0.0,
             maximize=False,
         )
+        return True
 
 
 @registry.register("optimizers")
@@ -113,22 +114,18 @@ class Adamax(_Moments):
     w -= rate / (1 - beta_1^t) * m / (u + epsilon)
     """
 
-    def _rule_slots(self) -> list[tuple[str, ...]]:
+    def kerasish_slots(self) -> list[tuple[str, ...]]:
         return [("momentum", "norm")]
 
-    def _factors(self, group: Group, rate: float) -> Sequence[float]:
-        return (-rate / (1 - self.beta_1 ** self._time(group)),)
+    def kerasish_factors(self, rate: float, t: int) -> Sequence[float]:
+        return (rate / (1 - self.beta_1**t),)
 
-    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
-        m, u = group.slots["momentum"], group.slots["norm"]
-        foreach_lerp_(m, gradients, 1 - self.beta_1)
-        magnitudes = group.copy(gradients)
-        foreach_abs_(magnitudes)
-        group.scale(u, self.beta_2)
-        foreach_maximum_(u, magnitudes)
-        divisors = group.copy(u)
-        group.shift(divisors, self.epsilon)
-        group.add(group.weights, factors[0], m, over=divisors)
+    def kerasish_rule(self, w: Tensor, g: Tensor, slot: Slot, step_size: Factor) -> None:
+        m, u = slot("momentum"), slot("norm")
+        m.lerp_(g, 1 - self.beta_1)
+        u *= self.beta_2
+        u.clamp_min_(g.abs())
+        w -= step_size * m / (u + self.epsilon)
 
 
 @registry.register("optimizers")
@@ -140,32 +137,29 @@ class Nadam(_Moments):
     w -= rate * ahead / (sqrt(v / (1 - beta_2^t)) + epsilon)
     """
 
-    def _rule_slots(self) -> list[tuple[str, ...]]:
+    def kerasish_slots(self) -> list[tuple[str, ...]]:
         return [("momentum", "velocity")]
 
-    def _derived(self) -> list[Tensor]:
-        return [torch.tensor(self._product(self._updates()))]
+    def kerasish_derived(self) -> list[Tensor]:
+        return [torch.tensor(_product(self.beta_1, self.kerasish_state.updates()))]
 
-    def _product(self, t: int) -> float:
-        return self.beta_1**t * _ramp_product(min(t, 1000))  # Later factors round to 1.
+    def kerasish_factors(self, rate: float, t: int) -> Sequence[float]:
+        of_m = self.beta_1 * _ramp(t + 1) / (1 - _product(self.beta_1, t + 1))
+        of_g = (1 - self.beta_1 * _ramp(t)) / (1 - _product(self.beta_1, t))
+        return 1 / math.sqrt(1 - self.beta_2**t), rate * of_m, rate * of_g
 
-    def _factors(self, group: Group, rate: float) -> Sequence[float]:
-        t = self._time(group)
-        of_m = self.beta_1 * _ramp(t + 1) / (1 - self._product(t + 1))
-        of_g = (1 - self.beta_1 * _ramp(t)) / (1 - self._product(t))
-        return 1 / math.sqrt(1 - self.beta_2**t), -rate * of_m, -rate * of_g
+    def kerasish_rule(self, w: Tensor, g: Tensor, slot: Slot, *factors: Factor) -> None:
+        (correction, of_m, of_g), m, v = factors, slot("momentum"), slot("velocity")
+        m.lerp_(g, 1 - self.beta_1)
+        v *= self.beta_2
+        v += (1 - self.beta_2) * g**2
+        divisor = v.sqrt() * correction + self.epsilon
+        w -= of_m * m / divisor
+        w -= of_g * g / divisor
 
-    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
-        (correction, of_m, of_g), m, v = factors, group.slots["momentum"], group.slots["velocity"]
-        foreach_lerp_(m, gradients, 1 - self.beta_1)
-        group.scale(v, self.beta_2)
-        foreach_addcmul_(v, gradients, gradients, 1 - self.beta_2)
-        divisors = group.copy(v)
-        foreach_sqrt_(divisors)
-        foreach_mul_(divisors, correction)
-        group.shift(divisors, self.epsilon)
-        group.add(group.weights, of_m, m, over=divisors)
-        group.add(group.weights, of_g, gradients, over=divisors)
+
+def _product(beta_1: float, t: int) -> float:
+    return beta_1**t * _ramp_product(min(t, 1000))  # Later factors round to 1.
 
 
 def _ramp(t: int) -> float:

@@ -1,8 +1,7 @@
 """Loss scaling, without which float16 rounds small gradients to zero."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from kerasish.core.arguments import integer, number
 from kerasish.core.names import unique_name
 from kerasish.core.torch_private import foreach_mul, foreach_norm
 from kerasish.core.variable import Variable
-from kerasish.optimizers.group import Tensors
+from kerasish.optimizers.foreach import Tensors
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
 
@@ -60,7 +59,7 @@ class LossScaleOptimizer(Optimizer):
             # On the host, which decides whether to step. Kernels on any device read such a scalar.
             step_counter=Variable(torch.tensor(0, dtype=torch.int32), False, "step_counter"),
             dynamic_scale=Variable(torch.tensor(scale, dtype=torch.float32), False, "dynamic_scale"),
-            _has_scaled=False,
+            kerasish_has_scaled=False,
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -74,9 +73,6 @@ class LossScaleOptimizer(Optimizer):
         else:
             setattr(self.inner_optimizer, name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
     build = _passed_on("build")
     exact_state = _passed_on("exact_state")
     exclude_from_weight_decay = _passed_on("exclude_from_weight_decay")
@@ -86,7 +82,7 @@ class LossScaleOptimizer(Optimizer):
     load_exact_state = _passed_on("load_exact_state")
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        self._has_scaled = True
+        self.kerasish_has_scaled = True
         return loss * self.dynamic_scale
 
     def apply(
@@ -94,7 +90,7 @@ class LossScaleOptimizer(Optimizer):
     ) -> None:
         gradients = list(grads)
         present = [gradient for gradient in gradients if gradient is not None]
-        if not (present and self._has_scaled):
+        if not (present and self.kerasish_has_scaled):
             return self.inner_optimizer.apply(gradients, trainable_variables)
 
         def update(unscaled: Tensors) -> None:
@@ -102,68 +98,71 @@ class LossScaleOptimizer(Optimizer):
             restored = [None if gradient is None else next(given) for gradient in gradients]
             self.inner_optimizer.apply(restored, trainable_variables)
 
-        return self._step_if_finite(update, [torch.as_tensor(g).detach().to_dense() for g in present])
+        return _step_if_finite(self, update, [torch.as_tensor(g).detach().to_dense() for g in present])
 
-    def _prepared(self, weights: list[Tensor]) -> Callable[[Tensors], object]:
-        return functools.partial(self._step_if_finite, self.inner_optimizer._prepared(weights))
-
-    def _step_if_finite(self, update: Callable[[Tensors], object], gradients: Tensors) -> None:
-        unscaled, is_good = self._unscale(gradients, self.dynamic_scale, self.step_counter)
-        if is_good:
-            update(unscaled)
-
-    def _unscale(self, gradients: Tensors, scale: Tensor, good_steps: Tensor) -> tuple[Tensors, Tensor]:
-        """Return the true gradients and whether to use them. `scale` and `good_steps` move on, in place."""
-        unscaled = foreach_mul(gradients, scale.reciprocal().to(gradients[0].device))
-        is_finite = torch.stack(foreach_norm(unscaled, 1)).sum().isfinite().to(scale.device)
-        is_good = is_finite | (scale <= SMALLEST_SCALE)
-        streak = (good_steps + 1) * is_good
-        grows = streak >= self.dynamic_growth_steps
-        scale.copy_(torch.where(grows, (scale * 2).clamp_max(LARGEST_SCALE), scale.where(is_good, scale / 2)))
-        good_steps.copy_(streak * ~grows)
-        return unscaled, is_good
-
-    @contextlib.contextmanager
-    def _scaling_by(self, scale: Tensor) -> Iterator[None]:
-        """Let a GPU's copy of the scale stand in for `dynamic_scale` inside a `with` block."""
-        own, vars(self)["dynamic_scale"] = self.dynamic_scale, scale
-        try:
-            yield
-        finally:
-            self.dynamic_scale = own
+    def kerasish_prepare(self, weights: list[Tensor]) -> Callable[[Tensors], object]:
+        return functools.partial(_step_if_finite, self, self.inner_optimizer.kerasish_prepare(weights))
 
     def reset_non_finite_state(self) -> None:
         self.inner_optimizer.reset_non_finite_state()
         self.dynamic_scale.fill_(self.initial_scale)
 
-    def _own_variables(self) -> list[Variable]:
-        unused = (
-            Variable(torch.tensor(0), name="iteration"),
-            Variable(torch.tensor(0.0), False, "learning_rate"),
-        )
-        return [*unused, self.step_counter, self.dynamic_scale]
-
     @property
     def variables(self) -> list[Variable]:
         """As in Keras: an unused count and rate, the state of the scale, and the inner optimizer's variables."""
-        return [*self._own_variables(), *self.inner_optimizer.variables]
+        return [*_own_variables(self), *self.inner_optimizer.variables]
 
     def state_in_keras_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        own = [variable.detach() for variable in self._own_variables()]
+        own = [variable.detach() for variable in _own_variables(self)]
         return own + self.inner_optimizer.state_in_keras_order(weights)
 
     def load_state_in_keras_order(self, weights: Sequence[Tensor], arrays: Sequence[Any]) -> None:
         if len(arrays) != _OWN_ARRAYS or arrays[2].any():  # Keras's holds no more before its first step.
-            self._load(functools.partial(self.inner_optimizer.load_state_in_keras_order, weights), arrays)
+            _load(self, functools.partial(self.inner_optimizer.load_state_in_keras_order, weights), arrays)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        self._load(self.inner_optimizer.set_weights, weights)
+        _load(self, self.inner_optimizer.set_weights, weights)
 
-    def _load(self, load_inner: Callable[[Sequence[Any]], None], arrays: Sequence[Any]) -> None:
-        if len(arrays) <= _OWN_ARRAYS or arrays[2].ndim or arrays[3].ndim:
-            raise ValueError("These arrays come from an optimizer without loss scaling.")
-        good_steps = integer("step_counter", int(arrays[2]), 0)
-        scale = number("dynamic_scale", arrays[3], 0, bounds="()")
-        load_inner(arrays[_OWN_ARRAYS:])
-        self.step_counter.fill_(good_steps)
-        self.dynamic_scale.fill_(scale)
+
+def _step_if_finite(
+    scaler: LossScaleOptimizer, update: Callable[[Tensors], object], gradients: Tensors
+) -> None:
+    unscaled, is_good = unscale(
+        gradients, scaler.dynamic_scale, scaler.step_counter, scaler.dynamic_growth_steps
+    )
+    if is_good:
+        update(unscaled)
+
+
+def unscale(
+    gradients: Tensors, scale: Tensor, good_steps: Tensor, growth_steps: int
+) -> tuple[Tensors, Tensor]:
+    """Return the true gradients and whether to use them. `scale` and `good_steps` move on, in place."""
+    unscaled = foreach_mul(gradients, scale.reciprocal().to(gradients[0].device))
+    is_finite = torch.stack(foreach_norm(unscaled, 1)).sum().isfinite().to(scale.device)
+    is_good = is_finite | (scale <= SMALLEST_SCALE)
+    streak = (good_steps + 1) * is_good
+    grows = streak >= growth_steps
+    scale.copy_(torch.where(grows, (scale * 2).clamp_max(LARGEST_SCALE), scale.where(is_good, scale / 2)))
+    good_steps.copy_(streak * ~grows)
+    return unscaled, is_good
+
+
+def _own_variables(scaler: LossScaleOptimizer) -> list[Variable]:
+    unused = (
+        Variable(torch.tensor(0), name="iteration"),
+        Variable(torch.tensor(0.0), False, "learning_rate"),
+    )
+    return [*unused, scaler.step_counter, scaler.dynamic_scale]
+
+
+def _load(
+    scaler: LossScaleOptimizer, load_inner: Callable[[Sequence[Any]], None], arrays: Sequence[Any]
+) -> None:
+    if len(arrays) <= _OWN_ARRAYS or arrays[2].ndim or arrays[3].ndim:
+        raise ValueError("These arrays come from an optimizer without loss scaling.")
+    good_steps = integer("step_counter", int(arrays[2]), 0)
+    scale = number("dynamic_scale", arrays[3], 0, bounds="()")
+    load_inner(arrays[_OWN_ARRAYS:])
+    scaler.step_counter.fill_(good_steps)
+    scaler.dynamic_scale.fill_(scale)

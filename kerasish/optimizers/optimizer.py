@@ -1,41 +1,31 @@
-"""The step that all optimizers share: accumulate, clip, decay, update, average, constrain."""
+"""The base class of optimizers."""
 
-import dataclasses
+import array
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy.typing as npt
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from kerasish.constraints import Pruned
+from kerasish import initializers
 from kerasish.core import registry
 from kerasish.core.arguments import integer, number
 from kerasish.core.names import unique_name
-from kerasish.core.tensors import to_tensor
-from kerasish.core.torch_private import (
-    foreach_add_,
-    foreach_clamp_max_,
-    foreach_clamp_min_,
-    foreach_copy_,
-    foreach_div_,
-    foreach_lerp_,
-    foreach_mul_,
-    foreach_norm,
-    foreach_zero_,
-)
+from kerasish.core.settings import Reading
+from kerasish.core.tensors import DType, dtype_name, to_tensor
 from kerasish.core.variable import Variable
-from kerasish.optimizers.group import Factor, Group, Tensors, describe, in_layout_of
-from kerasish.optimizers.state import OptimizerState, Rate
+from kerasish.optimizers.foreach import Factor, Group, Tensors, in_layout_of
+from kerasish.optimizers.schedules import LearningRateSchedule
+from kerasish.optimizers.state import OptimizerState
+from kerasish.optimizers.update import clones, conform, describe, follow_rule
 
+Rate: TypeAlias = float | Tensor | LearningRateSchedule | Callable[[], float]
 Closure = Callable[[], tuple[Tensor, Sequence[Tensor | None]]]
+Slot = Callable[[str], Tensor]  # From a slot's name to the slot.
 
-# A slot whose gradient stays zero decays into denormal numbers and sticks there, and many CPUs are slow on
-# those. Values this small are cleared at intervals too short for a decay of 0.9 a step to get them that far.
-NEGLIGIBLE, FLUSH_INTERVAL = 1e-34, 64
-PLANS_KEPT = 8
 _ADVICE = {
     "lr": "Write `learning_rate`.",
     "decay": "For that decay, pass `learning_rate=schedules.InverseTimeDecay(rate, 1, decay)`.",
@@ -43,29 +33,7 @@ _ADVICE = {
 }
 
 
-@dataclasses.dataclass(slots=True)
-class Plan:
-    """How one list of weights is updated."""
-
-    weights: list[Tensor]
-    constrained: list[Any]
-    groups: list[Group] = dataclasses.field(default_factory=list)
-    revision: int = -1
-
-    def parts(self, gradients: Tensors) -> list[tuple[Group, Tensors]]:
-        """Return each group with its gradients."""
-        if len(self.groups) == 1:
-            return [(self.groups[0], gradients)]
-        return [(group, [gradients[position] for position in group.positions]) for group in self.groups]
-
-    def constrain(self) -> None:
-        """Project each weight that has a constraint."""
-        for weight in self.constrained:
-            projected = weight.constraint(weight)
-            weight.copy_(projected if isinstance(projected, Tensor) else to_tensor(projected, weight.dtype))
-
-
-class Optimizer(OptimizerState):
+class Optimizer(registry.Configurable):
     """The base of optimizers. A subclass makes its variables in `build` and defines `update_step`.
 
     Args:
@@ -84,6 +52,7 @@ class Optimizer(OptimizerState):
     needs_closure = False
     # Whether `fit` makes one batch of arrays unless it is given a `batch_size`.
     takes_all_rows = False
+    kerasish_state_class = OptimizerState
 
     def __init__(
         self,
@@ -120,25 +89,81 @@ class Optimizer(OptimizerState):
             integer, "gradient_accumulation_steps", gradient_accumulation_steps or None, 2
         )
         self.name = name or unique_name(type(self).__name__)
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._own_update_step = type(self).update_step is not Optimizer.update_step
-        super().__init__(learning_rate)
+        self.built = False
+        has_own_step = type(self).update_step is not Optimizer.update_step
+        self.kerasish_state = self.kerasish_state_class(self, has_own_step)
+        self.learning_rate = learning_rate
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make an equal optimizer, with the rate as it is now."""
+        state = self.kerasish_state
         config = super().get_config()
         if "learning_rate" in config:
-            rate = self._rate() if self._schedule is None else self._schedule
+            rate = state.rate() if state.schedule is None else state.schedule
             config["learning_rate"] = registry.serialize(rate)
         return config
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plans": {}}
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "lr" and registry.is_builtin(self):  # It would be stored and have no effect.
             raise AttributeError(f"{type(self).__name__} has no `lr`. {_ADVICE['lr']}")
         super().__setattr__(name, value)
+
+    @property
+    def learning_rate(self) -> Variable:
+        """The current rate, as a variable. Assign a number, a Variable, a schedule or a function without arguments."""
+        state = self.kerasish_state
+        cell = state.rate_cell if state.schedule is None else array.array("d", [0])
+        cell[0] = state.rate()
+        return _setting("learning_rate", cell, functools.partial(setattr, self, "learning_rate"))
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Rate) -> None:
+        state = self.kerasish_state
+        if callable(rate):
+            state.schedule = rate
+        elif state.schedule is None:
+            rate = number("learning_rate", rate, 0)
+            if isinstance(rate, Reading):
+                state.rate_variable = rate.variable
+            state.set_rate(float(rate))
+            if not state.is_in_fit:
+                state.chosen_rates = (*state.chosen_rates, float(rate))[0], float(rate)
+        else:
+            raise TypeError(
+                "This optimizer's learning rate follows a schedule, so it cannot be set to a number. Make "
+                "the optimizer with a number as `learning_rate`, or leave out the callback that sets it."
+            )
+
+    @property
+    def iterations(self) -> Variable:
+        """How many updates have been made. Batches that only accumulate gradients do not count."""
+        state = self.kerasish_state
+        cell = array.array("q", [state.updates()]) if self.gradient_accumulation_steps else state.calls
+        return _setting("iteration", cell, functools.partial(setattr, self, "iterations"))
+
+    @iterations.setter
+    def iterations(self, count: Any) -> None:
+        steps = self.gradient_accumulation_steps or 1
+        self.kerasish_state.calls[0] = integer("iterations", int(count), 0) * steps
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Tensor] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        """Spare these weights, and those whose name contains a match for one of these patterns."""
+        state = self.kerasish_state
+        names = [var_names] if isinstance(var_names, str) else var_names or ()
+        state.undecayed_names = [re.compile(name).pattern for name in names]
+        state.undecayed = {var_list} if isinstance(var_list, Tensor) else set(var_list or ())
+        state.revision += 1
+
+    # Steps
+
+    def build(self, variables: Iterable[Tensor]) -> None:
+        """Take on these weights. Others may still join later."""
+        state = self.kerasish_state
+        state.places = {weight: place for place, weight in enumerate(variables)}
+        state.join(state.places)
+        self.built = True
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         """Return the loss to differentiate. Only a `LossScaleOptimizer` changes it."""
@@ -154,8 +179,9 @@ class Optimizer(OptimizerState):
         self, grads: Iterable[Tensor | None], trainable_variables: Iterable[Tensor] | None = None
     ) -> None:
         """Make one step. The weights default to those seen so far; one whose gradient is None is skipped."""
+        state = self.kerasish_state
         gradients = list(grads)
-        weights = list(self._joined if trainable_variables is None else trainable_variables)
+        weights = list(state.joined if trainable_variables is None else trainable_variables)
         if len(gradients) != len(weights):
             raise ValueError(
                 f"Got {len(gradients)} gradients for {len(weights)} weights. Pass one gradient per weight, "
@@ -167,24 +193,24 @@ class Optimizer(OptimizerState):
             pairs = [(conform(g, w), w) for g, w in zip(gradients, weights, strict=True) if g is not None]
             if not pairs:
                 raise ValueError("Every gradient is None: the loss does not depend on any of these weights.")
-            self._ensure_built(weights)
-            self._step(self._plan([weight for _, weight in pairs]), [gradient for gradient, _ in pairs])
+            state.build(weights)
+            state.update_of([weight for _, weight in pairs]).step([gradient for gradient, _ in pairs])
 
     def prepare(self, weights: Iterable[Tensor]) -> Callable[[Tensors], object]:
         """Return `update(gradients)`, a quicker `apply` that is good until a weight is moved or replaced.
 
         Call it with gradient mode off. It leaves the gradients unchanged, and reads every setting anew at each step.
         """
-        update = self._prepared(weights := list(weights))
+        update = self.kerasish_prepare(weights := list(weights))
         return lambda gradients: update([conform(g, w) for g, w in zip(gradients, weights, strict=True)])
 
-    def _prepared(self, weights: list[Tensor]) -> Callable[[Tensors], object]:
+    def kerasish_prepare(self, weights: list[Tensor]) -> Callable[[Tensors], object]:
         """The same, for gradients that are known to have their weights' strides, types and devices."""
-        self._ensure_built(weights)
+        self.kerasish_state.build(weights)
         kind = type(self)
         if kind.apply is not Optimizer.apply or kind.apply_gradients is not Optimizer.apply_gradients:
-            return lambda gradients: self.apply_gradients(list(zip(_clones(gradients), weights, strict=True)))
-        return functools.partial(self._step, self._plan(weights))
+            return lambda gradients: self.apply_gradients(list(zip(clones(gradients), weights, strict=True)))
+        return self.kerasish_state.update_of(weights).step
 
     def minimize_closure(self, closure: Closure, weights: Sequence[Tensor]) -> Tensor:
         """Make one step with `closure() -> (loss, gradients)`, and return the loss before it."""
@@ -195,17 +221,20 @@ class Optimizer(OptimizerState):
     @torch.no_grad()
     def finalize_variable_values(self, var_list: Iterable[Tensor]) -> None:
         """With `use_ema`, replace the weights by their moving averages. `fit` ends with this."""
+        state = self.kerasish_state
         for weight in var_list:
-            if self.use_ema and self._joined.get(weight, self._updates()) < self._updates():
-                weight.copy_(self._peek(weight, "average"))
+            if self.use_ema and state.joined.get(weight, state.updates()) < state.updates():
+                weight.copy_(state.peek(weight, "average"))
 
     # For subclasses
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Any) -> None:
         """Update one weight in place, from its clipped gradient."""
-        group = Group([variable], self._joined.get(variable, 0), self._slot)
+        state = self.kerasish_state
+        group = Group([variable], state.joined.get(variable, 0), state.slot)
+        factors = self.kerasish_factors(float(learning_rate), state.time(group))
         with torch.no_grad():
-            self._rule(group, [conform(gradient, variable)], self._factors(group, float(learning_rate)))
+            follow_rule(self, group, [conform(gradient, variable)], factors)
 
     def assign(self, variable: Tensor, value: npt.ArrayLike) -> None:
         """Overwrite a weight or one of the optimizer's variables."""
@@ -221,196 +250,213 @@ class Optimizer(OptimizerState):
 
     def _get_variable_index(self, variable: Tensor) -> int:
         """The place of a weight in the list that `build` was given, under the name that Keras documents."""
-        if variable not in self._places:
+        if variable not in self.kerasish_state.places:
             raise ValueError(
                 f"{type(self).__name__} was built without {describe(variable)}. Make a new optimizer, or "
                 "call `build` with all of the weights before the first step."
             )
-        return self._places[variable]
+        return self.kerasish_state.places[variable]
 
-    def _factors(self, group: Group, rate: float) -> Sequence[float]:
-        """The numbers of this step that `_rule` needs. All else that it reads is the same at each step."""
-        return (-rate,)
+    def add_variable(
+        self,
+        shape: Sequence[int],
+        initializer: registry.Identifier = "zeros",
+        dtype: DType | None = None,
+        name: str | None = None,
+    ) -> Variable:
+        """In a subclass's `build`: make a variable that is saved with the optimizer."""
+        value = initializers.get(initializer)(tuple(shape), dtype=dtype_name(dtype))
+        variable = Variable(value, trainable=False, name=name, dtype=dtype)
+        self.kerasish_state.added.append((variable, initializer, None))
+        return variable
 
-    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
-        """Update a group's weights and slots, without writing to the gradients."""
+    def add_variable_from_reference(
+        self, reference_variable: Tensor, name: str | None = None, initializer: registry.Identifier = "zeros"
+    ) -> Variable:
+        """In a subclass's `build`: make a variable of a weight's shape, which follows its type and device."""
+        variable = self.add_variable(reference_variable.shape, initializer, reference_variable.dtype, name)
+        variable.data = in_layout_of(variable.data, reference_variable)
+        self.kerasish_state.added[-1] = variable, initializer, reference_variable
+        return variable
+
+    # What a built-in optimizer defines. The prefix leaves every other name to a user's subclass.
+
+    def kerasish_slots(self) -> list[tuple[str, ...]]:
+        """The names of the rule's slots, in blocks. A file lists a block weight by weight."""
+        return []
+
+    def kerasish_initial(self, name: str) -> float:
+        """The value that a slot starts from."""
+        return 0
+
+    def kerasish_factors(self, rate: float, t: int) -> Sequence[float]:
+        """The numbers of a weight's t-th update that the rule needs. All else is the same at each step."""
+        return (rate,)
+
+    def kerasish_rule(self, *args: Any, **kwargs: Any) -> None:
+        """`(w, g, slot, *factors)`: update a weight and its slots in place, without writing to its gradient.
+
+        Generated code passes tensors. Every other step passes a `TensorList` for each, and so updates many weights.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define `update_step(self, gradient, variable, learning_rate)`."
         )
 
-    def _time(self, group: Group) -> int:
-        """The t of bias corrections: 1 at a weight's first update, even if others have trained before it."""
-        return max(self._updates() - group.joined, 0) + 1
+    def kerasish_fused(self, group: Group, gradients: Tensors, factor: Factor) -> bool:
+        """A shortcut: do what the rule does with one of torch's fused kernels, or return False."""
+        return False
 
-    # Planning
+    def kerasish_derived(self) -> list[Tensor]:
+        """Numbers that Keras stores after the slots, and that follow from the step count."""
+        return []
 
-    def _ensure_built(self, weights: list[Tensor]) -> None:
-        if not self.built:
-            with torch.inference_mode(False):
-                self.build(weights)
-            self.built = True
-        self._join(weights)
+    # Saving and restoring
 
-    def _plan(self, weights: list[Tensor]) -> Plan:
-        key = tuple(
-            [
-                (id(w), w.dtype, w.device, w.shape, w.stride(), getattr(w, "constraint", None) is None)
-                for w in weights
-            ]
-        )
-        if (plan := self._plans.get(key)) is None:
-            _check_weights(weights)
-            # Plans from before a weight was moved would keep its old slots in memory.
-            layouts = {layout[0]: layout for layout in key}
-            for old in [
-                old for old in self._plans if any(layouts.get(seen[0], seen) != seen for seen in old)
-            ]:
-                del self._plans[old]
-            if len(self._plans) == PLANS_KEPT:
-                del self._plans[next(iter(self._plans))]
-            constrained = [weight for weight in weights if getattr(weight, "constraint", None) is not None]
-            plan = self._plans[key] = Plan(weights, constrained)
-        if plan.revision != self._revision:
-            self._form_groups(plan)
-        return plan
+    @torch.no_grad()
+    def reset_non_finite_state(self) -> None:
+        """Start afresh for each weight that has NaN or infinity in a slot.
 
-    def _form_groups(self, plan: Plan) -> None:
-        self._join(plan.weights)
-        alike: dict[tuple[torch.dtype, torch.device, int], list[int]] = {}
-        for position, weight in enumerate(plan.weights):
-            alike.setdefault((weight.dtype, weight.device, self._joined[weight]), []).append(position)
-            for block in self._blocks():
-                for name in block:
-                    self._slot(weight, name)
-        plan.groups = []
-        for (_, _, joined), positions in alike.items():
-            group = Group([plan.weights[position] for position in positions], joined, self._slot)
-            group.positions = positions
-            group.decayed = [weight for weight in group.weights if self._decays(weight)]
-            plan.groups.append(group)
-        with torch.inference_mode(False):
-            for variable, _, reference in self._added:
-                if reference is not None:
-                    variable.data = in_layout_of(variable.data, reference)
-        plan.revision = self._revision
+        Its other slots go too: a huge mean gradient over a cleared variance would diverge again at once.
+        """
+        state = self.kerasish_state
+        for weight, slots in state.slots.items():
+            if not all(slot.isfinite().all() for slot in slots.values()):
+                for name, slot in slots.items():
+                    slot.copy_(state.initial(weight, name))
+                state.joined[weight] = state.updates()
+                state.revision += 1
+        for variable, initializer, _ in state.added:
+            if not variable.isfinite().all():
+                variable.assign(initializers.get(initializer)(tuple(variable.shape)))
 
-    # The step
+    def state_in_keras_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        """Return the arrays of a Keras file for these trainable weights. Slots are not copied."""
+        state = self.kerasish_state
+        return state.arrays([state.peek(weight, name) for weight, name in state.layout(weights)])
 
-    def _step(self, plan: Plan, gradients: Tensors) -> None:
-        if plan.revision != self._revision:
-            self._form_groups(plan)
-        groups, parts = plan.groups, plan.parts(gradients)
-        if self.gradient_accumulation_steps:
-            parts = self._accumulate(parts, self.gradient_accumulation_steps)
-        if parts:
-            self._update(self._clip(parts), self._rate())
-        if self.use_ema:
-            self._average(groups)
-        if plan.constrained:
-            plan.constrain()
-            for weight in plan.constrained if self.use_ema else ():
-                if isinstance(weight.constraint, Pruned):  # The average will replace the weight.
-                    self._slot(weight, "average").mul_(weight.constraint.alive.to(weight.device))
-        self._calls[0] += 1
-        if self._calls[0] % FLUSH_INTERVAL == 0:
-            self._flush_negligible(groups)
-
-    def _update(self, parts: list[tuple[Group, Tensors]], rate: float) -> None:
-        for group, gradients in parts:
-            if self.weight_decay and group.decayed:
-                group.add(group.decayed, group.factor(-rate * self.weight_decay), group.decayed)
-            if self._own_update_step:
-                with torch.inference_mode(False), torch.no_grad():
-                    for gradient, weight in zip(_clones(gradients), group.weights, strict=True):
-                        self.update_step(gradient, weight, weight.new_tensor(rate))
-            else:
-                factors = self._factors(group, rate)
-                self._rule(
-                    group, gradients, [*map(group.factor, factors)] if group.takes_tensors else factors
-                )
-                # Fused kernels do not tell autograd, which must refuse a graph made with the old values.
-                increment_version(group.weights)
-
-    def _accumulate(self, parts: list[tuple[Group, Tensors]], steps: int) -> list[tuple[Group, Tensors]]:
-        """Add up the gradients, and return their mean when it is due."""
-        due: list[tuple[Group, Tensors]] = []
-        for group, gradients in parts:
-            sums = group.slots["gradient_accumulator"]
-            foreach_add_(sums, gradients)
-            if (self._calls[0] + 1) % steps == 0:
-                means = group.copy(sums, "gradient")
-                foreach_div_(means, steps)
-                foreach_zero_(sums)
-                due.append((group, means))
-        return due
-
-    def _clip(self, parts: list[tuple[Group, Tensors]]) -> list[tuple[Group, Tensors]]:
-        if not (self.clipnorm or self.clipvalue or self.global_clipnorm):
-            return parts
-        parts = [(group, group.copy(gradients, "gradient")) for group, gradients in parts]
-        if self.clipnorm:
-            for _, gradients in parts:
-                factors = self.clipnorm / _norms(gradients).clamp_min_(self.clipnorm)
-                foreach_mul_(gradients, factors.unbind())
-        elif self.global_clipnorm:
-            norms = torch.cat([_norms(gradients).to(parts[0][0].device) for _, gradients in parts])
-            factor = self.global_clipnorm / torch.linalg.vector_norm(norms).clamp_min_(self.global_clipnorm)
-            for group, gradients in parts:
-                foreach_mul_(gradients, factor.to(group.device))
-        elif self.clipvalue:
-            for _, gradients in parts:
-                foreach_clamp_min_(gradients, -self.clipvalue)
-                foreach_clamp_max_(gradients, self.clipvalue)
-        return parts
-
-    def _average(self, groups: list[Group]) -> None:
-        every = self.ema_overwrite_frequency
-        for group in groups:
-            averages = group.slots["average"]
-            if self._time(group) == 1:
-                foreach_copy_(averages, group.weights)
-            else:
-                foreach_lerp_(averages, group.weights, 1 - self.ema_momentum)
-            if every and (self._updates() + 1) % every == 0:
-                foreach_copy_(group.weights, averages)
-
-    def _flush_negligible(self, groups: list[Group]) -> None:
-        for group in (group for group in groups if group.on_cpu):
-            for block in self._rule_slots():
-                for name in block:
-                    for slot in group.slots[name]:
-                        torch.hardshrink(slot, NEGLIGIBLE, out=slot)
-
-
-def conform(gradient: npt.ArrayLike, weight: Tensor) -> Tensor:
-    """Return a user's gradient as a dense tensor that kernels can walk beside its weight."""
-    tensor = to_tensor(gradient, weight.dtype, weight.device).to_dense()
-    if tensor.shape != weight.shape:
-        raise ValueError(f"Got a gradient of shape {tuple(tensor.shape)} for {describe(weight)}.")
-    return in_layout_of(tensor.resolve_neg(), weight)
-
-
-def _check_weights(weights: list[Tensor]) -> None:
-    if len(set(weights)) != len(weights):
-        raise ValueError("A weight is listed twice, so it would be updated twice. List a shared weight once.")
-    for weight in weights:
-        if not weight.is_floating_point():
-            raise TypeError(f"Only floats can be trained, but {describe(weight)} is {weight.dtype}.")
-        if not weight.is_contiguous() and torch.empty_like(weight).stride() != weight.stride():
+    def load_state_in_keras_order(self, weights: Sequence[Tensor], arrays: Sequence[Any]) -> None:
+        """Take what `state_in_keras_order` or Keras wrote. Nothing changes unless all of it fits."""
+        state = self.kerasish_state
+        current = state.arrays([weight for weight, _ in state.layout(weights)])  # Slots are like weights.
+        if len(arrays) != len(current):
             raise ValueError(
-                f"Cannot update {describe(weight)}: it is a view with gaps or overlaps in memory. "
-                "Make the weight from a `.clone()` of that view."
+                f"{type(self).__name__} keeps {len(current)} arrays for {len(weights)} trainable weights, "
+                f"but got {len(arrays)}. They come from another optimizer, other settings or other weights."
             )
+        values = [
+            _checked(stored, like, f"Array {index} of the optimizer's state")
+            for index, (stored, like) in enumerate(zip(arrays, current, strict=True))
+        ]
+        calls = integer("iterations", int(values.pop(0)), 0)
+        # The stored rate is rounded: where it is this rate, keep all of its digits.
+        if state.schedule is None and (rate := values.pop(0)) != current[1]:
+            state.set_rate(number("learning_rate", rate, 0))
+        state.calls[0] = calls
+        state.joined.update(dict.fromkeys(weights, 0))
+        state.revision += 1
+        self.built = True
+        slots = [state.slot(weight, name) for weight, name in state.layout(weights)]
+        targets = [*slots, *self.kerasish_derived(), *(variable.detach() for variable, _, _ in state.added)]
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(value)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The step count, the rate unless it has a schedule, and the slots of all weights seen so far."""
+        state = self.kerasish_state
+        calls = Variable(
+            torch.frombuffer(state.calls, dtype=torch.int64).view(()), name="iteration", copy=False
+        )
+        rate = [self.learning_rate] if state.schedule is None else []
+        layout = state.layout(list(state.joined)) if self.built else []
+        slots = [Variable(state.slot(weight, name), False, name, copy=False) for weight, name in layout]
+        derived = [Variable(value, False, copy=False) for value in self.kerasish_derived() if self.built]
+        return [calls, *rate, *slots, *derived, *(variable for variable, _, _ in state.added)]
+
+    def set_weights(self, weights: Sequence[npt.ArrayLike]) -> None:
+        """Overwrite `variables` with these arrays."""
+        state = self.kerasish_state
+        if not self.built:
+            raise ValueError("This optimizer has no slots to set yet. Call `build(variables)` first.")
+        joined = dict(state.joined)
+        self.load_state_in_keras_order(list(joined), weights)
+        state.joined.update({weight: step for weight, step in joined.items() if step <= state.updates()})
+
+    def exact_state(self, weights: Sequence[Tensor]) -> dict[str, Any]:
+        """Return what `state_in_keras_order` leaves out, as tensors and JSON values. Give all weights."""
+        state = self.kerasish_state
+        exact: dict[str, Any] = {
+            "learning_rate": state.fixed_rate(),
+            "chosen_rates": list(state.chosen_rates),
+            "joined": [state.joined.get(weight) for weight in weights],
+            "decays": [state.decays(weight) for weight in weights],
+        }
+        for index, weight in enumerate(weights):
+            if not weight.requires_grad:
+                for name in state.slots.get(weight, ()):
+                    exact[f"slot.{index}.{name}"] = state.slot(weight, name)
+        return exact
+
+    def load_exact_state(self, weights: Sequence[Tensor], exact: Mapping[str, Any]) -> None:
+        """Take what `exact_state` returned, after `load_state_in_keras_order`. All of it fits, or none."""
+        state = self.kerasish_state
+        for key in ("joined", "decays"):
+            if not isinstance(exact.get(key), list) or len(exact[key]) != len(weights):
+                raise ValueError(
+                    f"The optimizer's state does not describe {len(weights)} weights in '{key}'."
+                )
+        joined = [None if step is None else integer("joined", step, 0) for step in exact["joined"]]
+        slots = [
+            (weight, name, _checked(exact[key], weight, f"The slot '{name}' of {describe(weight)}"))
+            for index, weight in enumerate(weights)
+            for block in state.blocks()
+            for name in block
+            if (key := f"slot.{index}.{name}") in exact
+        ]
+        chosen = tuple(number("chosen_rates", rate, 0) for rate in exact.get("chosen_rates", ()))
+        if exact.get("learning_rate") is not None and state.schedule is None:
+            state.set_rate(number("learning_rate", exact["learning_rate"], 0))
+        state.chosen_rates = chosen or state.chosen_rates
+        for weight, step, decays in zip(weights, joined, exact["decays"], strict=True):
+            if step is None:
+                state.joined.pop(weight, None)
+                state.slots.pop(weight, None)
+            else:
+                state.joined[weight] = step
+            if not decays:
+                state.undecayed.add(weight)
+        for weight, name, value in slots:
+            state.slot(weight, name).copy_(value)
+        state.revision += 1
 
 
-def _clones(gradients: Tensors) -> list[Tensor]:
-    """Copies for a user's code, which may keep or change them."""
-    with torch.inference_mode(False):
-        return [gradient.detach().clone() for gradient in gradients]
+class Setting(Variable):
+    """A number of an optimizer, shown as a variable. Assigning to it goes through the optimizer."""
+
+    write: Callable[[Any], None]
+
+    def assign(self, value: npt.ArrayLike) -> Self:
+        self.write(value)
+        with torch.inference_mode(self.is_inference()):
+            return super().assign(value)
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(self.item(), digits)
 
 
-def _norms(gradients: Tensors) -> Tensor:
-    return torch.stack(foreach_norm(gradients, 2, torch.promote_types(gradients[0].dtype, torch.float32)))
+def _setting(name: str, cell: array.array, write: Callable[[Any], None]) -> Setting:
+    dtype = torch.float64 if cell.typecode == "d" else torch.int64
+    setting = Setting(torch.frombuffer(cell, dtype=dtype).view(()), trainable=False, name=name, copy=False)
+    setting.write = write
+    return setting
+
+
+def _checked(values: npt.ArrayLike, like: Tensor, what: str) -> Tensor:
+    """Convert stored values on the CPU, without passing through a narrower float."""
+    tensor = to_tensor(values, like.dtype, torch.device("cpu"))
+    if tensor.shape != like.shape:
+        raise ValueError(f"{what} has shape {tuple(tensor.shape)}, but {tuple(like.shape)} was expected.")
+    return tensor.detach()
 
 
 def _optional(check: Callable[[str, Any, int], Any], name: str, value: Any, minimum: int) -> Any:

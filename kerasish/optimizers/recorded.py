@@ -2,17 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from kerasish.core import gpu, registry, settings, torch_private
+from kerasish.core.owned import attributes_of
 from kerasish.optimizers.adam import Adam
-from kerasish.optimizers.group import Group, Tensors
-from kerasish.optimizers.loss_scale import LossScaleOptimizer
-from kerasish.optimizers.optimizer import NEGLIGIBLE, Optimizer, Plan
+from kerasish.optimizers.foreach import Tensors
+from kerasish.optimizers.loss_scale import LossScaleOptimizer, unscale
+from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
 
 # What a program calls after each step.
@@ -39,168 +39,102 @@ def settings_of(optimizer: Optimizer, weights: list[Tensor]) -> Hashable | None:
     kind = torch.float32, weights[0].device, None
     if any((weight.dtype, weight.device, getattr(weight, "constraint", None)) != kind for weight in weights):
         return None
-    numbers = tuple([value for name, value in vars(optimizer).items() if name[0] != "_" and name != "built"])
+    numbers = [value for name, value in attributes_of(optimizer).items() if name != "built"]
     is_plain = all(value is None or isinstance(value, (int, float, str)) for value in numbers)
-    return (optimizer, optimizer._revision, numbers) if is_plain else None
-
-
-def update_for(optimizer: Optimizer, device: torch.device) -> "RecordedUpdate":
-    """Return the update of an optimizer for which `settings_of` is not None."""
-    if isinstance(optimizer, LossScaleOptimizer):
-        return _ScaledGpuUpdate(optimizer, device)
-    return (_GpuUpdate if gpu.is_gpu(device) else _CpuUpdate)(optimizer, device)
+    return (optimizer, optimizer.kerasish_state.revision, *numbers) if is_plain else None
 
 
 class RecordedUpdate:
-    """The numbers that differ from step to step are worked out beforehand, and read from a table."""
+    """Records `Update.move` with its factors in a table, which the host fills before the steps are replayed.
 
-    _plan: Plan
-    _table: Tensor
+    A GPU counts its own way down the table, so one launch can make many steps. With loss scaling it also skips
+    a step that overflows and moves the scale, and the host asks it once for all of them.
+    """
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._device = optimizer, device
+        """The optimizer is one for which `settings_of` is not None."""
+        self._state, self._device = optimizer.kerasish_state, device
+        self._row = torch.zeros(1, dtype=torch.int64, device=device)
+        self._scaler = scaler = optimizer if isinstance(optimizer, LossScaleOptimizer) else None
+        self._scale_on_host = [scaler.dynamic_scale, scaler.step_counter] if scaler else []
+        self._scale_on_gpu = [value.detach().to(device, copy=True) for value in self._scale_on_host]
 
-    def being_recorded(self) -> contextlib.AbstractContextManager[None]:
-        """Return the context in which to record the loss, the gradients and `record`."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def being_recorded(self) -> Iterator[None]:
+        """Record the loss, the gradients and `record` in here, where the loss is scaled by the GPU's copy."""
+        if self._scaler:
+            self._scaler.dynamic_scale = self._scale_on_gpu[0]
+        try:
+            yield
+        finally:
+            if self._scaler:
+                self._scaler.dynamic_scale = self._scale_on_host[0]
 
     def record(self, weights: list[Tensor], gradients: Tensors, most_steps: int) -> None:
         """Run one step's kernels, for a recorder that will undo them."""
-        optimizer = self._optimizer
         with torch_private.unrecorded():
-            optimizer._ensure_built(weights)
-            self._plan = optimizer._plan(weights)
-            self._table = torch.tensor(
-                [self._row(_TRIAL_RATE)] * most_steps, dtype=torch.float32, device=self._device
-            )
+            self._update = update = self._state.update_of(weights)
+            rows = [update.factors(_TRIAL_RATE)] * most_steps
+            self._table = torch.tensor(rows, dtype=torch.float32, device=self._device)
         with torch.no_grad():
-            self._step(gradients)
+            if not gpu.is_gpu(self._device):
+                update.move(update.parts(gradients), self._table[0], one_by_one=True)
+            elif self._scaler is None:
+                update.move(update.parts(gradients), self._next_row(1))
+            else:
+                moved = [*weights, *update.rule_slots(update.groups)]
+                before = torch_private.foreach_mul(moved, 1)
+                gradients, is_good = unscale(
+                    gradients, *self._scale_on_gpu, self._scaler.dynamic_growth_steps
+                )
+                update.move(update.parts(gradients), self._next_row(is_good))
+                for new, old in zip(moved, before, strict=True):
+                    torch.where(is_good, new, old, out=new)
 
     def steps(self, count: int) -> contextlib.AbstractContextManager[AfterStep]:
         """Return the context in which to replay so many steps."""
-        raise NotImplementedError
+        return self._steps_on_gpu(count) if gpu.is_gpu(self._device) else self._steps_on_cpu(count)
 
-    def _step(self, gradients: Tensors) -> None:
-        raise NotImplementedError
-
-    def _move(self, group: Group, gradients: Tensors, numbers: Tensor) -> None:
-        decay, *factors = numbers
-        if self._optimizer.weight_decay and group.decayed:
-            group.add(group.decayed, decay, group.decayed)
-        self._optimizer._rule(group, gradients, factors)
-
-    def _row(self, rate: float) -> list[Sequence[float]]:
-        """For each group, the factor of the weight decay and then those of the rule."""
-        decay = -rate * (self._optimizer.weight_decay or 0)
-        return [(decay, *self._optimizer._factors(group, rate)) for group in self._plan.groups]
+    def _next_row(self, advance: Tensor | int) -> Tensor:
+        row = self._table.index_select(0, self._row)[0]
+        self._row.add_(advance)
+        return row
 
     def _rows(self, steps: int) -> list[list[Sequence[float]]]:
-        calls, rows = self._optimizer._calls, []
+        calls, rows = self._state.calls, []
         first = calls[0]
         try:
             for calls[0] in range(first, first + steps):
-                rows.append(self._row(self._optimizer._rate()))
+                rows.append(self._update.factors(self._state.rate()))
         finally:
             calls[0] = first
         return rows
 
-
-class _CpuUpdate(RecordedUpdate):
-    """Each weight's rule is recorded by itself, so that it is fused into one pass over memory."""
-
-    def _step(self, gradients: Tensors) -> None:
-        optimizer = self._optimizer
-        parts = zip(optimizer._clip(self._plan.parts(gradients)), self._table[0], strict=True)
-        for (group, clipped), numbers in parts:
-            decayed = set(group.decayed)
-            for weight, gradient in zip(group.weights, clipped, strict=True):
-                alone = Group([weight], group.joined, optimizer._slot)
-                alone.decayed = [weight] * (weight in decayed)
-                with _OneAtATime():
-                    self._move(alone, [gradient], numbers)
-                for (slot,) in alone.slots.values():
-                    slot.masked_fill_(slot.abs() <= NEGLIGIBLE, 0)
-
     @contextlib.contextmanager
-    def steps(self, count: int) -> Iterator[AfterStep]:
-        rows, current, calls = iter(self._rows(count)), self._table.numpy()[0], self._optimizer._calls
+    def _steps_on_cpu(self, count: int) -> Iterator[AfterStep]:
+        rows, current, calls = iter(self._rows(count)), self._table.numpy()[0], self._state.calls
 
         def advance(gradients: Tensors) -> None:
             calls[0] += 1
             current[:] = next(rows, 0)
 
         current[:] = next(rows)
-        increment_version(self._plan.weights)
+        increment_version(self._update.weights)
         yield advance
 
-
-class _OneAtATime(torch.overrides.TorchFunctionMode):
-    """Turns foreach kernels on lists of one tensor into plain ones."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        prefix, _, name = getattr(function, "__name__", "").partition("foreach_")
-        if prefix != "_":
-            return function(*args, **(kwargs or {}))
-        first, *others = (arg[0] if isinstance(arg, (list, tuple)) else arg for arg in args)
-        keywords = {"value": others.pop()} if name.startswith("addc") and len(others) == 3 else kwargs or {}
-        return [getattr(first, name.replace("maximum", "clamp_min"))(*others, **keywords)]
-
-
-class _GpuUpdate(RecordedUpdate):
-    """The GPU counts its own way down the table, so one launch can make many steps."""
-
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        super().__init__(optimizer, device)
-        self._made = torch.zeros(1, dtype=torch.int64, device=device)
-
-    def _step(self, gradients: Tensors, counts: Tensor | int = 1) -> None:
-        row = self._table.index_select(0, self._made)[0]
-        self._made.add_(counts)
-        for part, numbers in zip(self._optimizer._clip(self._plan.parts(gradients)), row, strict=True):
-            self._move(*part, numbers)
-
     @contextlib.contextmanager
-    def steps(self, count: int, may_skip: bool = False) -> Iterator[AfterStep]:
+    def _steps_on_gpu(self, count: int) -> Iterator[AfterStep]:
+        scale = list(zip(self._scale_on_host, self._scale_on_gpu, strict=True))
+        for on_host, on_gpu in scale:
+            on_gpu.fill_(on_host.item())
         gpu.send(torch.tensor(self._rows(count), dtype=torch.float32, device="cpu"), self._table[:count])
-        self._made.zero_()
-        increment_version(self._plan.weights)
+        self._row.zero_()
+        increment_version(self._update.weights)
         made_all = False
         try:
             yield len
-            made_all = not may_skip
+            made_all = self._scaler is None
         finally:
-            self._optimizer._calls[0] += count if made_all else int(self._made)
-
-
-class _ScaledGpuUpdate(_GpuUpdate):
-    """The GPU skips a step that overflows and moves the scale. The host asks it once for all of `steps`."""
-
-    def __init__(self, scaler: LossScaleOptimizer, device: torch.device) -> None:
-        super().__init__(scaler.inner_optimizer, device)
-        self._scaler, self._on_host = scaler, (scaler.dynamic_scale, scaler.step_counter)
-        self._scale, self._good_steps = (value.detach().to(device, copy=True) for value in self._on_host)
-
-    def being_recorded(self) -> contextlib.AbstractContextManager[None]:
-        return self._scaler._scaling_by(self._scale)
-
-    def _step(self, gradients: Tensors, counts: Tensor | int = 1) -> None:
-        names = [name for block in self._optimizer._rule_slots() for name in block]
-        slots = [slot for group in self._plan.groups for name in names for slot in group.slots[name]]
-        state = [*self._plan.weights, *slots]
-        before = torch_private.foreach_mul(state, 1)
-        unscaled, is_good = self._scaler._unscale(gradients, self._scale, self._good_steps)
-        super()._step(unscaled, is_good)
-        for new, old in zip(state, before, strict=True):
-            torch.where(is_good, new, old, out=new)
-
-    @contextlib.contextmanager
-    def steps(self, count: int, may_skip: bool = True) -> Iterator[AfterStep]:
-        pairs = list(zip(self._on_host, (self._scale, self._good_steps), strict=True))
-        for on_host, on_gpu in pairs:
-            on_gpu.fill_(on_host.item())
-        try:
-            with super().steps(count, may_skip) as after_step:
-                yield after_step
-        finally:
-            for on_host, on_gpu in pairs:
+            self._state.calls[0] += count if made_all else int(self._row)
+            for on_host, on_gpu in scale:
                 on_host.copy_(on_gpu)

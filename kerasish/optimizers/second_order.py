@@ -14,9 +14,7 @@ from kerasish.core.tensors import as_float64, off_mps
 from kerasish.fusion import unfused
 from kerasish.optimizers import curvature
 from kerasish.optimizers.curvature import Point, Surface, flat
-from kerasish.optimizers.group import Factor, Group, Tensors
-from kerasish.optimizers.optimizer import Closure, Optimizer
-from kerasish.optimizers.state import Rate
+from kerasish.optimizers.optimizer import Closure, Optimizer, Rate
 
 RAISE, LOWER = 3.0, 5.0
 LEAST_DAMPING, MOST_DAMPING = 1e-30, 1e30
@@ -54,7 +52,7 @@ class SecondOrder(Optimizer):
             (), initializers.Constant(self.damping), "float64", "damping"
         )
 
-    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
+    def kerasish_rule(self, *args: Any, **kwargs: Any) -> None:
         raise self._needs_the_loss()
 
     def _needs_the_loss(self) -> TypeError:
@@ -75,8 +73,7 @@ class SecondOrder(Optimizer):
             "Freeze some layers, use 'adam' or `torch.optim.LBFGS`",
         )
         curvature.require_room(type(self).__name__, count, self.max_weights, advice, matrices=3)
-        self._ensure_built(list(weights))
-        plan, start = self._plan(list(weights)), as_float64(flat(weights).detach())
+        update, start = self.kerasish_state.update_of(list(weights)), as_float64(flat(weights).detach())
 
         @torch.no_grad()
         def move(step: Tensor | None) -> None:
@@ -84,7 +81,7 @@ class SecondOrder(Optimizer):
             for weight, value in zip(weights, values, strict=True):
                 weight.copy_(value.view(weight.shape))
             if step is not None:
-                plan.constrain()
+                update.constrain()
 
         def attempt(step: Tensor) -> Point:
             move(step)
@@ -106,7 +103,7 @@ class SecondOrder(Optimizer):
                 step = self._step_for(model, start, attempt)
             finally:
                 move(step)
-        self._calls[0] += 1
+        self.kerasish_state.calls[0] += 1
         return model.loss
 
     def _step_for(self, model: Quadratic, start: Tensor, attempt: Callable[[Tensor], Point]) -> Tensor | None:
@@ -134,7 +131,7 @@ class SecondOrder(Optimizer):
         def downhill(gradient: Tensor) -> Tensor:
             return -torch.cholesky_solve(gradient[:, None], factor)[:, 0]
 
-        loss, step = float(model.loss), self._rate() * downhill(model.gradient)
+        loss, step = float(model.loss), self.kerasish_state.rate() * downhill(model.gradient)
         rounding = 4 * torch.finfo(model.loss.dtype).eps * abs(loss)
         point = attempt(step)
         reached = point.loss.item()
@@ -186,7 +183,7 @@ class Newton(SecondOrder):
         step, failed = torch.linalg.solve_ex(model.matrix, -model.gradient)
         if failed:
             raise ValueError("The Hessian is singular, so there is no pure Newton step. Use `damped=True`.")
-        return self._rate() * step
+        return self.kerasish_state.rate() * step
 
 
 @registry.register("optimizers")

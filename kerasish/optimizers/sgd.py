@@ -1,14 +1,13 @@
 """Gradient descent."""
 
-from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor
 
 from kerasish.core import registry
 from kerasish.core.arguments import number
-from kerasish.core.torch_private import foreach_add_
-from kerasish.optimizers.group import Factor, Group, Tensors
-from kerasish.optimizers.optimizer import Optimizer
-from kerasish.optimizers.state import Rate
+from kerasish.optimizers.foreach import Factor
+from kerasish.optimizers.optimizer import Optimizer, Rate, Slot
 
 
 @registry.register("optimizers")
@@ -26,14 +25,18 @@ class SGD(Optimizer):
         self.momentum = number("momentum", momentum, 0, 1)
         self.nesterov = nesterov
 
-    def _rule_slots(self) -> list[tuple[str, ...]]:
+    def kerasish_slots(self) -> list[tuple[str, ...]]:
         return [("momentum",)] if self.momentum else []
 
-    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
-        if self.nesterov or not self.momentum:
-            group.add(group.weights, factors[0], gradients)
-        if self.momentum:
-            m = group.slots["momentum"]
-            group.scale(m, self.momentum)
-            group.add(m, factors[0], gradients)
-            foreach_add_(group.weights, m, alpha=self.momentum if self.nesterov else 1)
+    def kerasish_rule(self, w: Tensor, g: Tensor, slot: Slot, rate: Factor) -> None:
+        if not self.momentum:
+            w -= rate * g
+            return
+        m = slot("momentum")
+        m *= self.momentum
+        m -= rate * g
+        if self.nesterov:
+            w -= rate * g
+            w += self.momentum * m
+        else:
+            w += m

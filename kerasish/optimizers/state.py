@@ -1,354 +1,183 @@
-"""What an optimizer remembers between steps, and how that goes to and from files."""
+"""What an optimizer remembers between steps: the count, the learning rate and the slots."""
+
+from __future__ import annotations
 
 import array
-import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from kerasish import initializers
 from kerasish.core import registry
-from kerasish.core.arguments import integer, number
-from kerasish.core.settings import Reading
-from kerasish.core.tensors import DType, dtype_name, to_tensor
 from kerasish.core.variable import Variable
-from kerasish.optimizers.group import describe, in_layout_of
+from kerasish.optimizers.foreach import Group, in_layout_of
 from kerasish.optimizers.schedules import LearningRateSchedule
+from kerasish.optimizers.update import Update
 
-Rate: TypeAlias = float | Tensor | LearningRateSchedule | Callable[[], float]
+if TYPE_CHECKING:
+    from kerasish.optimizers.optimizer import Optimizer
 
-
-class Setting(Variable):
-    """A number of an optimizer, shown as a variable. Assigning to it goes through the optimizer."""
-
-    write: Callable[[Any], None]
-
-    def assign(self, value: npt.ArrayLike) -> Self:
-        self.write(value)
-        with torch.inference_mode(self.is_inference()):
-            return super().assign(value)
-
-    def __round__(self, digits: int | None = None) -> float:
-        return round(self.item(), digits)
+UPDATES_KEPT = 8
 
 
-def _setting(name: str, cell: array.array, write: Callable[[Any], None]) -> Setting:
-    dtype = torch.float64 if cell.typecode == "d" else torch.int64
-    setting = Setting(torch.frombuffer(cell, dtype=dtype).view(()), trainable=False, name=name, copy=False)
-    setting.write = write
-    return setting
+class OptimizerState:
+    """An optimizer's bookkeeping. It lies in `kerasish_state`, apart from the attributes of a user's subclass."""
 
+    update_class = Update
 
-def _checked(values: npt.ArrayLike, like: Tensor, what: str) -> Tensor:
-    """Convert stored values on the CPU, without passing through a narrower float."""
-    tensor = to_tensor(values, like.dtype, torch.device("cpu"))
-    if tensor.shape != like.shape:
-        raise ValueError(f"{what} has shape {tuple(tensor.shape)}, but {tuple(like.shape)} was expected.")
-    return tensor.detach()
-
-
-class OptimizerState(registry.Configurable):
-    """The step count, the learning rate and the slots. `Optimizer` adds the step itself."""
-
-    use_ema: bool
-    gradient_accumulation_steps: int | None
-    # The first and the latest rate that the program gave. What callbacks set during `fit` is part of the run.
-    _chosen_rates: tuple[float, ...] = ()
-    _is_in_fit = False
-    # A variable of the user's that was given as the rate, and holds it from then on.
-    _rate_variable: Tensor | None = None
-
-    def __init__(self, learning_rate: Rate) -> None:
+    def __init__(self, optimizer: Optimizer, has_own_step: bool) -> None:
+        self.optimizer, self.has_own_step = optimizer, has_own_step
         # One-element arrays: Python reads them fast, and the variables that users see share their memory.
-        self._calls, self._fixed_rate = array.array("q", [0]), array.array("d", [0])
-        self._schedule: Callable[..., Any] | None = None
-        self._joined: dict[Tensor, int] = {}
-        self._places: dict[Tensor, int] = {}
-        self._slots: dict[Tensor, dict[str, Tensor]] = {}
-        self._added: list[tuple[Variable, Any, Tensor | None]] = []
-        self._undecayed: set[Tensor] = set()
-        self._undecayed_names: list[str] = []
-        self._revision = 0  # Rises when groups of weights that were formed earlier no longer hold.
-        self._identity = os.urandom(8).hex()  # Files note it, so that it knows its own checkpoints.
-        self.built = False
-        self.learning_rate = learning_rate
+        self.calls, self.rate_cell = array.array("q", [0]), array.array("d", [0])
+        self.schedule: Callable[..., Any] | None = None
+        # A variable of the user's that was given as the rate, and holds it from then on.
+        self.rate_variable: Tensor | None = None
+        # The first and the latest rate that the program gave. What callbacks set during `fit` is part of the run.
+        self.chosen_rates: tuple[float, ...] = ()
+        self.is_in_fit = False
+        self.joined: dict[Tensor, int] = {}  # How many updates had been made when each weight began to train.
+        self.places: dict[Tensor, int] = {}  # Where each weight stood in the list that `build` was given.
+        self.slots: dict[Tensor, dict[str, Tensor]] = {}
+        # A subclass's variables, each with its initializer and the weight whose layout it follows.
+        self.added: list[tuple[Variable, Any, Tensor | None]] = []
+        self.undecayed: set[Tensor] = set()
+        self.undecayed_names: list[str] = []
+        self.revision = 0  # Rises when groups of weights that were formed earlier no longer hold.
+        self.identity = os.urandom(8).hex()  # Files note it, so that an optimizer knows its own checkpoints.
+        self._updates: dict[tuple[Any, ...], Update] = {}
 
-    @property
-    def learning_rate(self) -> Variable:
-        """The current rate, as a variable. Assign a number, a Variable, a schedule or a function without arguments."""
-        cell = self._fixed_rate if self._schedule is None else array.array("d", [0])
-        cell[0] = self._rate()
-        return _setting("learning_rate", cell, functools.partial(setattr, self, "learning_rate"))
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_updates": {}}
 
-    @learning_rate.setter
-    def learning_rate(self, rate: Rate) -> None:
-        if callable(rate):
-            self._schedule = rate
-        elif self._schedule is None:
-            rate = number("learning_rate", rate, 0)
-            if isinstance(rate, Reading):
-                self._rate_variable = rate.variable
-            self._set_rate(float(rate))
-            if not self._is_in_fit:
-                self._chosen_rates = (*self._chosen_rates, float(rate))[0], float(rate)
-        else:
-            raise TypeError(
-                "This optimizer's learning rate follows a schedule, so it cannot be set to a number. Make "
-                "the optimizer with a number as `learning_rate`, or leave out the callback that sets it."
-            )
+    # The rate and the count
 
-    def _set_rate(self, rate: float) -> None:
-        self._fixed_rate[0] = rate
-        if self._rate_variable is not None:
-            self._rate_variable.detach().fill_(rate)
-
-    def _chosen_rate(self) -> float | None:
-        """The rate that the program gave last, unless that is a schedule. It may assign to its variable."""
-        is_known = self._chosen_rates and self._schedule is None and self._rate_variable is None
-        return self._chosen_rates[-1] if is_known else self._fixed_or_none()
-
-    def _fixed_or_none(self) -> float | None:
-        return self._rate() if self._schedule is None else None
-
-    def _rate(self) -> float:
-        schedule, step = self._schedule, self._calls[0]
+    def rate(self) -> float:
+        schedule, step = self.schedule, self.calls[0]
         if schedule is None:
-            return self._fixed_rate[0] if self._rate_variable is None else self._rate_variable.item()
+            return self.rate_cell[0] if self.rate_variable is None else self.rate_variable.item()
         if not isinstance(schedule, LearningRateSchedule):
             return float(schedule())
         return float(schedule(step if registry.is_builtin(schedule) else torch.tensor(step)))
 
-    @property
-    def iterations(self) -> Variable:
-        """How many updates have been made. Batches that only accumulate gradients do not count."""
-        cell = array.array("q", [self._updates()]) if self.gradient_accumulation_steps else self._calls
-        return _setting("iteration", cell, functools.partial(setattr, self, "iterations"))
+    def set_rate(self, rate: float) -> None:
+        self.rate_cell[0] = rate
+        if self.rate_variable is not None:
+            self.rate_variable.detach().fill_(rate)
 
-    @iterations.setter
-    def iterations(self, count: Any) -> None:
-        self._calls[0] = integer("iterations", int(count), 0) * (self.gradient_accumulation_steps or 1)
+    def fixed_rate(self) -> float | None:
+        """The rate, unless it follows a schedule."""
+        return self.rate() if self.schedule is None else None
 
-    def _updates(self) -> int:
-        return self._calls[0] // (self.gradient_accumulation_steps or 1)
+    def chosen_rate(self) -> float | None:
+        """The rate that the program gave last, unless that is a schedule. It may assign to its variable."""
+        is_known = self.chosen_rates and self.schedule is None and self.rate_variable is None
+        return self.chosen_rates[-1] if is_known else self.fixed_rate()
 
-    def exclude_from_weight_decay(
-        self, var_list: Iterable[Tensor] | None = None, var_names: Iterable[str] | None = None
-    ) -> None:
-        """Spare these weights, and those whose name contains a match for one of these patterns."""
-        names = [var_names] if isinstance(var_names, str) else var_names or ()
-        self._undecayed_names = [re.compile(name).pattern for name in names]
-        self._undecayed = {var_list} if isinstance(var_list, Tensor) else set(var_list or ())
-        self._revision += 1
+    def updates(self) -> int:
+        return self.calls[0] // (self.optimizer.gradient_accumulation_steps or 1)
 
-    def _decays(self, weight: Tensor) -> bool:
-        named = (re.search(pattern, getattr(weight, "name", None) or "") for pattern in self._undecayed_names)
-        return weight not in self._undecayed and not any(named)
+    def time(self, group: Group) -> int:
+        """The t of bias corrections: 1 at a weight's first update, even if others have trained before it."""
+        return max(self.updates() - group.joined, 0) + 1
+
+    # Weights
+
+    def build(self, weights: list[Tensor]) -> None:
+        """Run the optimizer's `build` if that is still to do, and take on these weights."""
+        if not self.optimizer.built:
+            with torch.inference_mode(False):
+                self.optimizer.build(weights)
+            self.optimizer.built = True
+        self.join(weights)
+
+    def join(self, weights: Iterable[Tensor]) -> None:
+        updates = self.updates()
+        for weight in weights:
+            self.joined.setdefault(weight, updates)
+
+    def decays(self, weight: Tensor) -> bool:
+        name = getattr(weight, "name", None) or getattr(
+            weight, "path", ""
+        )  # A torch module's has only a path.
+        return weight not in self.undecayed and not any(
+            re.search(each, name) for each in self.undecayed_names
+        )
+
+    def update_of(self, weights: list[Tensor]) -> Update:
+        """Return the update of these weights as they now lie in memory."""
+        key = tuple(
+            [
+                (id(w), w.dtype, w.device, w.shape, w.stride(), getattr(w, "constraint", None) is None)
+                for w in weights
+            ]
+        )
+        if (update := self._updates.get(key)) is None:
+            self.build(weights)
+            # An update from before a weight was moved would keep its old slots in memory.
+            layouts = {layout[0]: layout for layout in key}
+            kept = [old for old in self._updates if all(layouts.get(seen[0], seen) == seen for seen in old)]
+            self._updates = {old: self._updates[old] for old in kept[1 - UPDATES_KEPT :]}
+            update = self._updates[key] = self.update_class(self.optimizer, weights)
+        if update.revision != self.revision:
+            update.form_groups()
+        return update
 
     # Slots
 
-    def build(self, variables: Iterable[Tensor]) -> None:
-        """Take on these weights. Others may still join later."""
-        self._places = {weight: place for place, weight in enumerate(variables)}
-        self._join(self._places)
-        self.built = True
+    def blocks(self) -> list[tuple[str, ...]]:
+        """The names of all slots, in blocks. A file lists a block weight by weight."""
+        optimizer = self.optimizer
+        shared = {"average": optimizer.use_ema, "gradient_accumulator": optimizer.gradient_accumulation_steps}
+        return [*((name,) for name, used in shared.items() if used), *optimizer.kerasish_slots()]
 
-    def _join(self, weights: Iterable[Tensor]) -> None:
-        for weight in weights:
-            self._joined.setdefault(weight, self._updates())
+    def initial(self, weight: Tensor, name: str) -> Tensor:
+        if name == "average":
+            return weight.detach().clone()
+        return torch.full_like(weight, self.optimizer.kerasish_initial(name))
 
-    def _rule_slots(self) -> list[tuple[str, ...]]:
-        """The names of the update rule's slots, in blocks. A file lists a block weight by weight."""
-        return []
-
-    def _blocks(self) -> list[tuple[str, ...]]:
-        shared = {"average": self.use_ema, "gradient_accumulator": self.gradient_accumulation_steps}
-        return [*((name,) for name, used in shared.items() if used), *self._rule_slots()]
-
-    def _initial(self, weight: Tensor, name: str) -> Tensor:
-        return weight.detach().clone() if name == "average" else torch.zeros_like(weight)
-
-    def _slot(self, weight: Tensor, name: str) -> Tensor:
+    def slot(self, weight: Tensor, name: str) -> Tensor:
         """Return a slot, made or moved to the weight's device, type and strides if need be."""
-        slots = self._slots.setdefault(weight, {})
+        slots = self.slots.setdefault(weight, {})
         with torch.inference_mode(False):
             if name not in slots or slots[name].shape != weight.shape:
-                slot = self._initial(weight, name)
+                slot = self.initial(weight, name)
             else:
                 slot = in_layout_of(slots[name], weight)
-        self._revision += slots.get(name, slot) is not slot
+        self.revision += slots.get(name, slot) is not slot
         slots[name] = slot
         return slot
 
-    def _peek(self, weight: Tensor, name: str) -> Tensor:
+    def peek(self, weight: Tensor, name: str) -> Tensor:
         """Read a slot without making one, so that saving has no effect on training."""
-        return (
-            self._slot(weight, name) if name in self._slots.get(weight, ()) else self._initial(weight, name)
-        )
+        return self.slot(weight, name) if name in self.slots.get(weight, ()) else self.initial(weight, name)
 
-    def add_variable(
-        self,
-        shape: Sequence[int],
-        initializer: registry.Identifier = "zeros",
-        dtype: DType | None = None,
-        name: str | None = None,
-    ) -> Variable:
-        """In a subclass's `build`: make a variable that is saved with the optimizer."""
-        value = initializers.get(initializer)(tuple(shape), dtype=dtype_name(dtype))
-        variable = Variable(value, trainable=False, name=name, dtype=dtype)
-        self._added.append((variable, initializer, None))
-        return variable
-
-    def add_variable_from_reference(
-        self, reference_variable: Tensor, name: str | None = None, initializer: registry.Identifier = "zeros"
-    ) -> Variable:
-        """In a subclass's `build`: make a variable of a weight's shape, which follows its type and device."""
-        variable = self.add_variable(reference_variable.shape, initializer, reference_variable.dtype, name)
-        variable.data = in_layout_of(variable.data, reference_variable)
-        self._added[-1] = variable, initializer, reference_variable
-        return variable
-
-    @torch.no_grad()
-    def reset_non_finite_state(self) -> None:
-        """Start afresh for each weight that has NaN or infinity in a slot.
-
-        Its other slots go too: a huge mean gradient over a cleared variance would diverge again at once.
-        """
-        for weight, slots in self._slots.items():
-            if not all(slot.isfinite().all() for slot in slots.values()):
-                for name, slot in slots.items():
-                    slot.copy_(self._initial(weight, name))
-                self._joined[weight] = self._updates()
-                self._revision += 1
-        for variable, initializer, _ in self._added:
-            if not variable.isfinite().all():
-                variable.assign(initializers.get(initializer)(tuple(variable.shape)))
-
-    def _restart(self, weights: Iterable[Tensor]) -> None:
+    def restart(self, weights: Iterable[Tensor]) -> None:
         """Go back to before the first step, with these weights taken on."""
-        self._calls[0], self._joined, self._slots = 0, dict.fromkeys(weights, 0), {}
-        self._revision += 1
-        for variable, initializer, _ in self._added:
+        self.calls[0], self.joined, self.slots = 0, dict.fromkeys(weights, 0), {}
+        self.revision += 1
+        for variable, initializer, _ in self.added:
             variable.assign(initializers.get(initializer)(tuple(variable.shape)))
 
-    def _restart_averages(self) -> None:
+    def restart_averages(self) -> None:
         """Forget the moving averages of weights that have been replaced, or `fit` would end on those."""
-        for slots in self._slots.values():
-            self._revision += slots.pop("average", None) is not None
+        for slots in self.slots.values():
+            self.revision += slots.pop("average", None) is not None
 
-    # Keras's layout
+    # Keras's order
 
-    def _layout(self, weights: Sequence[Tensor]) -> list[tuple[Tensor, str]]:
-        if not self.built and not registry.is_builtin(self):
+    def layout(self, weights: Sequence[Tensor]) -> list[tuple[Tensor, str]]:
+        """The weight and the name of each slot that a file lists."""
+        if not self.optimizer.built and not registry.is_builtin(self.optimizer):
             with torch.inference_mode(False):
-                self.build(list(weights))
-        return [(weight, name) for block in self._blocks() for weight in weights for name in block]
+                self.optimizer.build(list(weights))
+        return [(weight, name) for block in self.blocks() for weight in weights for name in block]
 
-    def _derived(self) -> list[Tensor]:
-        """Numbers that Keras stores after the slots, and that follow from the step count."""
-        return []
-
-    def state_in_keras_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """Return the arrays of a Keras file for these trainable weights. Slots are not copied."""
-        return self._around([self._peek(weight, name) for weight, name in self._layout(weights)])
-
-    def _around(self, slots: list[Tensor]) -> list[Tensor]:
-        rate = [torch.tensor(self._rate(), dtype=torch.float32)] if self._schedule is None else []
-        added = [variable.detach() for variable, _, _ in self._added]
-        return [torch.tensor(self._calls[0]), *rate, *slots, *self._derived(), *added]
-
-    def load_state_in_keras_order(self, weights: Sequence[Tensor], arrays: Sequence[Any]) -> None:
-        """Take what `state_in_keras_order` or Keras wrote. Nothing changes unless all of it fits."""
-        current = self._around([weight for weight, _ in self._layout(weights)])  # Slots are like weights.
-        if len(arrays) != len(current):
-            raise ValueError(
-                f"{type(self).__name__} keeps {len(current)} arrays for {len(weights)} trainable weights, "
-                f"but got {len(arrays)}. They come from another optimizer, other settings or other weights."
-            )
-        values = [
-            _checked(stored, like, f"Array {index} of the optimizer's state")
-            for index, (stored, like) in enumerate(zip(arrays, current, strict=True))
-        ]
-        calls = integer("iterations", int(values.pop(0)), 0)
-        # The stored rate is rounded: where it is this rate, keep all of its digits.
-        if self._schedule is None and (rate := values.pop(0)) != current[1]:
-            self._set_rate(number("learning_rate", rate, 0))
-        self._calls[0] = calls
-        self._joined.update(dict.fromkeys(weights, 0))
-        self._revision += 1
-        self.built = True
-        slots = [self._slot(weight, name) for weight, name in self._layout(weights)]
-        targets = [*slots, *self._derived(), *(variable.detach() for variable, _, _ in self._added)]
-        for target, value in zip(targets, values, strict=True):
-            target.copy_(value)
-
-    @property
-    def variables(self) -> list[Variable]:
-        """The step count, the rate unless it has a schedule, and the slots of all weights seen so far."""
-        calls = Variable(
-            torch.frombuffer(self._calls, dtype=torch.int64).view(()), name="iteration", copy=False
-        )
-        rate = [self.learning_rate] if self._schedule is None else []
-        layout = self._layout(list(self._joined)) if self.built else []
-        slots = [Variable(self._slot(weight, name), False, name, copy=False) for weight, name in layout]
-        derived = [Variable(value, False, copy=False) for value in self._derived() if self.built]
-        return [calls, *rate, *slots, *derived, *(variable for variable, _, _ in self._added)]
-
-    def set_weights(self, weights: Sequence[npt.ArrayLike]) -> None:
-        """Overwrite `variables` with these arrays."""
-        if not self.built:
-            raise ValueError("This optimizer has no slots to set yet. Call `build(variables)` first.")
-        joined = dict(self._joined)
-        self.load_state_in_keras_order(list(joined), weights)
-        self._joined.update({weight: step for weight, step in joined.items() if step <= self._updates()})
-
-    # What Keras's layout loses
-
-    def exact_state(self, weights: Sequence[Tensor]) -> dict[str, Any]:
-        """Return what `state_in_keras_order` leaves out, as tensors and JSON values. Give all weights."""
-        state: dict[str, Any] = {
-            "learning_rate": self._fixed_or_none(),
-            "chosen_rates": list(self._chosen_rates),
-            "joined": [self._joined.get(weight) for weight in weights],
-            "decays": [self._decays(weight) for weight in weights],
-        }
-        for index, weight in enumerate(weights):
-            if not weight.requires_grad:
-                for name in self._slots.get(weight, ()):
-                    state[f"slot.{index}.{name}"] = self._slot(weight, name)
-        return state
-
-    def load_exact_state(self, weights: Sequence[Tensor], state: Mapping[str, Any]) -> None:
-        """Take what `exact_state` returned, after `load_state_in_keras_order`. All of it fits, or none."""
-        for key in ("joined", "decays"):
-            if not isinstance(state.get(key), list) or len(state[key]) != len(weights):
-                raise ValueError(
-                    f"The optimizer's state does not describe {len(weights)} weights in '{key}'."
-                )
-        joined = [None if step is None else integer("joined", step, 0) for step in state["joined"]]
-        slots = [
-            (weight, name, _checked(state[key], weight, f"The slot '{name}' of {describe(weight)}"))
-            for index, weight in enumerate(weights)
-            for block in self._blocks()
-            for name in block
-            if (key := f"slot.{index}.{name}") in state
-        ]
-        chosen = tuple(number("chosen_rates", rate, 0) for rate in state.get("chosen_rates", ()))
-        if state.get("learning_rate") is not None and self._schedule is None:
-            self._set_rate(number("learning_rate", state["learning_rate"], 0))
-        self._chosen_rates = chosen or self._chosen_rates
-        for weight, step, decays in zip(weights, joined, state["decays"], strict=True):
-            if step is None:
-                self._joined.pop(weight, None)
-                self._slots.pop(weight, None)
-            else:
-                self._joined[weight] = step
-            if not decays:
-                self._undecayed.add(weight)
-        for weight, name, value in slots:
-            self._slot(weight, name).copy_(value)
-        self._revision += 1
+    def arrays(self, slots: list[Tensor]) -> list[Tensor]:
+        """All arrays of a file, given its slots."""
+        rate = [torch.tensor(self.rate(), dtype=torch.float32)] if self.schedule is None else []
+        added = [variable.detach() for variable, _, _ in self.added]
+        return [torch.tensor(self.calls[0]), *rate, *slots, *self.optimizer.kerasish_derived(), *added]

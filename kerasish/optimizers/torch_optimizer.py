@@ -10,9 +10,85 @@ import torch
 from torch import Tensor
 
 from kerasish.core import packing, signatures
-from kerasish.optimizers.group import Factor, Group, Tensors
-from kerasish.optimizers.optimizer import Closure, Optimizer, Plan, conform
-from kerasish.optimizers.state import Rate
+from kerasish.optimizers.optimizer import Closure, Optimizer, Rate
+from kerasish.optimizers.state import OptimizerState
+from kerasish.optimizers.update import Parts, Update, conform
+
+
+class TorchUpdate(Update):
+    """Hands all groups to torch in one step, in place of a rule."""
+
+    optimizer: "TorchOptimizer"
+
+    def form_groups(self) -> None:
+        theirs = self.optimizer.optimizer
+        if self.weights and set(_held(theirs)).isdisjoint(self.weights):
+            raise ValueError(
+                f"This {type(theirs).__name__} holds none of the weights to be trained. Make it from "
+                "`model.parameters()` of this model, after the model is built."
+            )
+        if any(
+            isinstance(slot, Tensor)
+            and slot.ndim
+            and (slot.dtype, slot.device) != (weight.dtype, weight.device)
+            for weight, slots in theirs.state.items()
+            for slot in slots.values()
+        ):
+            with torch.inference_mode(False):  # Loading takes the state to where the weights have moved.
+                load_torch_state(theirs, theirs.state_dict())
+        super().form_groups()
+
+    def move(self, parts: Parts, rows: Any, one_by_one: bool = False) -> Parts:
+        if self.optimizer.needs_closure:
+            raise TypeError(
+                f"{type(self.optimizer.optimizer).__name__} evaluates the loss several times a step, so "
+                "gradients are not enough. Call `minimize_closure(closure, weights)`."
+            )
+        parts, (_, rate) = super().move(parts, rows), rows[0]
+        with torch.inference_mode(False), torch.no_grad():
+            self.offer(pair for group, each in parts for pair in zip(group.weights, each, strict=True))
+            self.torch_step(rate)
+        return parts
+
+    def offer(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+        """Set `.grad` of the held weights to copies, since torch's optimizers may write to them."""
+        gradients = dict(pairs)
+        for weight in _held(self.optimizer.optimizer):
+            gradient = gradients.get(weight)
+            weight.grad = None if gradient is None else conform(gradient.detach(), weight).clone()
+
+    def torch_step(self, rate: float, *closure: Any) -> None:
+        self.state.set_rate(rate)
+        try:
+            self.optimizer.optimizer.step(*closure)
+        finally:
+            self.offer(())
+
+
+class TorchState(OptimizerState):
+    """Keeps the rate in torch's parameter groups."""
+
+    optimizer: "TorchOptimizer"
+    update_class = TorchUpdate
+    ratios: Sequence[float] = ()  # Of each group's rate to the first.
+
+    def rate(self) -> float:
+        is_set = self.schedule is None and self.rate_variable is None
+        return _first_rate(self.optimizer.optimizer) if is_set else super().rate()
+
+    def set_rate(self, rate: float) -> None:
+        super().set_rate(rate)
+        theirs = self.optimizer.optimizer
+        current, groups = _first_rate(theirs), theirs.param_groups
+        if rate == current:
+            return
+        if current:  # At a rate of zero, the ratios from before it stand.
+            self.ratios = [other / current for other in _rates(theirs)]
+        for group, ratio in zip(groups, [*self.ratios, *[1.0] * len(groups)], strict=False):
+            if isinstance(group.get("lr"), Tensor):
+                group["lr"].fill_(rate * ratio)
+            else:
+                group["lr"] = rate * ratio
 
 
 class TorchOptimizer(Optimizer):
@@ -22,16 +98,18 @@ class TorchOptimizer(Optimizer):
     The arguments of `Optimizer`, such as `clipnorm`, may be added.
     """
 
+    kerasish_state: TorchState
+    kerasish_state_class = TorchState
+
     def __init__(self, optimizer: "torch.optim.Optimizer", **kwargs: Any) -> None:
         self.optimizer = optimizer
-        self._ratios: list[float] = []
         closure = signatures.of(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         if self.needs_closure and set(kwargs) - {"name", "learning_rate"}:
             raise ValueError(
                 f"{type(optimizer).__name__} makes its own steps, so {list(kwargs)} cannot apply."
             )
-        rate: Rate = kwargs.pop("learning_rate", self._group_rate())
+        rate: Rate = kwargs.pop("learning_rate", _first_rate(optimizer))
         super().__init__(rate, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
@@ -41,98 +119,27 @@ class TorchOptimizer(Optimizer):
             "`save_weights`, which keeps its state, or compile with one of `kerasish.optimizers`."
         )
 
-    def _rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
-
-    def _group_rate(self) -> float:
-        """The rate of the first group that has one."""
-        return next(filter(None, self._rates()), 0.0)
-
-    def _rate(self) -> float:
-        is_set = self._schedule is None and self._rate_variable is None
-        return self._group_rate() if is_set else super()._rate()
-
-    def _set_rate(self, rate: float) -> None:
-        super()._set_rate(rate)
-        current, groups = self._group_rate(), self.optimizer.param_groups
-        if rate == current:
-            return
-        if current:  # At a rate of zero, the ratios from before it stand.
-            self._ratios = [other / current for other in self._rates()]
-        for group, ratio in zip(groups, self._ratios + [1.0] * len(groups), strict=False):
-            if isinstance(group.get("lr"), Tensor):
-                group["lr"].fill_(rate * ratio)
-            else:
-                group["lr"] = rate * ratio
-
-    def _held(self) -> list[Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
-
-    def _form_groups(self, plan: Plan) -> None:
-        if plan.weights and set(self._held()).isdisjoint(plan.weights):
-            raise ValueError(
-                f"This {type(self.optimizer).__name__} holds none of the weights to be trained. Make it from "
-                "`model.parameters()` of this model, after the model is built."
-            )
-        if any(
-            isinstance(slot, Tensor)
-            and slot.ndim
-            and (slot.dtype, slot.device) != (weight.dtype, weight.device)
-            for weight, slots in self.optimizer.state.items()
-            for slot in slots.values()
-        ):
-            with torch.inference_mode(False):  # Loading takes the state to where the weights have moved.
-                load_torch_state(self.optimizer, self.optimizer.state_dict())
-        super()._form_groups(plan)
-
-    def _offer(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-        """Set `.grad` of the held weights to copies, since torch's optimizers may write to them."""
-        gradients = dict(pairs)
-        for weight in self._held():
-            gradient = gradients.get(weight)
-            weight.grad = None if gradient is None else conform(gradient.detach(), weight).clone()
-
-    def _rule(self, group: Group, gradients: Tensors, factors: Sequence[Factor]) -> None:
-        """Nothing: all groups go to torch in one step."""
-
-    def _update(self, parts: list[tuple[Group, Tensors]], rate: float) -> None:
-        if self.needs_closure:
-            raise TypeError(
-                f"{type(self.optimizer).__name__} evaluates the loss several times a step, so gradients "
-                "are not enough. Call `minimize_closure(closure, weights)`."
-            )
-        super()._update(parts, rate)
-        with torch.inference_mode(False), torch.no_grad():
-            self._offer(
-                pair for group, gradients in parts for pair in zip(group.weights, gradients, strict=True)
-            )
-            self._torch_step(rate)
-
-    def _torch_step(self, rate: float, *closure: Any) -> None:
-        self._set_rate(rate)
-        try:
-            self.optimizer.step(*closure)
-        finally:
-            self._offer(())
+    def kerasish_rule(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing: `TorchUpdate` makes the step."""
 
     def minimize_closure(self, closure: Closure, weights: Sequence[Tensor]) -> Tensor:
         """Make one step with `closure() -> (loss, gradients)`, and return the loss before it."""
         if not self.needs_closure:
             return super().minimize_closure(closure, weights)
-        self._ensure_built(list(weights))
-        plan, losses = self._plan(list(weights)), []
+        update: Any = self.kerasish_state.update_of(list(weights))
+        losses = []
 
         def evaluate() -> Tensor:
             loss, gradients = closure()
-            self._offer(zip(weights, gradients, strict=True))
+            update.offer(zip(weights, gradients, strict=True))
             losses.append(loss.detach())
             return losses[-1]
 
         with torch.inference_mode(False):
-            self._torch_step(self._rate(), evaluate)
+            update.torch_step(self.kerasish_state.rate(), evaluate)
             with torch.no_grad():
-                plan.constrain()
-        self._calls[0] += 1
+                update.constrain()
+        self.kerasish_state.calls[0] += 1
         return losses[0]
 
     def reset_non_finite_state(self) -> None:
@@ -150,7 +157,9 @@ class TorchOptimizer(Optimizer):
         """Return the torch optimizer's `state_dict` as well, as tensors and JSON values."""
         state = super().exact_state(weights)
         state["torch_class"] = type(self.optimizer).__name__
-        state["torch"] = packing.pack([self.optimizer.state_dict(), self._ratios], state, "torch.")
+        state["torch"] = packing.pack(
+            [self.optimizer.state_dict(), list(self.kerasish_state.ratios)], state, "torch."
+        )
         return state
 
     def load_exact_state(self, weights: Sequence[Tensor], state: Mapping[str, Any]) -> None:
@@ -160,14 +169,27 @@ class TorchOptimizer(Optimizer):
             raise ValueError(f"This state is not that of torch's {name}, but of {state.get('torch_class')}.")
         with torch.inference_mode(False):
             saved, ratios = packing.unpack(state["torch"], state, "torch.")
-            for index, weight in enumerate(self._held()):
+            for index, weight in enumerate(_held(self.optimizer)):
                 for key, slot in saved["state"].get(index, {}).items():
                     # torch's fused kernels would walk a slot of other strides in the wrong order.
                     if isinstance(slot, Tensor) and slot.ndim and slot.shape == weight.shape:
                         saved["state"][index][key] = conform(slot, weight)
             super().load_exact_state(weights, state)
             load_torch_state(self.optimizer, saved)
-        self._ratios = ratios
+        self.kerasish_state.ratios = ratios
+
+
+def _held(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _rates(optimizer: Any) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def _first_rate(optimizer: Any) -> float:
+    """The rate of the first group that has one."""
+    return next(filter(None, _rates(optimizer)), 0.0)
 
 
 def load_torch_state(owner: Any, state: dict[str, Any]) -> None:

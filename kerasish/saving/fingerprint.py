@@ -89,7 +89,7 @@ def _setting(key: str, value: object) -> Pairs:
 def of_schedule(part: object) -> Facts:
     """Return the settings that decide the rates of an optimizer or a scheduler, or that its state replaces."""
     ours, theirs = unwrapped(part)
-    facts = {} if ours is None else dict(_setting("schedule", ours._schedule))
+    facts = {} if ours is None else dict(_setting("schedule", ours.schedule))
     if isinstance(theirs, torch.optim.Optimizer):
         return facts | dict(_setting("torch", theirs.defaults))
     return facts if theirs is None else dict(_arguments("scheduler", theirs))
@@ -104,8 +104,8 @@ def of_settings(layout: Layout) -> Facts:
     for path, part in layout.optimizers.items():
         facts.update((f"{path}.{key}", value) for key, value in of_schedule(part).items())
         if (ours := unwrapped(part)[0]) is not None:
-            facts.update(_arguments(path, ours))
-            facts.update(_setting(f"{path}.learning_rate", ours._chosen_rate()))
+            facts.update(_arguments(path, ours.optimizer))
+            facts.update(_setting(f"{path}.learning_rate", ours.chosen_rate()))
     if (compiled := step_of(layout.layers[""])) is not None:
         facts.update(_setting("loss", tree.flatten(compiled.objective.losses)))
         facts.update(_setting("loss_weights", tree.flatten(compiled.arguments["loss_weights"])))

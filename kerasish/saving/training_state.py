@@ -35,13 +35,13 @@ def _kind(part: object) -> str:
 
 
 def _identity(part: object) -> str | None:
-    return getattr(unwrapped(part)[0], "_identity", None)
+    return getattr(unwrapped(part)[0], "identity", None)
 
 
 def _listed_weights(layout: Layout, path: str, optimizer: Optimizer) -> list[Tensor]:
     """The weights whose slots Keras lists: a model's trainable ones, or those that it was built for."""
     owner, _, attribute = path.rpartition("/")
-    built_for = list(optimizer._places or optimizer._joined)
+    built_for = list(optimizer.kerasish_state.places or optimizer.kerasish_state.joined)
     if (
         attribute == "optimizer"
         and owner in layout.layers
@@ -122,10 +122,10 @@ def lend_optimizers(layout: Layout, contents: Contents) -> dict[str, OptimizerLo
                 _restore(_adapted(part), described[path], groups.get(path), weights, states[path])
             else:
                 ours = unwrapped(part)[0]
-                rate = None if ours is None else ours._fixed_or_none()
+                rate = None if ours is None else ours.fixed_rate()
                 _restore_from_keras(layout, path, part, groups[path])
                 if ours is not None and rate is not None:  # Keras does not say who set its rate.
-                    ours._set_rate(rate)
+                    ours.set_rate(rate)
             loaded.append(path)
     except ValueError:  # Other slots: other settings, or other trainable weights.
         for path in loaded:
@@ -144,16 +144,16 @@ def _is_same(part: Any, described: dict[str, Any], state: dict[str, Any]) -> boo
     if described["class"] != _kind(part) or fingerprint.differences(described.get("schedule", {}), schedule):
         return False
     ours = unwrapped(part)[0]
-    if ours is None or ours._schedule is not None or not state.get("chosen_rates"):
+    if ours is None or ours.schedule is not None or not state.get("chosen_rates"):
         return True
-    return ours._chosen_rate() in (*state["chosen_rates"], state["learning_rate"])
+    return ours.chosen_rate() in (*state["chosen_rates"], state["learning_rate"])
 
 
 def restart_averages(layout: Layout) -> None:
     """Let the optimizers' moving averages begin at the weights as they are now."""
     for part in layout.optimizers.values():
         if (ours := unwrapped(part)[0]) is not None:
-            ours._restart_averages()
+            ours.restart_averages()
 
 
 def _restore(

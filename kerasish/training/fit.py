@@ -38,7 +38,7 @@ class Fit(EpochLoop):
         super().__init__(trainer.model, trainer.run, callbacks)
         self.trainer, self.feed, self.checks, self.runner = trainer, feed, checks, runner
         self.validation, self.validated = validation, validated
-        self.optimizer = unwrapped(self.model.optimizer)[0]
+        self.optimizer_state = unwrapped(self.model.optimizer)[0]
 
     def all_epochs(self, epochs: int, steps: int | None, verbose: int | str) -> None:
         model, run = self.model, self.run
@@ -56,8 +56,8 @@ class Fit(EpochLoop):
                 [(0, (self.validation or self).checks.first)], is_ordered=True
             )
         with fingerprint.taken(model, self.callbacks, self.checks.source, self.checks.first):
-            if self.optimizer is not None:
-                self.optimizer._is_in_fit = True
+            if self.optimizer_state is not None:
+                self.optimizer_state.is_in_fit = True
             super().all_epochs(epochs, steps, verbose)
 
     def remaining_epochs(self, epochs: int) -> Iterator[int]:
@@ -124,8 +124,8 @@ class Fit(EpochLoop):
             self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
 
     def leave(self) -> None:
-        if self.optimizer is not None:
-            self.optimizer._is_in_fit = False
+        if self.optimizer_state is not None:
+            self.optimizer_state.is_in_fit = False
         self.run.keep_random_state(self.model.device)
         self.run.metric_values = self.run.batch_logs = None
         self.model.clear_losses()

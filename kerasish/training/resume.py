@@ -10,23 +10,24 @@ from torch import Tensor
 
 from kerasish.core import torch_private
 from kerasish.optimizers import LossScaleOptimizer, Optimizer
+from kerasish.optimizers.state import OptimizerState
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
 from kerasish.random import SeedGenerator
 
 
-def unwrapped(part: Any) -> tuple[Optimizer | None, Any]:
-    """Return what is inside an optimizer or a scheduler: the one of ours that steps, and torch's object."""
+def unwrapped(part: Any) -> tuple[OptimizerState | None, Any]:
+    """Return what is inside an optimizer or a scheduler: the state of ours, and torch's object."""
     part = part.inner_optimizer if isinstance(part, LossScaleOptimizer) else part
     if not isinstance(part, Optimizer):
         return None, part
-    return part, part.optimizer if isinstance(part, TorchOptimizer) else None
+    return part.kerasish_state, part.optimizer if isinstance(part, TorchOptimizer) else None
 
 
 def steps_of(part: Any) -> int:
     """Return how many steps an optimizer or a scheduler has made, as far as it counts them."""
     ours, theirs = unwrapped(part)
     if ours is not None:
-        return ours._calls[0]
+        return ours.calls[0]
     if isinstance(theirs, torch.optim.Optimizer):
         return max((int(slots.get("step", 1)) for slots in theirs.state.values()), default=0)
     return getattr(theirs, "last_epoch", 0)
@@ -50,17 +51,17 @@ class OptimizerLoan:
         self._ours, self._theirs = unwrapped(part)
         self._tables = [dict(table) for table in _tables(self._theirs)]
         if (ours := self._ours) is not None:
-            self._rate, self._chosen = ours._chosen_rate(), ours._chosen_rates
-            self._was_at_choice = self._rate == ours._fixed_or_none()
-            self._joined, self._undecayed = list(ours._joined), set(ours._undecayed)
+            self._rate, self._chosen = ours.chosen_rate(), ours.chosen_rates
+            self._was_at_choice = self._rate == ours.fixed_rate()
+            self._joined, self._undecayed = list(ours.joined), set(ours.undecayed)
 
     def note_loaded(self, is_own: bool = False, knows_choice: bool = True) -> None:
         """Say whether this very optimizer wrote the file, and whether that tells which rate its program chose."""
         self._is_own, self._knows_choice, self._steps = is_own, knows_choice, steps_of(self.part)
         self._loaded_tables = [dict(table) for table in _tables(self._theirs)]
         if self._ours is not None:
-            self._loaded_choice, self._loaded_rate = self._ours._chosen_rates, self._ours._fixed_or_none()
-            self._loaded_undecayed = set(self._ours._undecayed)
+            self._loaded_choice, self._loaded_rate = self._ours.chosen_rates, self._ours.fixed_rate()
+            self._loaded_undecayed = set(self._ours.undecayed)
 
     def settle(self, goes_on: bool) -> None:
         """Keep the file's state, or give the program back its own. Steps made since the load keep it too."""
@@ -70,8 +71,8 @@ class OptimizerLoan:
         if not goes_on and self._is_own:
             # A step back to one's own checkpoint undoes what callbacks did to the rate since, but no choice.
             if self._ours and self._was_at_choice and self._rate is not None and not self._has_new_rate():
-                self._ours._set_rate(self._rate)
-                self._ours._chosen_rates = self._chosen
+                self._ours.set_rate(self._rate)
+                self._ours.chosen_rates = self._chosen
         elif not goes_on:
             self._give_back()
         elif (
@@ -89,11 +90,11 @@ class OptimizerLoan:
     def _has_new_rate(self) -> bool:
         """Whether the program has set the rate since the load, be it to the file's value."""
         ours: Any = self._ours
-        return ours._chosen_rates is not self._loaded_choice or ours._fixed_or_none() != self._loaded_rate
+        return ours.chosen_rates is not self._loaded_choice or ours.fixed_rate() != self._loaded_rate
 
     def _give_back(self) -> None:
         ours = self._ours
-        rate = ours._fixed_or_none() if ours and self._has_new_rate() else None
+        rate = ours.fixed_rate() if ours and self._has_new_rate() else None
         for table, before, loaded in zip(
             _tables(self._theirs), self._tables, self._loaded_tables, strict=False
         ):
@@ -105,15 +106,15 @@ class OptimizerLoan:
             self._theirs.state.clear()  # It had been used before the load, and makes its slots anew.
         if ours is None:
             return
-        ours._restart(self._joined)
-        ours._undecayed = self._undecayed | (ours._undecayed - self._loaded_undecayed)
+        ours.restart(self._joined)
+        ours.undecayed = self._undecayed | (ours.undecayed - self._loaded_undecayed)
         if isinstance(self.part, LossScaleOptimizer):
             self.part.step_counter.zero_()
             self.part.dynamic_scale.fill_(self.part.initial_scale)
         if rate is None:
-            rate, ours._chosen_rates = self._rate, self._chosen
-        if rate is not None and ours._schedule is None:
-            ours._set_rate(rate)
+            rate, ours.chosen_rates = self._rate, self._chosen
+        if rate is not None and ours.schedule is None:
+            ours.set_rate(rate)
 
 
 def _version(tensor: Tensor) -> int:

@@ -102,10 +102,7 @@ class StepRunner:
                 self._likely.add(kind)
             if (step := self._recording(block, weights, assumptions)) is None:
                 return None, None
-            steps[kind] = (
-                step,
-                self._trainer.optimizer._prepared([*compress(weights, step.reached)]),
-            )
+            steps[kind] = step, self._trainer.optimizer.kerasish_prepare([*compress(weights, step.reached)])
         return steps[kind]
 
     def _recording(
@@ -129,7 +126,7 @@ class StepRunner:
         settings = settings if settings and compiled.recordings.is_first_of_epoch(settings) else None
 
         def record() -> ReplayedStep:
-            update = None if settings is None else recorded.update_for(optimizer, model.device)
+            update = None if settings is None else recorded.RecordedUpdate(optimizer, model.device)
             with trainer.jit.being_recorded(training=True):
                 has_metrics = compiled.metrics is not None
                 return ReplayedStep(trainer.step.differentiate, weights, block, has_metrics, native, update)

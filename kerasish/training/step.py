@@ -13,7 +13,7 @@ from kerasish.core.signatures import Signature
 from kerasish.core.tags import copied
 from kerasish.core.tree import Tree
 from kerasish.core.variable import read_by_numpy
-from kerasish.optimizers.group import in_layout_of
+from kerasish.optimizers.foreach import in_layout_of
 from kerasish.training.freezing import Freezing
 from kerasish.training.jit.cache import ReplayedStep, StepCache
 from kerasish.training.objective import CompiledMetrics, LossTracker, Measurement, Objective

@@ -114,7 +114,7 @@ def test_optimizer(name, settings):
     def step():
         for _ in range(3):
             optimizer.apply([torch.ones_like(weight) for weight in weights], weights)
-        return [list(optimizer._slots.get(weight, {}).values()) for weight in weights]
+        return [list(optimizer.kerasish_state.slots.get(weight, {}).values()) for weight in weights]
 
     assert_stays_on_meta(step)
 

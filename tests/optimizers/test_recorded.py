@@ -7,7 +7,7 @@ import pytest
 
 import kerasish
 from kerasish import callbacks, layers, optimizers
-from kerasish.optimizers.optimizer import NEGLIGIBLE, Optimizer
+from kerasish.optimizers.update import NEGLIGIBLE, Update
 from tests.layers.contract import assert_close
 from tests.optimizers.cases import OPTIONS, RULES
 from tests.training.helpers import count_eager_steps
@@ -35,7 +35,7 @@ def test_each_rule_follows_its_schedule(name, settings):
     def make():
         return getattr(optimizers, name)(optimizers.schedules.CosineDecay(0.01, 25), **settings)
 
-    with mock.patch.object(Optimizer, "_step", autospec=True, side_effect=Optimizer._step) as in_python:
+    with mock.patch.object(Update, "step", autospec=True, side_effect=Update.step) as in_python:
         model = trained(make())
     stays_outside = name in ("Adam", "AdamW") or "use_ema" in settings
     assert in_python.call_count == 20 * stays_outside

@@ -25,7 +25,7 @@ def convert(layout: Layout, contents: Contents) -> None:
         return
     optimizer, count = getattr(outer, "inner_optimizer", outer), len(layout.layers[""].trainable_weights)
     # Keras 2 lists no learning rate, so a slot follows the step count.
-    lacks_rate = optimizer._schedule is None and len(arrays) > 1 and arrays[1].ndim
+    lacks_rate = optimizer.kerasish_state.schedule is None and len(arrays) > 1 and arrays[1].ndim
     if contents.keras_version.startswith("2.") or (lacks_rate and not contents.keras_version):
         steps, slots = (np.int64(0), arrays) if arrays[0].ndim else (arrays[0], arrays[1:])
         if isinstance(optimizer, SGD) and not optimizer.momentum:
@@ -35,8 +35,12 @@ def convert(layout: Layout, contents: Contents) -> None:
         arrays = _completed(outer, optimizer, steps, slots)
     elif isinstance(optimizer, Nadam) and arrays[-1].ndim:
         # Before Keras 3.10 the product of the momenta came before the slots, if at all.
-        start = len(outer.state_in_keras_order([])) - 1 + (len(optimizer._blocks()) - 1) * count
-        arrays = [*arrays[:start], *arrays[start + (len(arrays) - start) % 2 :], *optimizer._derived()]
+        start = len(outer.state_in_keras_order([])) - 1 + (len(optimizer.kerasish_state.blocks()) - 1) * count
+        arrays = [
+            *arrays[:start],
+            *arrays[start + (len(arrays) - start) % 2 :],
+            *optimizer.kerasish_derived(),
+        ]
     contents.arrays = {
         name: item for name, item in contents.arrays.items() if not name.startswith("optimizer/")
     }
@@ -45,7 +49,7 @@ def convert(layout: Layout, contents: Contents) -> None:
 
 def _interleaved(optimizer: Optimizer, slots: list[Any], count: int) -> list[Any]:
     """The optimizers from before Keras 2.11 list one kind of slot for all weights, and then the next."""
-    blocks = optimizer._rule_slots()
+    blocks = optimizer.kerasish_slots()
     if not blocks or len(blocks[0]) != 2:
         return slots
     if isinstance(optimizer, Nadam) and len(slots) == 2 * count + 1:
@@ -60,5 +64,5 @@ def _completed(outer: Optimizer, optimizer: Optimizer, steps: Any, slots: list[A
     """Add what Keras 2 did not list: the state of loss scaling, the rate, and what follows from the steps."""
     fresh = outer.state_in_keras_order([])
     start = len(fresh) - len(optimizer.state_in_keras_order([]))
-    rate = fresh[start + 1 : start + 1 + (optimizer._schedule is None)]
-    return [*fresh[:start], steps, *rate, *slots, *optimizer._derived()]
+    rate = fresh[start + 1 : start + 1 + (optimizer.kerasish_state.schedule is None)]
+    return [*fresh[:start], steps, *rate, *slots, *optimizer.kerasish_derived()]

@@ -119,7 +119,7 @@ class Share:
         self._streams = [
             (each, hash((common if seed is None else seed, rank))) for each, seed in seeds.items()
         ]
-        self._step = self._trainer.optimizer._calls[0]
+        self._step = self._trainer.optimizer.kerasish_state.calls[0]
         self._seed_step()
         try:
             yield
