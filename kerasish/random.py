@@ -9,7 +9,7 @@ import numbers
 import random as python_random
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,11 +90,11 @@ class SeedGenerator(registry.Configurable):
 
     def _take_ticket(self) -> None:
         """A compiled graph cannot hold a generator, so it holds a tensor that names this stream."""
-        self._ticket = None
+        self.ticket = None
         if self.seed is not None:
             _streams[id(self)] = self
             with torch.inference_mode(False):
-                self._ticket = torch.tensor(id(self), device=_CPU)
+                self.ticket = torch.tensor(id(self), device=_CPU)
 
     def generator(self, device: torch.device | str) -> torch.Generator | None:
         """Return what to pass as `generator=` to a torch function that draws on this device."""
@@ -136,6 +136,11 @@ class SeedGenerator(registry.Configurable):
 Seed: TypeAlias = int | SeedGenerator | None
 _CPU = torch.device("cpu")
 _streams: weakref.WeakValueDictionary[int, SeedGenerator] = weakref.WeakValueDictionary()
+
+
+def seed_generators(owners: Iterable[object]) -> list[SeedGenerator]:
+    """Return the streams among the attributes of these objects."""
+    return [value for owner in owners for value in vars(owner).values() if isinstance(value, SeedGenerator)]
 
 
 def _whole_seed(seed: object) -> int:
@@ -184,8 +189,8 @@ _seeded_noise.register_fake(
 def _noise(is_normal: bool, shape: Sequence[int], dtype: torch.dtype, seed: Seed, device: Device) -> Tensor:
     """Standard normal or uniform numbers."""
     place = _place(dtype, device)
-    if torch.compiler.is_compiling() and isinstance(seed, SeedGenerator) and seed._ticket is not None:
-        return _seeded_noise(seed._ticket, is_normal, shape, dtype, place)
+    if torch.compiler.is_compiling() and isinstance(seed, SeedGenerator) and seed.ticket is not None:
+        return _seeded_noise(seed.ticket, is_normal, shape, dtype, place)
     return (torch.randn if is_normal else torch.rand)(shape, dtype=dtype, **_source(seed, place))
 
 

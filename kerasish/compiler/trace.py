@@ -1,6 +1,5 @@
 """Watch a function run, forward and backward, and write down each kernel call."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,7 +12,8 @@ from kerasish import fusion, random
 from kerasish.compiler.decompose import DECOMPOSITIONS
 from kerasish.compiler.graph import Call, Memory, Operand, Recording, operands_in
 from kerasish.compiler.reorder import PoolBeforeRelu
-from kerasish.core import draws, gpu, threads, torch_private, tree
+from kerasish.core import gpu, threads, torch_private, tree
+from kerasish.core.rollback import Rollback
 from kerasish.core.torch_private import Operation
 from kerasish.fusion import Unrecordable
 
@@ -65,7 +65,8 @@ def record(
     examples = [tensor.detach().contiguous() for tensor in inputs]
     inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in examples]
     recorder = _Recorder(DECOMPOSITIONS if decompose else {}, largest_tensor)
-    generators = draws.Rewind(device := generator_device(inputs))
+    generators = Rollback()
+    generators.keep_draws(device := generator_device(inputs))
     operands = [recorder.fresh(tensor) for tensor in inputs]
     try:
         on_gpu = any(gpu.is_gpu(tensor.device) for tensor in inputs)
@@ -77,8 +78,7 @@ def record(
             leaf.detach().clone() for leaf in tree.flatten((outputs, state)) if isinstance(leaf, Tensor)
         ]
     finally:
-        for undo in reversed(recorder.undo):
-            undo()
+        recorder.rollback.restore()
         if recorder.has_drawn:
             generators.restore()
     return Recording(operands, recorder.calls, recorder.operands(outputs), examples, state, results, drawn_to)
@@ -161,7 +161,7 @@ class _Recorder(torch_private.DispatchMode):
         super().__init__()
         self.calls: list[Call] = []
         self.has_drawn = False
-        self.undo: list[Callable[[], object]] = []
+        self.rollback = Rollback()
         self._decompositions, self._largest_tensor = decompositions, largest_tensor
         self._being_decomposed: list[str] = []
         self.state: dict[Operand, Tensor] = {}
@@ -223,12 +223,11 @@ class _Recorder(torch_private.DispatchMode):
             return result
         changed = _changed_tensors(op, name, args, kwargs)
         call = Call(op, self.operands(args), self.operands(kwargs), None, tuple(self.operands(changed)))
-        for generator in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)):
-            self.undo.append(functools.partial(generator.set_state, generator.get_state()))
+        self.rollback.keep_generators(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
         for tensor, operand in zip(changed, call.changes, strict=True):
             if operand.memory.is_external and operand not in self.state:
                 self.state[operand] = tensor.data
-                self.undo.append(functools.partial(tensor.data.copy_, tensor.data.clone()))
+                self.rollback.keep_tensors([tensor.data])
         result = op(*args, **kwargs)
         if not all(_is_plain(leaf) for leaf in tree.flatten(result) if isinstance(leaf, Tensor)):
             raise Unrecordable(f"{op} makes a sparse or complex tensor")

@@ -16,7 +16,8 @@ from kerasish import fusion, random
 from kerasish.compiler.graph import Memory, Recording, operands_in
 from kerasish.compiler.interpreter import run_call, tensor_of
 from kerasish.compiler.trace import generator_device
-from kerasish.core import draws, tree
+from kerasish.core import tree
+from kerasish.core.rollback import Rollback
 
 # Among many ReLUs, rounding is sure to tip some, which moves the gradients by a share that grows with their number.
 _SHARE_FOR_A_KINK, _MOST_FOR_KINKS = 5e-9, 0.03
@@ -122,20 +123,10 @@ def _trial(recording: Recording) -> Iterator[list[Tensor]]:
     arguments = (
         leaf for call in recording.calls if call.is_random for leaf in (*call.args, *call.kwargs.values())
     )
-    states = {leaf: leaf.get_state() for leaf in arguments if isinstance(leaf, torch.Generator)}
-    before = [tensor.clone() for tensor in recording.state]
-    try:
-        with (
-            draws.Rewind(generator_device(recording.examples), may_hide_draws=_draws_globally(recording)),
-            fusion.recording(),
-            torch.no_grad(),
-        ):
-            yield before
-    finally:
-        for tensor, values in zip(recording.state, before, strict=True):
-            tensor.copy_(values)
-        for generator, state in states.items():
-            generator.set_state(state)
+    with Rollback() as rollback, fusion.recording(), torch.no_grad():
+        rollback.keep_generators({leaf for leaf in arguments if isinstance(leaf, torch.Generator)})
+        rollback.keep_draws(generator_device(recording.examples), may_hide_draws=_draws_globally(recording))
+        yield rollback.keep_tensors(recording.state)
 
 
 def _spread(recording: Recording, seed: int, sign: int) -> list[float]:

@@ -33,14 +33,11 @@ class Lock:
     def __reduce__(self) -> tuple[Any, ...]:
         return Lock, ()
 
-    def _free_if_orphaned(self) -> None:
+    def forget_other_threads(self) -> None:
         if self._lock.acquire(blocking=False):
             self._lock.release()
         else:
             self._lock = threading.RLock()
-
-
-_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
 class SharedSetting:
@@ -66,7 +63,12 @@ class SharedSetting:
             if not self._users:
                 self._stack.close()
 
+    def forget_other_threads(self) -> None:
+        for user in [user for user in self._users if user != threading.get_ident()]:
+            self._leave(user)
 
+
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 _settings: list[SharedSetting] = []
 
 
@@ -74,16 +76,16 @@ class _Turn:
     """One thread's use of a model. Turns that only read overlap; one that is `alone` waits for earlier ones."""
 
     def __init__(self, root: nn.Module, alone: bool, is_call: bool) -> None:
-        self.roots, self.alone, self._is_call = [root], alone, is_call
+        self.roots, self.alone, self.is_call = [root], alone, is_call
 
     def __enter__(self) -> None:
         self._outer = _thread.turn
         if self._outer is not None:
             self.roots += self._outer.roots
-            self._is_call = self._outer._is_call
+            self.is_call = self._outer.is_call
         with _queue_changed:
             if self._outer is not None:  # Two readers that each kept their place would wait for each other.
-                self._outer._leave()
+                self._outer.leave()
             _queue.append(self)
             _thread.turn = self
             try:
@@ -98,9 +100,9 @@ class _Turn:
             _thread.turn = self._outer
             if self._outer is not None:
                 _queue.insert(_queue.index(self), self._outer)
-            self._leave()
+            self.leave()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         _queue.remove(self)
         if _queue:
             _queue_changed.notify_all()
@@ -112,7 +114,7 @@ class _Turn:
         if theirs.keys().isdisjoint(_within(self.roots)):
             return False
         # A user's `call` may hand its children to threads of its own, and be waiting for this one.
-        users = [module for module in theirs.values() if not is_builtin(module)] if self._is_call else []
+        users = [module for module in theirs.values() if not is_builtin(module)] if self.is_call else []
         handed_out = _within([child for module in users for child in module._modules.copy().values()])
         return id(self.roots[-1]) not in handed_out
 
@@ -231,11 +233,8 @@ def _forget_other_threads() -> None:
     global _queue_changed
     _queue_changed, _queue[:] = threading.Condition(), filter(None, [_thread.turn])
     _drawing[:] = [thread for thread in _drawing if thread == threading.get_ident()]
-    for lock in _locks:
-        lock._free_if_orphaned()
-    for setting in _settings:
-        for user in [user for user in setting._users if user != threading.get_ident()]:
-            setting._leave(user)
+    for shared in (*_locks, *_settings):
+        shared.forget_other_threads()
 
 
 def _dismiss_openmp_threads() -> None:

@@ -29,7 +29,7 @@ class FileDataset(RowDataset, Listed):
         class_names: The name of each class, in the order of the labels, or None without labels.
     """
 
-    _folders_are_classes = False
+    folders_are_classes = False
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class FileDataset(RowDataset, Listed):
         return set(map(os.path.abspath, self.file_paths))
 
     def named_classes(self) -> list[str] | None:
-        return self.class_names if self._folders_are_classes else None
+        return self.class_names if self.folders_are_classes else None
 
     def used_labels(self) -> set[int]:
         return set(np.asarray(self.labels).tolist())
@@ -261,7 +261,7 @@ def _open_directory(
             read.check(files)
         made = FileDataset(files, chosen, label_mode, names, read, batch_size, reshuffle)
         made.subset, made.infers_classes = subset and part, class_names is None
-        made._folders_are_classes = isinstance(labels, str)
+        made.folders_are_classes = isinstance(labels, str)
         return made
 
     if subset == "both":

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from kerasish.core import draws, threads
+from kerasish.core import threads
+from kerasish.core.rollback import Rollback
 from kerasish.core.tree import Tree
 from kerasish.data.block import Block, unpack_x_y_sample_weight
 from kerasish.data.convert import holds_arrays, stack_rows
@@ -25,16 +26,12 @@ _END = object()
 _seeding = threads.Lock()
 
 
-@contextlib.contextmanager
-def _random_state_kept(*generators: torch.Generator) -> Iterator[None]:
+def _random_state_kept(*generators: torch.Generator) -> Rollback:
     """Undo the draws that are made for batches which are then thrown away."""
-    states = [(each, each.get_state()) for each in generators]
-    try:
-        with draws.Rewind(torch.device("cpu"), of_python=True):
-            yield
-    finally:
-        for each, state in states:
-            each.set_state(state)
+    rollback = Rollback()
+    rollback.keep_generators(generators)
+    rollback.keep_draws(torch.device("cpu"), of_python=True)
+    return rollback
 
 
 def _length(data: Any) -> int | None:

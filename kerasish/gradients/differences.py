@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kerasish.core.rollback import Rollback
+
 Verdict: TypeAlias = Literal["ok", "wrong", "not finite", "too small to measure", "not smooth", "frozen"]
 # Returns a vector. A fixed combination of its elements is what is differentiated.
 Function: TypeAlias = Callable[[], Tensor]
@@ -185,17 +187,13 @@ def _signed_noise(like: Tensor, generator: torch.Generator) -> Tensor:
 @contextlib.contextmanager
 def _nudged(tensors: Sequence[Tensor], generator: torch.Generator) -> Iterator[None]:
     """Move off kinks and ties: towards zero, and up from zero, which keeps to the usual domains."""
-    starts = [tensor.detach().clone() for tensor in tensors]
-    try:
+    with Rollback() as rollback:
+        rollback.keep_tensors(tensors)
         with torch.no_grad():
             for tensor in tensors:
                 share = NUDGE * (0.1 + 0.9 * _noise(tensor, generator))
                 tensor.copy_(torch.where(tensor == 0, share, tensor * (1 - share)))
         yield
-    finally:
-        with torch.no_grad():
-            for tensor, start in zip(tensors, starts, strict=True):
-                tensor.copy_(start)
 
 
 def gradients_of(total: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -72,7 +72,7 @@ class Confusion(Metric):
             if len(self._sorted_cuts) != len(thresholds := fine_thresholds(columns)):
                 self._sorted_cuts = thresholds
             # A backup of format version 1 counted at 200 thresholds. Its epoch's value covers the remaining steps.
-            self._variables = [v for v in self._variables if v.name != "histogram" or v.shape[1] != 201]
+            self.own_variables = [v for v in self.own_variables if v.name != "histogram" or v.shape[1] != 201]
         return self._for_units("histogram", 2, len(self._sorted_cuts) + 1, columns)
 
     def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
@@ -114,9 +114,9 @@ class Confusion(Metric):
         histogram.flatten(0, 1).scatter_add_(0, cells, weights)
 
     def _count(self, label: int, above: bool) -> Tensor:
-        if not self._variables:
+        if not self.own_variables:
             return torch.zeros(len(self._sorted_cuts), dtype=torch.float64, device=self._sums_device)
-        buckets = self._variables[0][label].squeeze(-1)
+        buckets = self.own_variables[0][label].squeeze(-1)
         sums = buckets.flip(0).cumsum(0).flip(0)[1:] if above else buckets.cumsum(0)[:-1]
         return sums[self._ranks]
 

@@ -99,9 +99,9 @@ class AUC(_Curve):
 
     def _strips(self) -> Tensor:
         """Return the area between each threshold and the next."""
-        if (self.curve, self.summation_method) == ("ROC", "interpolation") and self._variables:
+        if (self.curve, self.summation_method) == ("ROC", "interpolation") and self.own_variables:
             # The share of pairs in which the positive has the higher score, with ties as half.
-            negatives, positives = self._variables[0].squeeze(-1)
+            negatives, positives = self.own_variables[0].squeeze(-1)
             below = negatives.cumsum(0)
             pairs = positives * below.sub(negatives, alpha=0.5)
             return divide_or_zero(pairs.sum(0, keepdim=True), below[-1] * positives.sum(0))

@@ -50,9 +50,9 @@ class FBetaScore(Metric):
         self._for_units("counts", 4, classes).scatter_add_(0, cells, weights)
 
     def result(self) -> Tensor:
-        if not self._variables:
+        if not self.own_variables:
             return self._reported(torch.zeros((), device=self._device))
-        counts = self._variables[0]
+        counts = self.own_variables[0]
         _, false_positives, false_negatives, hits = counts.sum(-1) if self.average == "micro" else counts
         gain = (1 + self.beta**2) * hits
         scores = divide_or_zero(gain, gain + self.beta**2 * false_negatives + false_positives)

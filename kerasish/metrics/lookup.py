@@ -1,9 +1,8 @@
 """From whatever names a metric to an object that is right for a model's output."""
 
-import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from kerasish import losses
 from kerasish.core import registry
 from kerasish.core.names import snake_case
+from kerasish.core.rollback import Rollback
 from kerasish.core.variable import Variable
 from kerasish.metrics import errors
 from kerasish.metrics.metric import Metric
@@ -58,8 +58,7 @@ def follow(metric: Metric, loss: losses.Loss | None, y_true: Tensor, y_pred: Ten
             metric.follow(task, y_true, y_pred)
 
 
-@contextlib.contextmanager
-def _state_kept(loss: losses.Loss) -> Iterator[None]:
+def _state_kept(loss: losses.Loss) -> Rollback:
     """Undo what trial calls of a user's loss do to the variables and metrics that it holds or names."""
     function = getattr(loss, "fn", type(loss).call)
     held = [*vars(loss).values(), *getattr(function, "__dict__", {}).values()]
@@ -67,12 +66,9 @@ def _state_kept(loss: losses.Loss) -> Iterator[None]:
         around = inspect.getclosurevars(function)
         held += [*around.nonlocals.values(), *around.globals.values()]
     state = [part for value in held for part in (value.variables if isinstance(value, Metric) else [value])]
-    saved = [(part, part.detach().clone()) for part in state if isinstance(part, Variable)]
-    try:
-        yield
-    finally:
-        for variable, value in saved:
-            variable.data.copy_(value)
+    rollback = Rollback()
+    rollback.keep_tensors(part for part in state if isinstance(part, Variable))
+    return rollback
 
 
 def _crossentropy(task: Task, y_pred: Tensor) -> Metric:

@@ -49,7 +49,7 @@ class Metric(registry.Configurable):
     def __init__(self, dtype: DType | None = None, name: str | None = None):
         self.name = name or unique_name(type(self).__name__)
         self.dtype = dtype_name(dtype)
-        self._variables: list[Variable] = []
+        self.own_variables: list[Variable] = []
         self._device = config.default_device()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -75,7 +75,7 @@ class Metric(registry.Configurable):
         name: str | None = None,
     ) -> Variable:
         """Make a piece of state, which `reset_state` sets to zero."""
-        if "_variables" not in vars(self):
+        if "own_variables" not in vars(self):
             raise RuntimeError(f"{type(self).__name__}.__init__ must call `super().__init__()` first.")
         dtype = dtype_name(dtype or self.dtype)
         # A tensor made in inference mode could not be updated outside it.
@@ -83,7 +83,7 @@ class Metric(registry.Configurable):
             value = initializers.get(initializer or "zeros")(tuple(shape), dtype=dtype)
             variable = Variable(to_tensor(value, dtype, self._device), trainable=False, name=name)
         variable.path = f"{self.name}/{variable.name}"
-        self._variables.append(variable)
+        self.own_variables.append(variable)
         return variable
 
     add_weight = add_variable
@@ -92,7 +92,7 @@ class Metric(registry.Configurable):
     def variables(self) -> list[Variable]:
         """This metric's state, then that of the metrics in its attributes."""
         inner = [part for part in tree.flatten(vars(self)) if isinstance(part, Metric)]
-        found = [*self._variables, *(variable for metric in inner for variable in metric.variables)]
+        found = [*self.own_variables, *(variable for metric in inner for variable in metric.variables)]
         return list({id(variable): variable for variable in found}.values())
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
@@ -122,7 +122,7 @@ class Metric(registry.Configurable):
 
     def _for_units(self, name: str, *shape: int) -> Variable:
         """Return an accumulator whose last size is the number of outputs, and make it on first use."""
-        for variable in self._variables:
+        for variable in self.own_variables:
             if variable.name == name:
                 if variable.shape != shape:
                     raise ValueError(
@@ -145,7 +145,7 @@ class Metric(registry.Configurable):
         if device != self._device:
             self._device = device
             with torch.inference_mode(False):
-                for variable in self._variables:
+                for variable in self.own_variables:
                     variable.data = to_tensor(variable.data, device=device)
 
     def _tensors(

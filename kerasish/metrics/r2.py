@@ -56,9 +56,9 @@ class R2Score(Metric):
         self.num_samples.add_(weights.any(-1).sum())
 
     def result(self) -> Tensor:
-        if len(self._variables) == 1:
+        if len(self.own_variables) == 1:
             return self._reported(self.num_samples)
-        count, total, squares, residual = self._variables[2]
+        count, total, squares, residual = self.own_variables[2]
         spread = (squares - divide_or_zero(total.square(), count)).clamp(min=0)
         score = torch.where(spread == 0, (residual == 0) & (count != 0), 1 - residual / spread)
         if self.class_aggregation == "uniform_average":

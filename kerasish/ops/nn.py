@@ -7,8 +7,7 @@ from torch.nn import functional
 from kerasish import config
 from kerasish.core import tags
 from kerasish.core.tensors import DType, off_mps, to_tensor, torch_dtype, widened
-from kerasish.ops import reductions
-from kerasish.ops.crossentropy import best_source, floored, log_odds, log_probabilities
+from kerasish.ops import crossentropy, reductions
 from kerasish.ops.dispatch import Axes, Floats, Operand, as_tensor, axes_of, operation, promoted
 from kerasish.ops.nonlinear import *  # noqa: F403
 from kerasish.ops.windows import (  # noqa: F401
@@ -143,7 +142,7 @@ def dot_product_attention(
 
 def _source(output: Tensor, from_logits: bool, activation: str, axis: int) -> tuple[Tensor, bool]:
     """`best_source` with the output's masks, which its logits lack."""
-    source, are_logits = best_source(output, from_logits, activation, axis)
+    source, are_logits = crossentropy.best_source(output, from_logits, activation, axis)
     return tags.with_mask(source, tags.get_mask(output), tags.get_fine_mask(output)), are_logits
 
 
@@ -151,7 +150,7 @@ def _source(output: Tensor, from_logits: bool, activation: str, axis: int) -> tu
 def binary_crossentropy(target: Operand, output: Floats, from_logits: bool = False) -> Tensor:
     """-y log p - (1 - y) log(1 - p), for each element."""
     output, are_logits = _source(output, from_logits, "sigmoid", -1)
-    scores, target = torch.broadcast_tensors(*promoted(log_odds(output, are_logits), target))
+    scores, target = torch.broadcast_tensors(*promoted(crossentropy.log_odds(output, are_logits), target))
     return functional.binary_cross_entropy_with_logits(scores, target, reduction="none")
 
 
@@ -161,7 +160,9 @@ def categorical_crossentropy(
 ) -> Tensor:
     """-sum(y log p) along an axis."""
     output, are_logits = _source(output, from_logits, "softmax", axis)
-    return -(target * floored(log_probabilities(output, are_logits, axis))).sum(axis)
+    return -(target * crossentropy.floored(crossentropy.log_probabilities(output, are_logits, axis))).sum(
+        axis
+    )
 
 
 @operation

@@ -1,6 +1,5 @@
 """Saving and loading whole models and their weights. Any `Layer` can be a model here."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from kerasish.core import registry
 from kerasish.core.files import PathLike
 from kerasish.core.owned import run_of
+from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import dtype_name
 from kerasish.layers.base.layer import Layer
 from kerasish.saving import agreement, archive, limits, objects, rehearsal, training_state, weights
@@ -107,7 +107,7 @@ def load_model(
         if contents.legacy:
             legacy_h5.require_complete(layout, assignment)
         assignment.require_fit()
-        assignment.prepare(contextlib.ExitStack())
+        assignment.prepare(Rollback())  # A new model needs no way back.
         assignment.commit()
         loaded = set(layout.weights)
         for weight, initializer in allowance.deferred:
@@ -151,7 +151,7 @@ def load_weights(
     ignore_config: bool = False,
 ) -> None:
     """Give a model the weights in a file of any of the three kinds, and offer it the rest of their run."""
-    with archive.blaming(filepath), contextlib.ExitStack() as undo:
+    with archive.blaming(filepath), Rollback().on_error() as undo:
         contents = archive.read(filepath)
         if by_name and not contents.legacy:
             raise ValueError("Only legacy .h5 files hold the names for `by_name`. See `skip_mismatch`.")
@@ -171,7 +171,6 @@ def load_weights(
             if not (assignment.mismatches or contents.legacy):
                 old_optimizers.convert(layout, contents)
                 loans = training_state.lend_optimizers(layout, contents)
-        undo.pop_all()
     assignment.commit()
     if not (assignment.mismatches or by_name):
         mask_rules.take_rules(layout, contents)

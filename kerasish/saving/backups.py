@@ -1,6 +1,5 @@
 """A running `fit` as a file of weights, with what only that call knows."""
 
-import contextlib
 import random
 from typing import Any
 
@@ -10,6 +9,7 @@ from kerasish import processes
 from kerasish.core import packing, tree
 from kerasish.core.files import PathLike
 from kerasish.core.owned import run_of, step_of
+from kerasish.core.rollback import Rollback
 from kerasish.layers.base.torch_modules import is_stateful
 from kerasish.saving import api, archive, limits, training_state, weights
 from kerasish.saving.keras import mask_rules
@@ -88,7 +88,7 @@ def _restore(model: Any, run: RunState, contents: archive.Contents) -> None:
     if run.fingerprint is not None and state.get("fingerprint"):  # Version 1 has none.
         # Where processes read different data, the first one's is trained on.
         run.fingerprint.go_on_from(state["fingerprint"], compares_data=processes.rank() == 0)
-    with contextlib.ExitStack() as undo:
+    with Rollback().on_error() as undo:
         assignment.prepare(undo)
         training_state.restore_optimizers(layout, contents)
         run.callbacks.set_state(state["callbacks"])
@@ -97,7 +97,6 @@ def _restore(model: Any, run: RunState, contents: archive.Contents) -> None:
         np.random.set_state(state["numpy_random"])
         run.metric_values, run.batch_logs = state["metrics"], state["batch_logs"]
         model.stop_training = bool(state["stop_training"])
-        undo.pop_all()
     assignment.commit()
     mask_rules.take_rules(layout, contents)
     saved_run.take_up()

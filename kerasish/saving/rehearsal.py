@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from kerasish import config
-from kerasish.core import draws, names, registry, threads
+from kerasish.core import names, registry, threads
+from kerasish.core.rollback import Rollback
 from kerasish.saving import limits, objects, weights
 from kerasish.saving.archive import Contents
 from kerasish.saving.weight_paths import Layout
@@ -118,8 +119,6 @@ def _alike(first: object, second: object) -> bool:
 def keeping_draws() -> Iterator[None]:
     """Undo what constructors draw, so that a save or a load does not change the run around it."""
     may_run_user_code = registry.has_custom_objects()
-    with (
-        draws.Rewind(config.default_device(), of_python=True, may_hide_draws=may_run_user_code),
-        contextlib.nullcontext() if may_run_user_code else threads.drawing_apart(),
-    ):
+    with Rollback() as rollback, contextlib.nullcontext() if may_run_user_code else threads.drawing_apart():
+        rollback.keep_draws(config.default_device(), of_python=True, may_hide_draws=may_run_user_code)
         yield

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from kerasish.constraints import Pruned
 from kerasish.core import packing, registry
+from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.layers.base import building, torch_modules
 from kerasish.layers.base.shapes import map_shapes
@@ -202,7 +203,7 @@ class Assignment:
             raise ValueError(f"The weights do not fit the model, so none was changed. {report}")
         warnings.warn(f"Some weights were skipped. {report}", stacklevel=5)
 
-    def prepare(self, undo: contextlib.ExitStack) -> None:
+    def prepare(self, undo: Rollback) -> None:
         """Load what runs a layer's own code and so may fail, and leave on `undo` the way back."""
         files: dict[str, dict[str, bytes]] = collections.defaultdict(dict)
         for name, data in self.contents.assets.items():
@@ -216,7 +217,7 @@ class Assignment:
             if layer in self._misfits:
                 continue
             if _has_extra_state(layer):
-                undo.callback(layer.set_extra_state, copy.deepcopy(layer.get_extra_state()))
+                undo.add(layer.set_extra_state, copy.deepcopy(layer.get_extra_state()))
                 if path in states:
                     layer.set_extra_state(states[path])
                     if registry.is_builtin(layer):  # That is all that the other two would bring.
@@ -227,7 +228,7 @@ class Assignment:
                 layer.load_assets(files[path])
         for module, state in self._states:
             old = {key: item for key, item in module.state_dict().items() if not nn.parameter.is_lazy(item)}
-            undo.callback(module.load_state_dict, copy.deepcopy(old), strict=False)
+            undo.add(module.load_state_dict, copy.deepcopy(old), strict=False)
             module.load_state_dict(state)
 
     def commit(self) -> None:

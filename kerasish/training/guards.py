@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kerasish.core import gpu
+from kerasish.core.rollback import Rollback
 from kerasish.core.torch_private import foreach_norm
 from kerasish.data import Block
 from kerasish.layers.base import id_checks
@@ -35,20 +36,18 @@ class FiniteGuard:
 
     def __init__(self, trainer: Trainer) -> None:
         self._model, self._jit = trainer.model, trainer.jit
-        self._saved: list[tuple[Tensor, Tensor]] = []
-        self._age = 0
+        self._weights: list[Tensor] = []
         self._save()
 
     def _save(self) -> None:
-        assumptions, known = self._jit.assumptions(), {id(weight) for weight, _ in self._saved}
+        assumptions, known = self._jit.assumptions(), set(map(id, self._weights))
         # A buffer may hold infinity on purpose, as an attention mask does.
         state = [
             b for b in assumptions.buffers if b.is_floating_point() and (id(b) in known or _is_finite(b))
         ]
-        self._saved, self._age = [], 0  # The old copies go first.
-        self._saved = [
-            (w, w.detach().clone()) for w in (*(w for w in assumptions.weights if w.requires_grad), *state)
-        ]
+        self._weights = [*(weight for weight in assumptions.weights if weight.requires_grad), *state]
+        self._saved, self._age = Rollback(), 0  # The old copies go first.
+        self._saved.keep_tensors(self._weights)
 
     def run(self, train: Callable[[Block], Tensor], block: Block) -> Tensor:
         """Train on a block, and return its losses for `after`."""
@@ -65,13 +64,12 @@ class FiniteGuard:
 
     def check(self, suspect: str | None = None) -> None:
         """Look at the weights themselves, which a last bad update can spoil while its loss is still finite."""
-        for weight, _ in self._saved:
+        for weight in self._weights:
             if not _is_finite(weight):
                 self._roll_back(f"Weight '{getattr(weight, 'path', tuple(weight.shape))}'", suspect)
 
     def _restore(self) -> None:
-        for weight, value in self._saved:
-            weight.data.copy_(value)
+        self._saved.restore()
         if self._model.optimizer is not None:
             self._model.optimizer.reset_non_finite_state()
 
@@ -109,7 +107,7 @@ class GpuGuard(FiniteGuard):
 
     def check(self, suspect: str | None = None) -> None:
         faults = id_checks.faults_of(all_modules(self._model))
-        weights = [weight.detach() for weight, _ in self._saved]
+        weights = [weight.detach() for weight in self._weights]
         # Zero if all is well. A norm that merely overflows is cleared below.
         signs = [self._zero_or_nan, *(record.sum().float() for record in faults.values())]
         signs += [torch.stack(foreach_norm(weights, 1)).sum().float() * 0] if weights else []

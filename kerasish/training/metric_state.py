@@ -30,7 +30,7 @@ def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:
 def state_of(metrics: Iterable[Metric]) -> MetricState:
     """Return the name and the value of each metric's variables."""
     return {
-        key: [(v.name, v.detach()) for v in metric._variables] for key, metric in _by_key(metrics).items()
+        key: [(v.name, v.detach()) for v in metric.own_variables] for key, metric in _by_key(metrics).items()
     }
 
 
@@ -38,6 +38,6 @@ def put_back(metrics: Iterable[Metric], state: MetricState) -> None:
     """Take what `state_of` returned, also for the variables that a metric makes at its first batch."""
     for key, metric in _by_key(metrics).items():
         for place, (name, value) in enumerate(state.get(key, ())):
-            if place == len(metric._variables):
+            if place == len(metric.own_variables):
                 metric.add_variable(value.shape, dtype=value.dtype, name=name)
-            metric._variables[place].data = value.to(metric._variables[place].device)
+            metric.own_variables[place].data = value.to(metric.own_variables[place].device)

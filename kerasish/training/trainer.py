@@ -16,6 +16,7 @@ from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.core import arguments, gpu, threads
 from kerasish.core.owned import attributes_of, state_of
 from kerasish.core.registry import is_builtin
+from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import to_numpy
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
@@ -175,20 +176,14 @@ class Trainer:
         names = self.model.metrics_names
         return names + [f"val_{name}" for name in names if validates]
 
-    @contextlib.contextmanager
-    def metrics_kept_for_fit(self) -> Iterator[None]:
+    def metrics_kept_for_fit(self) -> Rollback:
         """A callback that evaluates in mid-epoch must not spoil the epoch's running means."""
-        metrics = self.model.metrics if self.run.callbacks is not None else []
-        saved = [(variable, variable.detach().clone()) for metric in metrics for variable in metric.variables]
-        compiled = self.compiled
-        reported = None if compiled is None else compiled.reported
-        try:
-            yield
-        finally:
-            if metrics and compiled is not None:
-                compiled.reported = reported
-            for variable, value in saved:
-                variable.data = value
+        rollback = Rollback()
+        if self.run.callbacks is not None and (metrics := self.model.metrics):
+            rollback.keep_tensors(variable for metric in metrics for variable in metric.variables)
+            if self.compiled is not None:
+                rollback.add(setattr, self.compiled, "reported", self.compiled.reported)
+        return rollback
 
     # Passes over data
 

@@ -98,7 +98,7 @@ class Loop:
         step = step.with_operands(lambda op: op.with_layout(shape, tuple(op.stride[axis] for axis in axes)))
         return cls(shape, None if reduced is None else tuple(reduced[axis] for axis in axes), [step])
 
-    def _split_as(self, shape: tuple[int, ...]) -> "Loop":
+    def split_as(self, shape: tuple[int, ...]) -> "Loop":
         """Return the same loop over a shape that cuts its axes into factors."""
         if shape == self.shape:
             return self
@@ -121,7 +121,7 @@ class Loop:
         shape = _common_split(self.shape, later.shape)
         if shape is None or len(self.steps) + len(later.steps) > MOST_STEPS:
             return False
-        first, second = self._split_as(shape), later._split_as(shape)
+        first, second = self.split_as(shape), later.split_as(shape)
         if None not in (first.reduced, second.reduced) and first.reduced != second.reduced:
             return False
         totals = {step.out.memory for step in (*first.steps, *second.steps) if step.name in REDUCTIONS}

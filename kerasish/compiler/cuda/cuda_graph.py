@@ -14,7 +14,8 @@ from kerasish.compiler.interpreter import run_call, tensor_of
 from kerasish.compiler.program import MOST_STEPS
 from kerasish.compiler.rewrite import last_uses, needed_calls, split_constants
 from kerasish.compiler.trace import Unrecordable
-from kerasish.core import draws, gpu, tree
+from kerasish.core import gpu, tree
+from kerasish.core.rollback import Rollback
 
 # Capturing takes as long as running eagerly, so a launch holds only enough to hide the host's share.
 MOST_STEPS_OF_A_LAUNCH, _CALLS_OF_A_LAUNCH = 16, 1024
@@ -91,17 +92,13 @@ class GraphProgram:
     def _rehearse(self) -> None:
         """Run one step, so that libraries set themselves up for its streams, and undo it."""
         changed = {op.memory.storage for call in self._calls for op in call.changes if op.memory.storage}
-        saved = [(storage, storage.clone()) for storage in changed]
-        states = [(generator, generator.get_state()) for generator in self._generators]
-        try:
-            with draws.Rewind(self._device):
-                if gpu.waits_for_gpu(functools.partial(self._queue, 1), self._device):
-                    raise Unrecordable("a kernel waits for the GPU")
-        finally:
-            for storage, values in saved:
-                storage.copy_(values)
-            for generator, state in states:
-                generator.set_state(state)
+        with Rollback() as rollback:
+            for storage in changed:
+                rollback.add(storage.copy_, storage.clone())
+            rollback.keep_generators(self._generators)
+            rollback.keep_draws(self._device)
+            if gpu.waits_for_gpu(functools.partial(self._queue, 1), self._device):
+                raise Unrecordable("a kernel waits for the GPU")
 
     def _graph_for(self, steps: int) -> tuple[torch.cuda.CUDAGraph, int]:
         """Return the graph to launch next, and how many of these steps it makes."""

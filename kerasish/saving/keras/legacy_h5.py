@@ -1,6 +1,5 @@
 """Reading what other versions of Keras wrote, and the `.h5` format, in which each layer lists its arrays."""
 
-import contextlib
 import itertools
 import posixpath
 import re
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor, nn
 
+from kerasish.core.rollback import Rollback
 from kerasish.layers.base import torch_modules
 from kerasish.saving import limits, outlines, weights
 from kerasish.saving.archive import Contents
@@ -211,7 +211,7 @@ class Assignment(weights.Assignment):
             f"at '{name}'.{hint}"
         )
 
-    def prepare(self, undo: contextlib.ExitStack) -> None:
+    def prepare(self, undo: Rollback) -> None:
         """These files hold nothing but weights."""
 
 
