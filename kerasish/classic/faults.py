@@ -1,6 +1,5 @@
 """Fault tolerance of ordinary models: random failures, what they cost, and repair."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from kerasish.callbacks import History
 from kerasish.classic import plasticity
 from kerasish.classic.wiring import Chosen, hidden_wirings, synapses_of
 from kerasish.core import arguments
+from kerasish.core.rollback import Rollback
 from kerasish.models import Model
 from kerasish.optimizers.curvature import flat
 
@@ -42,20 +42,14 @@ def _fail(model: Model, share: float, of: str, layers: Chosen, stream: random.Se
             plasticity.hold_units(wiring, mask)
 
 
-@contextlib.contextmanager
-def _restored(model: Model) -> Iterator[None]:
-    saved = [
-        (layer, weight, weight.detach().clone(), weight.constraint)
-        for layer in synapses_of(model)
-        for weight in (layer.kernel, layer.bias)
-        if weight is not None
-    ]
-    try:
-        yield
-    finally:
-        for layer, weight, value, constraint in saved:
-            weight.assign(value).constraint = constraint
-            setattr(layer, f"{weight.name}_constraint", constraint)
+def _restored(model: Model) -> Rollback:
+    rollback = Rollback()
+    for layer in synapses_of(model):
+        for weight in (weight for weight in (layer.kernel, layer.bias) if weight is not None):
+            rollback.add(weight.assign, weight.detach().clone())
+            rollback.add(setattr, weight, "constraint", weight.constraint)
+            rollback.add(setattr, layer, f"{weight.name}_constraint", weight.constraint)
+    return rollback
 
 
 def fault_tolerance(

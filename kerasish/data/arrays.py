@@ -33,9 +33,9 @@ class ArraySource(BatchSource):
         self.batch_size = batch_size
         self.columns = samples.columns
         self._samples = samples
-        self._shuffle = shuffle
+        self.shuffle = shuffle
         if class_weights is not None:
-            self._class_weights = class_weights
+            self.class_weights = class_weights
             # Decided on all rows, since a few rows of labels for each time step can look one-hot.
             class_weights.one_hot = all(
                 looks_one_hot(class_weights.targets(block)) for block in self._visible_targets()
@@ -47,7 +47,7 @@ class ArraySource(BatchSource):
 
     def start_pass(self, seed: int | None = None, skip: int = 0) -> None:
         self._position = skip * self.batch_size
-        if self._shuffle:
+        if self.shuffle:
             self._order = shuffled_order(self.rows, seed)
             for table in self._samples.tables:
                 table.prepare_to_gather(self._samples.float_dtype)

@@ -52,7 +52,7 @@ class ClassWeights(FollowsVariables):
         self.keys = sorted(weights)
         # The last entry is where the search for a label above every key ends.
         self._keys = torch.tensor([*self.keys, torch.inf], dtype=torch.float32)
-        self._given, self._float_dtype = [weights[key] for key in self.keys], float_dtype
+        self.values, self._float_dtype = [weights[key] for key in self.keys], float_dtype
         self.one_hot: bool | None = None
 
     @staticmethod
@@ -85,7 +85,7 @@ class ClassWeights(FollowsVariables):
         """Return the block with its sample weights multiplied by the weights of its classes."""
         labels = self._labels(self.targets(block)).contiguous()
         keys = self._keys.to(labels.device)
-        weights = torch.tensor([*self._given, 1], dtype=self._float_dtype, device=labels.device)
+        weights = torch.tensor([*self.values, 1], dtype=self._float_dtype, device=labels.device)
         places = torch.searchsorted(keys, labels).clamp_(max=len(self.keys))
         weights = weights[places].where(keys[places] == labels, 1)
         if block.sample_weight is None:

@@ -38,7 +38,7 @@ class _Arrays:
         self._whole = _each(
             lambda leaf: leaf.new_empty((source.rows, *leaf.shape[1:]), device=device), source.peek()[:3]
         )
-        start, weights = 0, source._class_weights
+        start, weights = 0, source.class_weights
         for _, piece in source.scan():
             piece = piece if weights is None else weights.apply(piece)
             for whole, part in zip(tree.flatten(self._whole), tree.flatten(piece[:3]), strict=True):
@@ -62,7 +62,7 @@ class _ResidentSource(ArraySource):
 
     def __init__(self, source: ArraySource, device: torch.device, row_bytes: int) -> None:
         self.rows, self.batch_size, self.columns = source.rows, source.batch_size, source.columns
-        self._shuffle, self._device = source._shuffle, device
+        self.shuffle, self._device = source.shuffle, device
         vars(self).update(_samples=_Arrays(source, device), _block_rows=_BLOCK_BYTES // max(1, row_bytes))
 
     def start_pass(self, seed: int | None = None, skip: int = 0) -> None:

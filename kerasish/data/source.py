@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from torch import Generator, Tensor
@@ -34,6 +35,7 @@ class BatchSource(abc.ABC):
             been peeked at or read.
         at_hand: Whether the data is arrays, which can be scanned and split.
         restartable: Whether `start_pass` goes back to the beginning.
+        data: The dataset, loader or generator behind a stream.
     """
 
     rows: int | None = None
@@ -41,7 +43,9 @@ class BatchSource(abc.ABC):
     columns: Columns | None = None
     at_hand = False
     restartable = True
-    _class_weights: ClassWeights | None = None
+    shuffle: bool | None = None
+    data: Any = None
+    class_weights: ClassWeights | None = None
 
     @property
     def steps(self) -> int | None:
@@ -98,12 +102,12 @@ class BatchSource(abc.ABC):
 
         `one_batch` says that this data is a small part of the whole, and may well lack a class.
         """
-        if self._class_weights is not None:
+        if self.class_weights is not None:
             is_complete = self.at_hand and not one_batch
-            self._class_weights.check(class_count, self._visible_targets, is_complete, classifies)
+            self.class_weights.check(class_count, self._visible_targets, is_complete, classifies)
 
     def _weighted(self, block: Block) -> Block:
-        return block if self._class_weights is None else self._class_weights.apply(block)
+        return block if self.class_weights is None else self.class_weights.apply(block)
 
     def _visible_targets(self) -> Iterator[Block]:
         yield self.peek()

@@ -75,10 +75,10 @@ class StreamSource(BatchSource):
     _short_batches = 0
 
     def __init__(self, data: Any, shuffle: bool, expected: Expected, weights: ClassWeights | None) -> None:
-        self._data = data
-        self._shuffle = shuffle
+        self.data = data
+        self.shuffle = shuffle
         self._expected = expected
-        self._class_weights = weights
+        self.class_weights = weights
 
     @abc.abstractmethod
     def _start(self, seed: int | None, skip: int) -> None: ...
@@ -110,7 +110,7 @@ class StreamSource(BatchSource):
         batch = self._first_batch()
         if batch is _END:
             hint = "" if self.restartable else " A generator can be used only once: make a new one."
-            raise ValueError(f"There is no data: the {type(self._data).__name__} gave no batch.{hint}")
+            raise ValueError(f"There is no data: the {type(self.data).__name__} gave no batch.{hint}")
         return self._block(batch)
 
     def require_batch_size(self, batch_size: int) -> None:
@@ -122,7 +122,7 @@ class StreamSource(BatchSource):
 
     def _contradiction(self, rows: int) -> ValueError:
         return ValueError(
-            f"`batch_size` is {self._claimed_size}, but the {type(self._data).__name__} makes its own "
+            f"`batch_size` is {self._claimed_size}, but the {type(self.data).__name__} makes its own "
             f"batches, of {rows} rows. Set the size there, and leave `batch_size` out here."
         )
 
@@ -161,14 +161,14 @@ class IterableSource(StreamSource):
 
     @property
     def steps(self) -> int | None:
-        if self.batch_size is not None or isinstance(self._data, DataLoader):
+        if self.batch_size is not None or isinstance(self.data, DataLoader):
             return super().steps  # A loader's length is only an estimate when its dataset is iterable.
-        return _length(self._data)
+        return _length(self.data)
 
     def _hold(self) -> list[Tree]:
         """Have the items of the next batch ready, and return them."""
         if self._iterator is None:
-            self._iterator = iter(self._data)
+            self._iterator = iter(self.data)
         count = self.batch_size or 1
         while len(self._held) < count and (item := next(self._iterator, _END)) is not _END:
             self._held.append(item)
@@ -207,10 +207,10 @@ class LoaderSource(IterableSource):
 
     @property
     def steps(self) -> int | None:
-        return _length(self._data)
+        return _length(self.data)
 
     def _own_generators(self) -> dict[str, torch.Generator]:
-        loader = self._data
+        loader = self.data
         batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         owners = (loader, loader.sampler, getattr(batches, "sampler", None))
         found = enumerate(getattr(owner, "generator", None) for owner in owners)
@@ -229,10 +229,10 @@ class LoaderSource(IterableSource):
             super()._start(seed, skip)
 
     def _first_batch(self) -> Tree:
-        if self._iterator is not None and self._data.persistent_workers:
+        if self._iterator is not None and self.data.persistent_workers:
             return super()._first_batch()  # A second iterator would reset the one that is running.
         with _random_state_kept(*self._own_generators().values()):
-            return next(iter(self._data), _END)
+            return next(iter(self.data), _END)
 
 
 class MapSource(StreamSource):
@@ -249,12 +249,12 @@ class MapSource(StreamSource):
 
     def _start(self, seed: int | None, skip: int) -> None:
         self._position = skip * self.batch_size
-        if self._shuffle:
+        if self.shuffle:
             self._order = shuffled_order(self.rows, seed)
 
     def _fetch(self, indices: list[int]) -> Tree:
-        together = getattr(self._data, "__getitems__", None)
-        return self._batch_of(together(indices) if together and indices else [self._data[i] for i in indices])
+        together = getattr(self.data, "__getitems__", None)
+        return self._batch_of(together(indices) if together and indices else [self.data[i] for i in indices])
 
     def _next_batch(self) -> Tree:
         start = self._position
@@ -269,7 +269,7 @@ class MapSource(StreamSource):
 class PyDatasetSource(StreamSource):
     """A PyDataset, whose `on_epoch_begin` and `on_epoch_end` run once around each pass."""
 
-    _data: PyDataset
+    data: PyDataset
     _batches: Generator[Tree, None, None] | None = None
     _begun = False
     _finished = False
@@ -281,23 +281,23 @@ class PyDatasetSource(StreamSource):
 
     @property
     def steps(self) -> int | None:
-        count = self._data.num_batches
+        count = self.data.num_batches
         return None if count is None else int(count)
 
     def _begin(self) -> None:
         if not self._begun:
-            self._data.on_epoch_begin()
+            self.data.on_epoch_begin()
             self._begun = True
 
     def _start(self, seed: int | None, skip: int) -> None:
         if self._batches is not None:
             self._end_pass()
         self._begin()
-        dataset, count = self._data, self.steps
+        dataset, count = self.data, self.steps
         indices: Iterable[int] = itertools.count(skip) if count is None else range(skip, count)
-        if self._shuffle and isinstance(dataset, RowDataset):
+        if self.shuffle and isinstance(dataset, RowDataset):
             dataset = dataset.reshuffled(seed)
-        elif self._shuffle and count is not None:
+        elif self.shuffle and count is not None:
             indices = shuffled_order(count, seed)[skip:].tolist()
         self._batches, self._finished = self._workers.fetch(dataset, indices, seed), False
 
@@ -312,7 +312,7 @@ class PyDatasetSource(StreamSource):
     def _first_batch(self) -> Tree:
         self._begin()  # A dataset may need that before it can make a batch.
         with _random_state_kept():
-            return _END if self.steps == 0 else self._data[0]
+            return _END if self.steps == 0 else self.data[0]
 
     def close(self) -> None:
         with contextlib.closing(self._workers):
@@ -323,4 +323,4 @@ class PyDatasetSource(StreamSource):
             self._batches.close()
         begun, self._batches, self._begun, self._finished = self._begun, None, False, True
         if begun:
-            self._data.on_epoch_end()
+            self.data.on_epoch_end()

@@ -71,20 +71,17 @@ class GradientFlow:
     loss: float
     layers: list[LayerFlow]
 
-    def _trained(self) -> list[LayerFlow]:
-        return [layer for layer in self.layers if layer.gradient is not None]
-
     @property
     def ratio(self) -> float:
         """The `delta` of the first layer that trains, over that of the last."""
-        first, last = self._trained()[0].delta, self._trained()[-1].delta
+        first, last = _trained(self)[0].delta, _trained(self)[-1].delta
         return first / last if last else 0.0
 
     @property
     def verdict(self) -> Literal["vanishing", "exploding", "healthy"]:
         """Whether the gradient shrinks or grows a thousandfold on its way back to the first layer."""
-        first, last = self._trained()[0], self._trained()[-1]
-        sizes = [self.loss, *(layer.delta + (layer.gradient or 0) for layer in self._trained())]
+        first, last = _trained(self)[0], _trained(self)[-1]
+        sizes = [self.loss, *(layer.delta + (layer.gradient or 0) for layer in _trained(self))]
         if not all(map(math.isfinite, sizes)) or self.ratio > FACTOR:
             return "exploding"
         # Large inputs can make up for a small delta.
@@ -104,7 +101,7 @@ class GradientFlow:
             )
             for row in self.layers
         ]
-        first, last = self._trained()[0].name, self._trained()[-1].name
+        first, last = _trained(self)[0].name, _trained(self)[-1].name
         finding = f"'{first}' gets {self.ratio:.2g} times the gradient that '{last}' gets."
         if self.loss == 0:
             finding = "the loss is zero, so nothing is left to learn."
@@ -296,7 +293,7 @@ class GradientFlowHistory(Callback):
         ax = _pyplot().subplots(layout="constrained")[1] if ax is None else ax
         curves: dict[str, dict[int, float | None]] = {}
         for epoch, flow in self.flows.items():
-            for row in flow._trained():
+            for row in _trained(flow):
                 curves.setdefault(row.name, {})[epoch] = row.gradient
         for place, (name, curve) in enumerate(curves.items()):
             colour = _pyplot().cm.viridis(place / len(curves))
@@ -304,3 +301,7 @@ class GradientFlowHistory(Callback):
         ax.set(xlabel="Epoch", ylabel="Norm of the weights' gradient")
         ax.legend(fontsize="small", ncols=1 + len(curves) // 12)
         return ax
+
+
+def _trained(flow: GradientFlow) -> list[LayerFlow]:
+    return [layer for layer in flow.layers if layer.gradient is not None]

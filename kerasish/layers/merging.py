@@ -12,12 +12,11 @@ from kerasish import ops
 from kerasish.core import propagation
 from kerasish.core.propagation.masks import combined, derived
 from kerasish.core.registry import register
-from kerasish.core.tensors import Shape, dtype_name
+from kerasish.core.tensors import Shape, dtype_name, widened
 from kerasish.core.tree import Tree
 from kerasish.layers.base import masking, shape_inference, symbolic
 from kerasish.layers.base.broadcasting import common_shape, where_real, with_trailing_axes
 from kerasish.layers.base.layer import Layer
-from kerasish.layers.base.precision import widened
 from kerasish.layers.base.shapes import is_size, shapes_of
 from kerasish.layers.base.spec import Spec
 from kerasish.ops.dispatch import axes_of

@@ -10,11 +10,10 @@ from torch import Tensor
 from kerasish import initializers, ops, processes
 from kerasish.core import arguments, tags
 from kerasish.core.registry import Identifier, register
-from kerasish.core.tensors import Shape
+from kerasish.core.tensors import Shape, widened
 from kerasish.layers.base import calling
 from kerasish.layers.base.broadcasting import padding_mask, stored_axes
 from kerasish.layers.base.layer import Elementwise
-from kerasish.layers.base.precision import widened
 from kerasish.ops.dispatch import Axes, axes_of
 
 

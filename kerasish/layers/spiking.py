@@ -10,9 +10,8 @@ from torch import Tensor
 from kerasish import constraints, initializers, random
 from kerasish.core import arguments
 from kerasish.core.registry import register
-from kerasish.core.tensors import Shape, to_tensor
+from kerasish.core.tensors import Shape, to_tensor, widened
 from kerasish.layers.base.layer import Layer
-from kerasish.layers.base.precision import widened
 
 
 class _Surrogate(NamedTuple):

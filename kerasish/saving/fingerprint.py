@@ -301,32 +301,32 @@ class Fingerprint:
     def __init__(self, model: Any, source: BatchSource | None, first: Block, earlier: "Fingerprint | None"):
         """Without a `source`, `first` is all of the data. `earlier` belongs to the model's last `fit`."""
         self.settings = of_settings(Layout(model))
-        self._left: Facts = {}  # The settings at its end.
+        self.left: Facts = {}  # The settings at its end.
         # Callbacks may have changed settings before the last `fit` was interrupted. That is not the program.
         self._alternatives = {
             key: earlier.settings.get(key)
             for key, value in self.settings.items()
-            if earlier is not None and earlier._left.get(key) == value
+            if earlier is not None and earlier.left.get(key) == value
         }
-        self._stream, self._checked_in = None, set[int]()
+        self.stream, self._checked_in = None, set[int]()
         is_ordered = not run_of(model).data_setup["shuffle"]
         if source is None or source.at_hand:
             pieces = [(0, first)] if source is None else source.scan()
             self.data: Facts = {"x or y": of_blocks(pieces, is_ordered)}
         else:
-            self._stream = source._data  # type: ignore[attr-defined]
-            self.data = of_stream(self._stream) | {"?": of_blocks([(0, first)], is_ordered=True)}
+            self.stream = source.data
+            self.data = of_stream(self.stream) | {"?": of_blocks([(0, first)], is_ordered=True)}
         if source is not None:
-            weights = source._class_weights
-            self.settings["class_weight"] = weights and [weights.keys, list(map(float, weights._given))]
+            weights = source.class_weights
+            self.settings["class_weight"] = weights and [weights.keys, list(map(float, weights.values))]
 
     def describe(self, epoch: int) -> str:
         """Return what a backup keeps."""
-        if self._stream is not None and epoch not in self._checked_in and len(self._checked_in) < 2:
+        if self.stream is not None and epoch not in self._checked_in and len(self._checked_in) < 2:
             # What changes while a stream is read, such as a cache or a resampled index, is not its data.
             self._checked_in.add(epoch)
             # `cycle` lets go of its source after one pass.
-            now = (self.data if _is_opaque(self._stream) else {"?": self.data["?"]}) | of_stream(self._stream)
+            now = (self.data if _is_opaque(self.stream) else {"?": self.data["?"]}) | of_stream(self.stream)
             self.data = {key: value for key, value in self.data.items() if now.get(key) == value}
         return json.dumps({"settings": self.settings, "data": self.data})
 
@@ -360,4 +360,4 @@ def taken(model: Any, callbacks: CallbackList, source: BatchSource | None, first
     finally:
         run.fingerprint = None
         if made is not None and any(path.exists() for path in paths):
-            made._left, made._stream, run.fingerprint = of_settings(Layout(model)), None, made
+            made.left, made.stream, run.fingerprint = of_settings(Layout(model)), None, made

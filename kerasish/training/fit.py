@@ -49,7 +49,7 @@ class Fit(EpochLoop):
             "rows": source.rows if source.at_hand else None,
             "batch_size": source.batch_size,
             "steps_per_epoch": self.feed.steps,
-            "shuffle": getattr(source, "_shuffle", None),
+            "shuffle": source.shuffle,
         }
         if any(getattr(callback, "save_best_only", False) for callback in self.callbacks):
             run.scored_on = fingerprint.of_blocks(

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from kerasish import losses, metrics
 from kerasish.core import arguments, settings, tags, tree
-from kerasish.core.tensors import as_float64, off_mps
+from kerasish.core.tensors import as_float64, off_mps, widened
 from kerasish.core.tree import Tree
 from kerasish.core.variable import Variable
 from kerasish.data import Block
-from kerasish.layers.base.precision import widened
 from kerasish.losses import Loss
 from kerasish.metrics import Mean, Metric
 from kerasish.metrics.lookup import follow

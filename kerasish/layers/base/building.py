@@ -62,7 +62,7 @@ def finish(layer: Layer, shapes: dict[str, Tree]) -> None:
         layer.set_weights(state.initial_weights)
         state.initial_weights = None
     if context.probed_buffers is not None:
-        context.probed_buffers += [(buffer, buffer.clone()) for buffer in layer.buffers()]
+        context.probed_buffers.keep_tensors(layer.buffers())
 
 
 def _check_rebuild(layer: Layer, shapes: dict[str, Tree]) -> None:

@@ -3,7 +3,8 @@
 import threading
 
 import torch
-from torch import Tensor
+
+from kerasish.core.rollback import Rollback
 
 
 class CallContext(threading.local):
@@ -14,8 +15,8 @@ class CallContext(threading.local):
         self.mode: bool | None = None
         # The 16-bit type of the mixed layer that is running.
         self.half_dtype: torch.dtype | None = None
-        # While shapes are probed: each buffer with the value to give back to it.
-        self.probed_buffers: list[tuple[Tensor, Tensor]] | None = None
+        # While shapes are probed: what gives the buffers their values back.
+        self.probed_buffers: Rollback | None = None
 
 
 context = CallContext()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kerasish.core import tags
 from kerasish.core.owned import topology_of
+from kerasish.core.tensors import widened  # noqa: F401
 from kerasish.layers.base.context import context
 from kerasish.layers.base.torch_modules import all_modules
 
@@ -39,8 +40,3 @@ def as_type(value: Any, dtype: torch.dtype) -> Any:
     if not (isinstance(value, Tensor) and value.is_floating_point()) or value.dtype is dtype:
         return value
     return tags.converted(value, value.device, dtype)
-
-
-def widened(value: Any) -> Any:
-    """Return a 16-bit tensor as float32, for sums and comparisons that must not be rounded."""
-    return as_type(value, torch.float32) if isinstance(value, Tensor) and value.itemsize == 2 else value

@@ -15,9 +15,10 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from kerasish import config
-from kerasish.core import draws, tags, threads, tree
+from kerasish.core import tags, threads, tree
 from kerasish.core.owned import state_of, topology_of
 from kerasish.core.registry import is_builtin
+from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import dtype_name
 from kerasish.core.tree import Tree
 from kerasish.layers.base import precision
@@ -25,7 +26,7 @@ from kerasish.layers.base.context import context
 from kerasish.layers.base.masking import call_layer, masks_of
 from kerasish.layers.base.spec import Spec
 from kerasish.layers.base.torch_modules import all_modules
-from kerasish.random import SeedGenerator
+from kerasish.random import seed_generators
 
 BATCHES = (2, 3)
 # Later pairs serve code that needs short inputs (a table of positions) or long ones (many poolings).
@@ -200,11 +201,6 @@ def leaving_no_trace(operation: object) -> Iterator[None]:
 @contextlib.contextmanager
 def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
     members = all_modules(module)
-    own_mode, modes = module.training, [member.training for member in members]
-    streams = [
-        value for member in members for value in vars(member).values() if isinstance(value, SeedGenerator)
-    ]
-    stream_states = [stream.get_state() for stream in streams]
     # Weights that are made in the meantime keep their draws, or the next layer would get the same ones.
     is_built = all(getattr(member, "built", True) for member in members) and not any(
         map(is_lazy, module.parameters())
@@ -216,24 +212,24 @@ def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
         and all((getattr(topology_of(member), "node_keys", None) or {}).values())
         for member in members
     )
-    rewind, outer = draws.Rewind(device, may_hide_draws=not is_ours), context.probed_buffers
-    saved = context.probed_buffers = [
-        (buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)
-    ]
-    module.eval()
-    try:
+    with Rollback() as rollback:
+        rollback.add(setattr, context, "probed_buffers", outer := context.probed_buffers)
+        rollback.add(_reset, module, module.training, [(member, member.training) for member in members])
+        rollback.keep_generators(seed_generators(members))
+        if is_built:
+            rollback.keep_draws(device, may_hide_draws=not is_ours)
+        buffers = context.probed_buffers = Rollback()
+        buffers.keep_tensors(buffer for buffer in module.buffers() if not is_lazy(buffer))
+        for trial in filter(None, (rollback, outer)):  # The outer trial may go on to change new buffers.
+            trial.add(buffers.restore)
+        module.eval()
         with torch.inference_mode(False), torch.no_grad():
             yield
-    finally:
-        if is_built:
-            rewind.restore()
-        for buffer, value in reversed(saved):
-            buffer.data.copy_(value)
-        for stream, state in zip(streams, stream_states, strict=True):
-            stream.set_state(state)
-        module.train(own_mode)
-        for member, mode in zip(members, modes, strict=True):
-            member.training = mode
-        for layer_state in filter(None, map(state_of, all_modules(module))):
-            layer_state.added_losses.clear()
-        context.probed_buffers = outer if outer is None else outer + saved
+
+
+def _reset(module: nn.Module, own_mode: bool, modes: list[tuple[nn.Module, bool]]) -> None:
+    module.train(own_mode)  # For the members that are new.
+    for member, mode in modes:
+        member.training = mode
+    for state in filter(None, map(state_of, all_modules(module))):
+        state.added_losses.clear()

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from kerasish import processes
 from kerasish.core import settings, tags, tree
+from kerasish.core.rollback import Rollback
 from kerasish.core.torch_private import foreach_copy_
 from kerasish.core.tree import Tree
 from kerasish.data import Block
 from kerasish.layers.base.torch_modules import all_modules
 from kerasish.losses.weighting import divide_or_zero
-from kerasish.random import SeedGenerator
+from kerasish.random import seed_generators
 from kerasish.training.distributed.split_check import STATISTICS, added_losses, cut, row_count
 from kerasish.training.jit.cache import activated
 from kerasish.training.objective import Measurement
@@ -111,21 +112,18 @@ class Share:
         seeds: dict[Any, int | None] = {torch.default_generator: None}
         if device.type == "cuda":
             seeds[torch.cuda.default_generators[device.index]] = None
-        for value in (value for module in all_modules(model) for value in vars(module).values()):
-            if isinstance(value, SeedGenerator) and value.seed is not None:
-                seeds[value.generator(device)] = value.seed
-        states = {generator: generator.get_state() for generator in seeds}
-        common = int(torch.randint(2**62, ()))
-        self._streams = [
-            (each, hash((common if seed is None else seed, rank))) for each, seed in seeds.items()
-        ]
-        self._step = self._trainer.optimizer.kerasish_state.calls[0]
-        self._seed_step()
-        try:
+        for stream in seed_generators(all_modules(model)):
+            if stream.seed is not None:
+                seeds[stream.generator(device)] = stream.seed
+        with Rollback() as rollback:
+            rollback.keep_generators(seeds)
+            common = int(torch.randint(2**62, ()))
+            self._streams = [
+                (each, hash((common if seed is None else seed, rank))) for each, seed in seeds.items()
+            ]
+            self._step = self._trainer.optimizer.kerasish_state.calls[0]
+            self._seed_step()
             yield
-        finally:
-            for generator, state in states.items():
-                generator.set_state(state)
 
     @contextlib.contextmanager
     def active(self, block: Block, training: bool) -> Iterator[list[Tensor]]:

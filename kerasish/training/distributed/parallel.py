@@ -85,8 +85,7 @@ class SharedFeed(Feed):
         self, source: BatchSource, steps: int | None, argument: str, position: Position | None = None
     ) -> None:
         super().__init__(source, steps, argument, position)
-        loader = getattr(source, "_data", None)
-        holders = loader, getattr(loader, "batch_sampler", None)
+        holders = source.data, getattr(source.data, "batch_sampler", None)
         samplers = [getattr(holder, "sampler", None) for holder in holders]
         if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
             raise ValueError(
