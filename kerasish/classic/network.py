@@ -27,6 +27,7 @@ from kerasish.data import Block
 from kerasish.data.convert import is_instance_of
 from kerasish.layers import Flatten, Input
 from kerasish.layers.base import allocation, shape_inference
+from kerasish.layers.base.attributes import replaceable
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.state import LayerState
 from kerasish.models import Sequential, summary
@@ -100,7 +101,9 @@ class Network(Layer, is_plain_module=True):
     remembered: tuple[str, ...] = ()
     input_shape: Shape = ()
     target_shape: Shape | None = None
+    not_in_config: tuple[str, ...] = ()
     always_in_config = ()
+    losses = replaceable(Layer.losses.fget)  # type: ignore[attr-defined, assignment]  # A rule may keep its own.
 
     def __init__(
         self,

@@ -24,6 +24,24 @@ def state_of(module: object) -> Any:
     return getattr(module, "__dict__", {}).get("kerasish_state")
 
 
+def is_layer(module: object) -> bool:
+    """Whether this is a Layer that is built and called as one. A classic network is treated as a torch module."""
+    definition = getattr(type(module), "kerasish_class", None)
+    return definition is not None and not definition.is_plain_module
+
+
+def names_known_to(module: nn.Module) -> dict[str, Any]:
+    """Return the names of the columns and classes that a layer or a torch module has learnt from."""
+    return vars(module).get("kerasish_names", {})
+
+
+def remember_names(module: nn.Module, **names: Any) -> None:
+    """Add to `names_known_to`. An empty value is forgotten."""
+    known = {kind: value for kind, value in (names_known_to(module) | names).items() if value}
+    if known != names_known_to(module):  # A needless write would make a recording look again.
+        vars(module)["kerasish_names"] = known
+
+
 def topology_of(module: object) -> Any:
     """Return a model's `Topology`, or None for anything else."""
     return getattr(module, "__dict__", {}).get("kerasish_topology")

@@ -72,7 +72,7 @@ _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 _settings: list[SharedSetting] = []
 
 
-class _Turn:
+class Turn:
     """One thread's use of a model. Turns that only read overlap; one that is `alone` waits for earlier ones."""
 
     def __init__(self, root: nn.Module, alone: bool, is_call: bool) -> None:
@@ -83,7 +83,7 @@ class _Turn:
         if self._outer is not None:
             self.roots += self._outer.roots
             self.is_call = self._outer.is_call
-        with _queue_changed:
+        with _queue_lock:
             if self._outer is not None:  # Two readers that each kept their place would wait for each other.
                 self._outer.leave()
             _queue.append(self)
@@ -96,7 +96,7 @@ class _Turn:
                 raise
 
     def __exit__(self, *error: object) -> None:
-        with _queue_changed:
+        with _queue_lock:
             _thread.turn = self._outer
             if self._outer is not None:
                 _queue.insert(_queue.index(self), self._outer)
@@ -107,7 +107,7 @@ class _Turn:
         if _queue:
             _queue_changed.notify_all()
 
-    def _waits_for(self, other: "_Turn") -> bool:
+    def _waits_for(self, other: "Turn") -> bool:
         if not (self.alone or other.alone) or torch_private.inside_backward_pass():
             return False
         theirs = _within(other.roots)
@@ -128,18 +128,19 @@ def _within(roots: list[Any]) -> dict[int, nn.Module]:
 
 
 class _Thread(threading.local):
-    turn: _Turn | None = None
+    turn: Turn | None = None
     draws = 0
     generator: torch.Generator | None = None
 
 
-_thread, _queue_changed = _Thread(), threading.Condition()
-_queue: list[_Turn] = []
+_thread, _queue_lock = _Thread(), threading.RLock()
+_queue_changed = threading.Condition(_queue_lock)
+_queue: list[Turn] = []
 
 
 def lacks_turn(alone: bool = False) -> bool:
     """Whether this thread has yet to ask for such a turn."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return False
     return _thread.turn is None or (alone and not _thread.turn.alone)
 
@@ -149,7 +150,7 @@ def turn(root: nn.Module, alone: bool = False, is_call: bool = False) -> Abstrac
 
     Code that switches modes, builds or tries out a model must be alone with it. `is_call` marks `layer(x)`.
     """
-    return _Turn(root, alone, is_call) if lacks_turn(alone) else nullcontext()
+    return Turn(root, alone, is_call) if lacks_turn(alone) else nullcontext()
 
 
 _draws = 0
@@ -230,8 +231,9 @@ def ignoring_warnings(start: str = "") -> Iterator[None]:
 
 
 def _forget_other_threads() -> None:
-    global _queue_changed
-    _queue_changed, _queue[:] = threading.Condition(), filter(None, [_thread.turn])
+    global _queue_lock, _queue_changed
+    _queue_lock = threading.RLock()
+    _queue_changed, _queue[:] = threading.Condition(_queue_lock), filter(None, [_thread.turn])
     _drawing[:] = [thread for thread in _drawing if thread == threading.get_ident()]
     for shared in (*_locks, *_settings):
         shared.forget_other_threads()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish.core import propagation, tags, tree
+from kerasish.core.owned import is_layer
 from kerasish.core.registry import is_builtin, register
 from kerasish.core.tree import Tree
 from kerasish.layers.base import symbolic
@@ -28,7 +29,7 @@ class TimeDistributed(Layer):
     def __init__(self, layer: nn.Module, **kwargs: Any) -> None:
         if not isinstance(layer, nn.Module):
             raise TypeError(f"TimeDistributed takes a layer or a torch module, but got {layer!r}.")
-        if isinstance(layer, Layer):  # It casts its inputs itself.
+        if is_layer(layer):  # It casts its inputs itself.
             kwargs.setdefault("dtype", layer.dtype_policy)
             kwargs.setdefault("autocast", False)
         super().__init__(**kwargs)

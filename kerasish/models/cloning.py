@@ -7,9 +7,8 @@ from typing import Any
 from torch import nn
 
 from kerasish.core import registry, tree
-from kerasish.core.owned import graph_of
+from kerasish.core.owned import graph_of, is_layer
 from kerasish.layers.base import symbolic
-from kerasish.layers.base.layer import Layer
 from kerasish.models.model import Model
 from kerasish.models.sequential import Sequential
 from kerasish.saving.keras import mask_rules
@@ -84,13 +83,13 @@ def _has_structure(model: Model) -> bool:
 
 
 def _fresh(layer: Any) -> Any:
-    if not isinstance(layer, Layer):
+    if not is_layer(layer):
         return _redrawn(copy.deepcopy(layer))
     with registry.session("read") as read:
         start = len(read.objects)
         twin = type(layer).from_config(layer.get_config())
         for made, _ in read.objects[start:]:  # A config hands torch modules on as copies.
-            if isinstance(made, nn.Module) and not isinstance(made, Layer):
+            if isinstance(made, nn.Module) and not is_layer(made):
                 _redrawn(made)
     _copy_all_mask_rules(layer, twin)
     return twin
@@ -112,7 +111,7 @@ def _copy_mask_rules(layer: nn.Module, twin: nn.Module) -> None:
 def _redrawn(module: Any) -> Any:
     """Give a copy of a torch module new weights."""
     for key, child in module.named_children():
-        if isinstance(child, Layer):
+        if is_layer(child):
             twin = module._modules[key] = _fresh(child)
             twin.build_from_config(child.get_build_config())
         else:

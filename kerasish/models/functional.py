@@ -31,6 +31,10 @@ class Graph:
                 )
         if len(set(map(id, self.flat_inputs))) < len(self.flat_inputs):
             raise ValueError(f"A model's inputs must all be different tensors, but got {self.flat_inputs}.")
+        # The shape of a row, if the only input is float32 and has fixed sizes.
+        first, *others = self.flat_inputs
+        is_plain = not others and first.dtype == "float32" and None not in first.shape[1:]
+        self.float_row_shape = first.shape[1:] if is_plain else None
         self._visits = self._collect_nodes()
         self.plan()
 

@@ -170,7 +170,9 @@ class Stack(Topology):
         graph = self.entrance
         if graph is not None:
             values = self.conformed(model, graph, inputs, mask)
-            inputs = values[0] if symbolic.is_symbolic(graph.inputs) else tree.pack_as(graph.inputs, values)
+            inputs = (
+                values[0] if isinstance(graph.inputs, KerasTensor) else tree.pack_as(graph.inputs, values)
+            )
         for layer in model.layers:
             inputs = masking.call_layer(layer, inputs)
         return inputs

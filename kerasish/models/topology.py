@@ -127,6 +127,11 @@ class Topology:
 
     def conformed(self, model: Model, graph: Graph, inputs: Tree, mask: Tree = None) -> list[Any]:
         """Return one value for each of the graph's inputs, with its declared shape and type."""
+        if type(inputs) is torch.Tensor and mask is None and graph.float_row_shape:
+            # The usual case, which needs no work: float32 rows of just the declared shape.
+            is_float32 = inputs.dtype is torch.float32 is model.kerasish_state.placement.dtype
+            if is_float32 and inputs.shape[1:] == graph.float_row_shape:
+                return [inputs]
         values = declared.matched(inputs, graph, model.name)
         if mask is not None:
             values = masking.masked(values, declared.matched(mask, graph, model.name))

@@ -166,14 +166,14 @@ def _trials(flat: _Flat) -> list[list[Tensor]]:
 @contextlib.contextmanager
 def _unmixed(model: nn.Module) -> Iterator[None]:
     """Compute in the weights' own type: neither exporter can be trusted with autocast."""
-    mixed = [(state, state.half_dtype) for state in map(state_of, model.modules()) if state]
-    for state, _ in mixed:
-        state.half_dtype = None
+    mixed = {layer: state.half_dtype for layer in model.modules() if (state := state_of(layer))}
+    for layer in mixed:
+        state_of(layer).half_dtype = None
     try:
         yield
     finally:
-        for state, half_dtype in mixed:
-            state.half_dtype = half_dtype
+        for layer, half_dtype in mixed.items():  # An export replaces the states by copies.
+            state_of(layer).half_dtype = half_dtype
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kerasish import random
 from kerasish.core import arguments, packing, registry
-from kerasish.core.owned import run_of, step_of, topology_of
+from kerasish.core.owned import names_known_to, remember_names, run_of, step_of, topology_of
 from kerasish.core.tensors import to_numpy
 from kerasish.core.variable import Variable
 from kerasish.optimizers import LossScaleOptimizer, Optimizer
@@ -18,7 +18,7 @@ from kerasish.saving import fingerprint
 from kerasish.saving.archive import Contents
 from kerasish.saving.weight_paths import Layout, join
 from kerasish.saving.weights import put_group, stored_groups
-from kerasish.training.columns import note_columns, remembered_by
+from kerasish.training.columns import note_columns
 from kerasish.training.feed import Position, RunState
 from kerasish.training.resume import Loaded, OptimizerLoan, unwrapped
 
@@ -215,7 +215,7 @@ def capture_run(layout: Layout, contents: Contents) -> None:
             }
     state = {
         "runs": runs,
-        "columns": {path: known for path, module in modules.items() if (known := remembered_by(module))},
+        "columns": {path: known for path, module in modules.items() if (known := names_known_to(module))},
         "trains_as_compiled": compiled,
         "frozen_models": frozen,
         "streams": {path: stream.get_state() for path, stream in _streams(modules).items()},
@@ -265,7 +265,7 @@ class SavedRun:
         for model, saved in self.runs:
             note_columns(model, saved["columns"])
         for module, known in self.columns:
-            vars(module).update(known)
+            remember_names(module, **known)
 
     def _take_runs(self) -> None:
         self.take_columns()

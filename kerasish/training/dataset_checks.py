@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from kerasish.core.owned import names_known_to, remember_names
 from kerasish.data.splits import Listed
 
 _trained_on: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Listed]] = weakref.WeakKeyDictionary()
@@ -20,7 +21,7 @@ def _head(model: nn.Module) -> nn.Module:
 
 
 def _known_classes(model: nn.Module) -> list[str] | None:
-    return vars(_head(model)).get("trained_classes") or vars(model).get("trained_classes")
+    return names_known_to(_head(model)).get("trained_classes") or names_known_to(model).get("trained_classes")
 
 
 def _scores_classes(model: Any, known: list[str]) -> bool:
@@ -52,8 +53,8 @@ def note_training_data(model: nn.Module, data: Any) -> None:
         _trained_on[model] = weakref.ref(data)
     names = data.named_classes() if isinstance(data, Listed) else None
     if names != _known_classes(model):
-        vars(model).pop("trained_classes", None)
-        vars(_head(model))["trained_classes"] = names
+        remember_names(model, trained_classes=None)
+        remember_names(_head(model), trained_classes=names)
 
 
 def test_data(model: Any, data: Any, validates: bool = False) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,6 +66,29 @@ def call_in_full(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if is_first:
         tracking.notice_appends(layer)
     return outputs
+
+
+def call_container(layer: Layer, inputs: Tensor) -> Tree:
+    """Make an outermost call, such as `model(x)`, on a tensor that is ready. Built-in parts need few steps."""
+    with threads.Turn(layer, alone=False, is_call=True) if threads.lacks_turn() else nullcontext():
+        parts: list[Any] = [layer]
+        may_augment = not layer.training
+        for part in parts:
+            definition = getattr(type(part), "kerasish_class", None)
+            if definition is None or not definition.is_builtin or part.kerasish_state.added_losses:
+                return call_in_full(layer, (inputs,), {})
+            may_augment = may_augment and not part._parameters
+            parts += part._modules.values()
+        if may_augment:
+            return call_in_full(layer, (inputs,), {})
+        kwargs = (
+            {"training": layer.training} if "training" in layer.kerasish_class.call_signature.names else {}
+        )
+        context.mode = layer.training
+        try:
+            return nn.Module.__call__(layer, inputs, **kwargs)
+        finally:
+            context.mode = None
 
 
 def _run_forward(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], mask: Tree) -> Tree:

@@ -149,10 +149,13 @@ class Layer(Configurable, nn.Module):
                 and state.half_dtype is None is context.half_dtype
                 and inputs.dtype is state.placement.dtype
                 and inputs.is_cpu is state.placement.is_cpu
-                and not (self._modules or self.makes_mask or self.activity_regularizer is not None)
+                and not (self.makes_mask or self.activity_regularizer is not None)
+                and not (self._modules and (context.mode is not None or definition.runs_user_code))
                 and not tags.is_padded(inputs)
             ):
                 return propagation.apart(calling.call_in_full, self, args, kwargs)
+            if self._modules:
+                return propagation.apart(calling.call_container, self, inputs)
             if definition.runs_user_code:
                 follows_masks = "literal" not in self.mask_rules
                 return propagation.call(

@@ -40,3 +40,7 @@ class LayerState:
     listed_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     # The containers themselves, while copies with stand-ins take their place.
     set_aside: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+# So that an export puts it back afterwards, and leaves no traced tensor among the losses.
+torch.export.register_dataclass(LayerState)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kerasish.core import arguments
+from kerasish.core.owned import names_known_to, remember_names
 from kerasish.data import PyDataset, open_source
 from kerasish.data.convert import is_array
 from kerasish.data.frames import in_order_of
@@ -24,12 +25,11 @@ class Adaptable(Layer):
 
     may_mix = False
 
-    # The columns of the DataFrame that `adapt` was given. A later one with those names is put in their order.
-    adapted_columns: list[str] | None = None
     _lacks: ClassVar[str]
 
     def kerasish_convert_input(self, value: Any) -> Any:
-        return super().kerasish_convert_input(in_order_of(self.adapted_columns, value))
+        """A DataFrame with the columns that `adapt` was given is put in their order."""
+        return super().kerasish_convert_input(in_order_of(names_known_to(self).get("adapted_columns"), value))
 
     def _has_state(self) -> bool:
         raise NotImplementedError
@@ -64,11 +64,11 @@ def inputs_in(
         data = iter(data)
     if isinstance(data, Iterator):  # Such as the lines of a file.
         data = ([item] if isinstance(item, (str, bytes)) else item for item in data)
-    known = {"x before": layer.adapted_columns} if layer.adapted_columns else None
+    known = {"x before": names} if (names := names_known_to(layer).get("adapted_columns")) else None
     source = open_source(data, batch_size=batch_size, float_dtype=torch.float64, input_count=1, columns=known)
     with contextlib.closing(source):
         source.peek()  # Refuses an empty stream.
-        layer.adapted_columns = (source.columns or {}).get("x")
+        remember_names(layer, adapted_columns=(source.columns or {}).get("x"))
         source.start_pass(0)
         if source.at_hand and steps is None:
             blocks = (block for _, block in source.scan())

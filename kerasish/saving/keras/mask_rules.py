@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from kerasish import layers
-from kerasish.core.owned import graph_of, is_functional
+from kerasish.core.owned import graph_of, is_functional, is_layer
 from kerasish.layers.base import masking
 from kerasish.layers.merging import Merge
 from kerasish.saving import operations
@@ -45,7 +45,7 @@ def spread_rules(model: Any) -> None:
     if "literal" not in rules:
         return
     for child in model.children():
-        if not isinstance(child, layers.Layer):
+        if not is_layer(child):
             vars(child)["mask_rules"] = ("literal",)
     if not is_functional(model):
         return
