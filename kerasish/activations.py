@@ -162,10 +162,7 @@ class Tanh(_Sloped):
 
 def get(identifier: registry.Identifier) -> Activation:
     """Return the activation for a name, a config or a callable. None means `linear`."""
-    found = linear if identifier is None else registry.get("activations", identifier)
-    if not callable(found):
-        raise TypeError(f"An activation must be a name, a callable or None, but got {identifier!r}.")
-    return found
+    return linear if identifier is None else registry.get_callable("activations", identifier, "An activation")
 
 
 def serialize(activation: Activation) -> Any:

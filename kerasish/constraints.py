@@ -140,10 +140,7 @@ non_neg, max_norm, unit_norm, min_max_norm = NonNeg, MaxNorm, UnitNorm, MinMaxNo
 
 def get(identifier: registry.Identifier) -> Any:
     """Return the constraint for a name, a config, a class or a callable. None stays None."""
-    found = registry.get("constraints", identifier)
-    if found is not None and not callable(found):
-        raise TypeError(f"A constraint must be a name, a callable or None, but got {identifier!r}.")
-    return found
+    return registry.get_callable("constraints", identifier, "A constraint")
 
 
 def serialize(constraint: registry.Identifier) -> Any:

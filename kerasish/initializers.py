@@ -262,10 +262,7 @@ lecun_uniform, lecun_normal = LecunUniform, LecunNormal
 
 def get(identifier: object) -> Any:
     """Return the initializer for a name, a config, a class or a callable. None stays None."""
-    found = registry.get("initializers", identifier)
-    if found is not None and not callable(found):
-        raise TypeError(f"An initializer must be a name, a callable or None, but got {identifier!r}.")
-    return found
+    return registry.get_callable("initializers", identifier, "An initializer")
 
 
 def serialize(initializer: registry.Identifier) -> Any:

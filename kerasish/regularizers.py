@@ -81,10 +81,7 @@ l1, l2, l1_l2, orthogonal_regularizer = L1, L2, L1L2, OrthogonalRegularizer
 
 def get(identifier: registry.Identifier) -> Any:
     """Return the regularizer for a name, a config, a class or a callable. None stays None."""
-    found = registry.get("regularizers", identifier)
-    if found is not None and not callable(found):
-        raise TypeError(f"A regularizer must be a name, a callable or None, but got {identifier!r}.")
-    return found
+    return registry.get_callable("regularizers", identifier, "A regularizer")
 
 
 def serialize(regularizer: registry.Identifier) -> Any:

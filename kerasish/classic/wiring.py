@@ -13,6 +13,7 @@ from kerasish import activations, layers
 from kerasish.constraints import Pruned
 from kerasish.core import registry, tree
 from kerasish.core.owned import graph_of
+from kerasish.core.tree import as_list
 from kerasish.layers.base.symbolic import Node
 from kerasish.models import Model, clone_model
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
@@ -87,7 +88,7 @@ def synapses_of(model: Model, wanted: Chosen = None) -> list[Synapses]:
     if wanted is None:
         return found
     chosen = []
-    for one in wanted if isinstance(wanted, (list, tuple)) else [wanted]:
+    for one in as_list(wanted):
         matches = [layer for layer in found if one is layer or one == layer.name]
         if len(matches) != 1:
             raise ValueError(

@@ -124,6 +124,14 @@ def get(family: str, identifier: Any) -> Any:
     return identifier() if inspect.isclass(identifier) else identifier
 
 
+def get_callable(family: str, identifier: Any, what: str) -> Any:
+    """Do `get` for a family of callables, in which None stays None. `what` is such as "A constraint"."""
+    found = get(family, identifier)
+    if found is not None and not callable(found):
+        raise TypeError(f"{what} must be a name, a callable or None, but got {identifier!r}.")
+    return found
+
+
 class Record(dict[str, Any]):
     """Keras's JSON description of an object.
 

@@ -14,7 +14,7 @@ from kerasish import processes
 from kerasish.core import arguments, threads
 from kerasish.core.files import PathLike
 from kerasish.core.tensors import to_numpy
-from kerasish.core.tree import Tree
+from kerasish.core.tree import Tree, as_list
 from kerasish.data import PyDataset, directories
 from kerasish.data.images import (
     COLOR_MODES,
@@ -231,7 +231,7 @@ class _FileIterator(_ImageIterator):
         return list(map(str, self.class_indices)) if self.class_mode in _CLASS_MODES else None
 
     def used_labels(self) -> set[int]:
-        return {int(number) for label in self.labels for number in _as_list(label)}
+        return {int(number) for label in self.labels for number in as_list(label)}
 
     def relabelled(self, names: list[str], numbers: np.ndarray) -> Self:
         twin = copy.copy(self)
@@ -313,10 +313,6 @@ class DirectoryIterator(_FileIterator):
         processes.say(f"Found {self.n} images belonging to {self.num_classes} classes.")
 
 
-def _as_list(label: object) -> list[Any]:
-    return list(label) if isinstance(label, (list, tuple)) else [label]
-
-
 def _listed(classes: Sequence[Any] | Mapping[Any, int] | None) -> list[Any] | None:
     """Take another flow's `class_indices` too."""
     if isinstance(classes, Mapping):
@@ -374,7 +370,7 @@ class DataFrameIterator(_FileIterator):
                     f"The column {y_col!r} has missing labels, first at index {missing.idxmax()!r}. Drop or fill "
                     "those rows."
                 )
-            labels = list(map(_as_list, frame[y_col]))
+            labels = list(map(as_list, frame[y_col]))
             names = sorted(set().union(*labels)) if classes is None else names
             frame = frame.loc[_rows_of_classes(labels, names)]
         paths = self._paths(frame, x_col, validate_filenames)
@@ -393,7 +389,7 @@ class DataFrameIterator(_FileIterator):
             self._name_classes(names)
             self.classes = self.labels = list(map(self._numbered, frame[y_col]))
         elif class_mode == "multi_output":
-            self.labels = [np.array(frame[column].tolist()) for column in _as_list(y_col)]
+            self.labels = [np.array(frame[column].tolist()) for column in as_list(y_col)]
         elif class_mode == "raw":
             self.labels = frame[y_col].to_numpy()
         suffix = f" belonging to {self.num_classes} classes" if class_mode in _CLASS_MODES else ""

@@ -46,7 +46,7 @@ def save(model: Any, filepath: PathLike) -> None:
         "fingerprint": run.fingerprint and run.fingerprint.describe(run.position.epoch),
         "callbacks": run.callbacks.get_state(),
         "stop_training": bool(model.stop_training),
-        "metrics": metric_state.state_of(getattr(model, "metrics", ())),
+        "metrics": metric_state.running_values(getattr(model, "metrics", ())),
         "batch_logs": run.batch_logs,
         "python_random": (version, np.array(words), gaussian),
         "numpy_random": np.random.get_state(legacy=False),

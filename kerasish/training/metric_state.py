@@ -27,7 +27,7 @@ def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:
     return keyed
 
 
-def state_of(metrics: Iterable[Metric]) -> MetricState:
+def running_values(metrics: Iterable[Metric]) -> MetricState:
     """Return the name and the value of each metric's variables."""
     return {
         key: [(v.name, v.detach()) for v in metric.own_variables] for key, metric in _by_key(metrics).items()
@@ -35,7 +35,7 @@ def state_of(metrics: Iterable[Metric]) -> MetricState:
 
 
 def put_back(metrics: Iterable[Metric], state: MetricState) -> None:
-    """Take what `state_of` returned, also for the variables that a metric makes at its first batch."""
+    """Take what `running_values` returned, also for the variables that a metric makes at its first batch."""
     for key, metric in _by_key(metrics).items():
         for place, (name, value) in enumerate(state.get(key, ())):
             if place == len(metric.own_variables):

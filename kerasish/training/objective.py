@@ -105,7 +105,7 @@ class Objective:
     def each(self, given: Tree, what: str) -> list[Tree]:
         """Return a member of `given` for each output. A list may leave out the outputs without a loss."""
         assert self.outputs is not None
-        count, members = len(self.outputs.names), given if isinstance(given, (list, tuple)) else [given]
+        count, members = len(self.outputs.names), tree.as_list(given)
         judged = sorted({term.position for term in self.terms})
         is_flat = not any(isinstance(member, (dict, list, tuple)) for member in members)
         is_ordered = len(judged) == 1 or not self.outputs.is_keyed

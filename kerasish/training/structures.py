@@ -22,7 +22,7 @@ def in_order_of(
         if missing and not optional:
             raise ValueError(f"Missing {missing} among the {what}: got only {list(given)}.")
         return [given.get(name) for name in names]
-    members = list(given) if isinstance(given, (list, tuple)) else [given]
+    members = tree.as_list(given)
     if len(members) != len(names):
         raise ValueError(
             f"Expected {len(names)} {what}, for {names}, but got {len(members)}. Pass a list with one for each, "

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from kerasish.core import torch_private, tree
 from kerasish.core.registry import is_builtin
 from kerasish.core.tensors import torch_dtype
-from kerasish.core.tree import Tree
+from kerasish.core.tree import Tree, as_list
 from kerasish.layers.base.broadcasting import where_real
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.recurrent.cells import Cell, Step
-from kerasish.layers.recurrent.stacked import StackedRNNCells, as_list, call_cell
+from kerasish.layers.recurrent.stacked import StackedRNNCells, call_cell
 
 # An exported model has this many steps written out, and a loop for more.
 _FEW_STEPS = 8

@@ -12,7 +12,7 @@ from kerasish.core import tree
 from kerasish.core.names import snake_case
 from kerasish.core.registry import register
 from kerasish.core.tensors import Shape, to_tensor
-from kerasish.core.tree import Tree
+from kerasish.core.tree import Tree, as_list
 from kerasish.layers.base import torch_modules
 from kerasish.layers.base.layer import Layer
 
@@ -24,11 +24,6 @@ def require_cell(cell: object) -> None:
             "A cell is a layer with a `state_size`, and a `call(inputs, states)` that returns "
             f"`(output, new_states)`, such as LSTMCell. Got {type(cell).__name__}."
         )
-
-
-def as_list(states: Tree) -> list[Tree]:
-    """Return one state or several as a list."""
-    return list(states) if isinstance(states, (list, tuple)) else [states]
 
 
 def initial_states(cell: Any, batch_size: int, owner: Layer) -> list[Tree]:
