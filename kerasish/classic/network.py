@@ -1,6 +1,5 @@
 """The base class of networks that learn by a rule of their own rather than by a gradient step."""
 
-import contextlib
 import copy
 import math
 import reprlib
@@ -21,6 +20,7 @@ from kerasish.classic.inputs import Pair
 from kerasish.core import arguments
 from kerasish.core.files import PathLike
 from kerasish.core.registry import is_builtin
+from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import DType, Shape, off_mps, to_numpy, to_tensor
 from kerasish.core.tree import Tree
 from kerasish.data import Block
@@ -29,7 +29,6 @@ from kerasish.layers import Flatten, Input
 from kerasish.layers.base import allocation, shape_inference
 from kerasish.layers.base.attributes import replaceable
 from kerasish.layers.base.layer import Layer
-from kerasish.layers.base.state import LayerState
 from kerasish.models import Sequential, summary
 from kerasish.random import SeedGenerator
 from kerasish.saving import api, backups, fingerprint
@@ -296,7 +295,7 @@ class Network(Layer, is_plain_module=True):
         hooks = CallbackList([callbacks, history, _Standing()], self, verbose=verbose, epochs=epochs)
         self._require_trainable(hooks)
         with self.kerasish_run.without_epochs(self):
-            with self.undone_on_error(), torch.no_grad():
+            with self.snapshot().on_error(), torch.no_grad():
                 (x, y), held_out = self._begin(x, y, epochs, validation_data, validation_split)
                 self.history = history
             shuffle = bool(self.shuffles if shuffle is None else shuffle)
@@ -317,7 +316,7 @@ class Network(Layer, is_plain_module=True):
             raise TypeError(f"{type(self).__name__} learns from all its data at once. Pass it all to `fit`.")
         hooks = CallbackList(after_step and LambdaCallback(on_train_batch_end=lambda *_: after_step()))
         self._require_trainable(hooks)
-        with self.kerasish_run.without_epochs(self), self.undone_on_error(), torch.no_grad():
+        with self.kerasish_run.without_epochs(self), self.snapshot().on_error(), torch.no_grad():
             (x, y), _ = self._begin(x, y, None)
             return self._epoch(x, y, step_rows or len(x), False, hooks, ProgressBar(0, None))
 
@@ -334,7 +333,7 @@ class Network(Layer, is_plain_module=True):
     def _epoch(
         self, x: Tensor, y: Tensor | None, size: int, shuffle: bool, hooks: CallbackList, bar: ProgressBar
     ) -> Logs:
-        go_back, is_watched = self.snapshot(), hooks.watches_batches("train")
+        before, is_watched = self.snapshot(), hooks.watches_batches("train")
         order = torch.randperm(len(x), generator=self.generator, device=self.device) if shuffle else None
         totals: Logs = {}
         done = 0
@@ -366,7 +365,7 @@ class Network(Layer, is_plain_module=True):
             spoilt = ["weights"]
         if spoilt:
             advice = self.divergence_advice(x)
-            go_back()
+            before.restore()
             raise Divergence(
                 f"The {spoilt[0]} of {type(self).__name__} '{self.name}' became NaN or infinite, so training "
                 f"stopped and this epoch was undone. {advice}"
@@ -458,7 +457,7 @@ class Network(Layer, is_plain_module=True):
 
     def set_weights(self, weights: Sequence[npt.ArrayLike]) -> None:
         """Overwrite every weight, or none if a shape does not fit. One that grows may change its size."""
-        with self.undone_on_error():
+        with self.snapshot().on_error():
             grows = {id(getattr(self, name)) for name in self.growing if self.built}
             for weight, value in zip(self.weights, weights, strict=False):
                 if id(weight) in grows:
@@ -472,35 +471,19 @@ class Network(Layer, is_plain_module=True):
             allocation.claim(self.name, sizes)
             self.resize(weight, weight.new_zeros(sizes))
 
-    def snapshot(self) -> Callable[[], None]:
-        """Return a function that takes the network back to what it is now, even to being unbuilt."""
-        tables = dict, set, LayerState
-        attributes = {key: copy.copy(v) if isinstance(v, tables) else v for key, v in vars(self).items()}
-        attributes |= copy.deepcopy({key: attributes[key] for key in self.remembered if key in attributes})
-        values = [(weight, weight.detach().clone()) for weight in self.weights]
-        columns = self.kerasish_run.columns
-        children = [m.snapshot() for m in self.modules() if isinstance(m, Network) and m is not self]
-
-        def go_back() -> None:
-            for child_goes_back in children:
-                child_goes_back()
-            vars(self).clear()
-            vars(self).update(attributes)
-            self.kerasish_run.columns = columns
-            for weight, value in values:
-                weight.data = value
-
-        return go_back
-
-    @contextlib.contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """Leave the network as it was if the `with` block fails."""
-        go_back = self.snapshot()
-        try:
-            yield
-        except BaseException:
-            go_back()
-            raise
+    def snapshot(self) -> Rollback:
+        """Return what takes the network back to what it is now, even to being unbuilt."""
+        rollback = Rollback()
+        rollback.keep_tensors(self.weights)
+        for network in (module for module in self.modules() if isinstance(module, Network)):
+            attributes, run = vars(network), network.kerasish_run
+            remembered = {key: attributes[key] for key in network.remembered if key in attributes}
+            rollback.add(attributes.update, copy.deepcopy(remembered))
+            rollback.add(setattr, run, "columns", run.columns)
+            for table in (attributes, vars(network.kerasish_state), *attributes.values()):
+                if isinstance(table, (dict, set)):
+                    rollback.keep_contents(table)
+        return rollback
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Stay on the CPU in place of Apple's GPU: the rules need float64."""
@@ -550,7 +533,7 @@ class Network(Layer, is_plain_module=True):
 
     def load_weights(self, filepath: PathLike) -> None:
         """Take what a network with the same settings has learnt. Nothing changes unless it all fits."""
-        with self.undone_on_error():
+        with self.snapshot().on_error():
             api.load_weights(self, filepath)
 
     def save_backup(self, filepath: PathLike) -> None:
@@ -559,7 +542,7 @@ class Network(Layer, is_plain_module=True):
 
     def restore_backup(self, filepath: PathLike) -> None:
         """At the start of `fit`, go to where `save_backup` left off."""
-        with self.undone_on_error():
+        with self.snapshot().on_error():
             backups.restore(self, filepath)
 
     def notes_in(self, filepath: PathLike) -> dict[str, Any]:

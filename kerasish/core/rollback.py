@@ -31,8 +31,8 @@ class Rollback:
         self.add(_refill, pairs)
         return [values for _, values in pairs]
 
-    def keep_contents(self, container: dict[Any, Any] | list[Any]) -> None:
-        """Keep which members a dict or a list has."""
+    def keep_contents(self, container: dict[Any, Any] | list[Any] | set[Any]) -> None:
+        """Keep which members a container has."""
         self.add(_replace_contents, container, container.copy())
 
     def keep_generators(self, generators: Iterable[torch.Generator | random.SeedGenerator]) -> None:
@@ -94,9 +94,10 @@ def _refill(pairs: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def _replace_contents(container: Any, contents: Any) -> None:
-    if not isinstance(container, dict):
+    if isinstance(container, list):
         container[:] = contents
         return
-    for key in container.keys() - contents.keys():  # Never empty on the way: other threads may be reading.
-        del container[key]
+    remove = container.pop if isinstance(container, dict) else container.remove
+    for key in set(container) - set(contents):  # Not `clear`: other threads may be reading.
+        remove(key)
     container.update(contents)

@@ -166,6 +166,3 @@ def copied(value: Any) -> Any:
 def detached(value: Any) -> Any:
     """Return a tensor outside autograd's graph, with its mask and logits."""
     return _mapped(value, Tensor.detach) if isinstance(value, Tensor) and value.requires_grad else value
-
-
-cloned = copied

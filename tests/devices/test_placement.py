@@ -40,7 +40,9 @@ def test_the_mode_notices_what_meta_kernels_accept():
 @pytest.mark.parametrize("how", ["moved", "made there"])
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.id)
 def test_layer(case, how, monkeypatch):
-    monkeypatch.setattr(kerasish.layers.Normalization, "_has_state", lambda layer: True)  # Read only once.
+    monkeypatch.setattr(
+        kerasish.layers.Normalization, "kerasish_has_state", lambda layer: True
+    )  # Read only once.
     data = as_tensors(case.data())
     if not all(map(torch.is_tensor, data)):
         pytest.skip("text is looked up on the host")

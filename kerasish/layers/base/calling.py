@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kerasish.core import tags, threads, torch_private, tree
 from kerasish.core.propagation import masks
-from kerasish.core.tensors import to_tensor
+from kerasish.core.tensors import to_tensor, widened
 from kerasish.core.tree import Tree
 from kerasish.layers.base import masking, modes, precision, symbolic, tracking
 from kerasish.layers.base.context import context
@@ -38,8 +38,10 @@ def call_in_full(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         others = [leaf for leaf in tree.flatten((*args, *kwargs.values())) if type(leaf) is not Tensor]
         if others and symbolic.holds_symbolic(others):
             return symbolic.trace(layer, args, kwargs)
-        if others and any(map(is_array, others)) and may_write(all_modules(layer)):
-            args, kwargs = tree.map_structure(copied_if_array, (args, kwargs))
+        if others and any(map(_is_shared_array, others)) and may_write(all_modules(layer)):
+            args, kwargs = tree.map_structure(
+                lambda x: x.copy() if _is_shared_array(x) else x, (args, kwargs)
+            )
         if others and args and is_written_out(args[0]):
             args = (np.asarray(args[0]), *args[1:])
         first = [tree.map_structure(layer.kerasish_convert_input, value) for value in args[:1]]
@@ -115,7 +117,7 @@ def _run_forward(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], ma
     if layer.activity_regularizer is not None:
         for output in tree.flatten(outputs):
             real = None if "literal" in layer.mask_rules else masks.real_in(output)
-            activity = masks.filled(precision.widened(output), real)
+            activity = masks.filled(widened(output), real)
             layer.add_loss(layer.activity_regularizer(activity) / output.shape[0])
     return outputs
 
@@ -160,14 +162,9 @@ def explain(layer: Layer, error: Exception, args: tuple[Any, ...]) -> None:
         error.add_note(f"Raised in layer {label}, called on shape {came}.")
 
 
-def is_array(value: object) -> bool:
+def _is_shared_array(value: object) -> bool:
     """Whether `value` is a NumPy array or a pandas object, whose memory a tensor would share."""
     return hasattr(value, "copy") and hasattr(type(value), "__array__") and not isinstance(value, Tensor)
-
-
-def copied_if_array(value: Any) -> Any:
-    """Return an array in memory of its own, and anything else as it is."""
-    return value.copy() if is_array(value) else value
 
 
 def may_write(modules: Iterable[nn.Module]) -> bool:
@@ -182,7 +179,7 @@ def call_on_copies(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     given = tree.flatten((args, kwargs))
     # One copy of a tensor that is given twice, so that attention still sees its query as its key.
     copies = {
-        id(x): tags.cloned(x) for x in given if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
+        id(x): tags.copied(x) for x in given if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
     }
     args, kwargs = tree.map_structure(lambda x: copies.get(id(x), x), (args, kwargs))
     outputs = masking.call_layer(layer, *args, **kwargs)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kerasish.core import tags
 from kerasish.core.owned import topology_of
-from kerasish.core.tensors import widened  # noqa: F401
 from kerasish.layers.base.context import context
 from kerasish.layers.base.torch_modules import all_modules
 

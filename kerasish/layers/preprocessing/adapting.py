@@ -31,18 +31,22 @@ class Adaptable(Layer):
         """A DataFrame with the columns that `adapt` was given is put in their order."""
         return super().kerasish_convert_input(in_order_of(names_known_to(self).get("adapted_columns"), value))
 
-    def _has_state(self) -> bool:
+    def kerasish_has_state(self) -> bool:
         raise NotImplementedError
 
     def _complaint(self) -> str:
         return f"Layer '{self.name}' ({type(self).__name__}) has no {self._lacks}"
 
     def check_ready(self) -> None:
-        if not self._has_state():
+        if not self.kerasish_has_state():
             raise ValueError(self._complaint())
 
     def _require_ready(self) -> None:
-        if not torch.compiler.is_compiling() and context.probed_buffers is None and not self._has_state():
+        if (
+            not torch.compiler.is_compiling()
+            and context.probed_buffers is None
+            and not self.kerasish_has_state()
+        ):
             if not scope.builds:  # Such a model's weights may be loaded next.
                 raise ValueError(self._complaint())
             warnings.warn(self._complaint(), stacklevel=1)

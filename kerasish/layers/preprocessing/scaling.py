@@ -250,7 +250,7 @@ class Normalization(Adaptable):
         moved = as_float64(piece).movedim(kept, list(range(-len(kept), 0)))
         return moved.reshape(rows, *self.adapt_mean.shape)
 
-    def _has_state(self) -> bool:
+    def kerasish_has_state(self) -> bool:
         # Loading goes past every setter, and Keras's files leave `count` at 0: only the values can tell.
         if self.built and not self._is_known_ready:
             self._is_known_ready = bool(

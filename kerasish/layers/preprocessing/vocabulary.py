@@ -141,7 +141,7 @@ class Lookup(Adaptable):
         padded = [] if self.output_mode != "tf_idf" else (weights or []) + [0.0] * padding
         self.register_buffer("_idf", torch.tensor(padded, dtype=self.torch_dtype, device=self.device), False)
 
-    def _has_state(self) -> bool:
+    def kerasish_has_state(self) -> bool:
         return bool(self._tokens)
 
     @property

@@ -69,7 +69,7 @@ def accept_unadapted(model: nn.Module, loaded: set[Tensor]) -> None:
         if (
             isinstance(layer, Normalization)
             and getattr(layer, "count", None) in loaded
-            and not layer._has_state()
+            and not layer.kerasish_has_state()
         ):
             layer.count.assign(1)
 
