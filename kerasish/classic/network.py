@@ -102,7 +102,7 @@ class Network(Layer, is_plain_module=True):
     target_shape: Shape | None = None
     not_in_config: tuple[str, ...] = ()
     always_in_config = ()
-    losses = replaceable(Layer.losses.fget)  # type: ignore[attr-defined, assignment]  # A rule may keep its own.
+    losses = replaceable(Layer.losses.fget)  # type: ignore[attr-defined]  # A rule may keep its own.
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Network(Layer, is_plain_module=True):
 
     # What a subclass defines
 
-    def build(self) -> None:  # type: ignore[override]
+    def build(self) -> None:
         """Make the weights with `add_weight`, from the settings and shapes alone. Loading does this too."""
 
     def row_shape(self, data: Tensor) -> Shape:
@@ -410,7 +410,7 @@ class Network(Layer, is_plain_module=True):
         """How many numbers one row of y holds."""
         return math.prod(size or 1 for size in self.target_shape or ())
 
-    def build_for(  # type: ignore[override]
+    def build_for(
         self, input_shape: Sequence[int | None], target_shape: Sequence[int | None] | None = None
     ) -> None:
         """Make the weights for rows of these shapes, unless that has been done."""

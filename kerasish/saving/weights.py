@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from kerasish.constraints import Pruned
 from kerasish.core import packing, registry
+from kerasish.core.owned import state_of
 from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
 from kerasish.layers.base import building, torch_modules
@@ -123,7 +124,7 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
     if is_unfinished and not registry.is_builtin(root):
         # Some layers may be made only by a call. If none can be made up, the weights will not fit.
         with contextlib.suppress(Exception):
-            root.infer_from_config(root.kerasish_state.build_shapes)  # type: ignore[operator]
+            root.infer_from_config(state_of(root).build_shapes)  # type: ignore[operator]
         layout = Layout(root, arrive)
     return layout
 

@@ -1,5 +1,7 @@
 """Which of a model's methods are the user's, and how batches are handed to such code."""
 
+from typing import Any
+
 from torch import nn
 
 from kerasish.core import tree
@@ -11,7 +13,7 @@ from kerasish.layers.base.calling import may_write
 from kerasish.layers.base.torch_modules import all_modules
 
 
-def overrides(model: nn.Module, *methods: str) -> bool:
+def overrides(model: Any, *methods: str) -> bool:
     """Whether a subclass, or an assignment, has replaced any of these methods."""
     is_assigned = not vars(model).keys().isdisjoint(methods)
     return is_assigned or not (

@@ -19,16 +19,17 @@ if TYPE_CHECKING:
     from kerasish.layers.base.layer import Layer
 
 
-def shape_arguments(
-    layer: Layer, signature: Signature | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Tree]:
-    """The first input's shape, or for a method with several parameters, `<argument>_shape` for each."""
+def call_with_shapes(
+    layer: Layer, method: Callable[..., Tree], signature: Signature, args: tuple[Any, ...], kwargs: Tree
+) -> Tree:
+    """Give a method the first input's shape, or if it has several parameters, `<argument>_shape` for each."""
     first = shapes_of(args[0]) if args else None
-    if signature is None or len(signature.names) <= 1:
-        return {"input_shape": first}
+    if len(signature.names) <= 1:
+        return method(first)
     given = layer.kerasish_class.call_signature.by_name(args, kwargs)
     shapes = {f"{name}_shape": shapes_of(value) for name, value in given.items()}
-    return {signature.names[0]: first} | {name: shapes[name] for name in signature.names if name in shapes}
+    taken = {name: shapes[name] for name in signature.names if name in shapes}
+    return method(**{signature.names[0]: first} | taken)
 
 
 def finishing(build: Callable[..., None]) -> Callable[..., None]:
@@ -81,15 +82,11 @@ def _check_rebuild(layer: Layer, shapes: dict[str, Tree]) -> None:
 def symbolic_outputs(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return a built layer's symbolic outputs: from `compute_output_shape` if that holds, or else from a trial."""
     definition = layer.kerasish_class
-    unbuilt_children = not definition.is_builtin and not all(
-        getattr(m, "built", True) for m in layer.modules()
-    )
-    if not definition.knows_output_shape or unbuilt_children:
+    has_built_parts = definition.is_builtin or all(getattr(m, "built", True) for m in layer.modules())
+    if not (definition.knows_output_shape and has_built_parts):
         return shape_inference.probe(layer, args, kwargs)
     signature = Signature.of(type(layer).compute_output_shape)
-    shapes = shape_arguments(layer, signature, args, kwargs)
-    method: Callable[..., Tree] = layer.compute_output_shape
-    output_shapes = method(**shapes) if len(signature.names) > 1 else method(*shapes.values())
+    output_shapes = call_with_shapes(layer, layer.compute_output_shape, signature, args, kwargs)
     input_dtype = next(t.dtype for t in tree.flatten((args, kwargs)) if symbolic.is_symbolic(t))
     outputs = symbolic.specs_for(output_shapes, layer.compute_output_dtype(input_dtype))
     mask = definition.call_signature.by_name(args, kwargs).get("mask")
@@ -97,8 +94,7 @@ def symbolic_outputs(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
         return shape_inference.with_inferred_masks(layer, args[0], outputs, mask)
     is_masked = any(masking.mask_rank(leaf) is not None for leaf in tree.flatten(args))
     if is_masked and not definition.runs_user_code:  # Only a run tells where the mask goes.
-        for output, found in zip(
-            *map(tree.flatten, (outputs, shape_inference.probe(layer, args, kwargs))), strict=True
-        ):
+        trial = shape_inference.probe(layer, args, kwargs)
+        for output, found in zip(tree.flatten(outputs), tree.flatten(trial), strict=True):
             output.mask_rank = found.mask_rank
     return outputs

@@ -129,9 +129,8 @@ class Layer(Configurable, nn.Module):
         self.built = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        stated = {
-            key: kwargs.pop(key) for key in vars(cls.kerasish_class) if is_builtin(cls) and key in kwargs
-        }
+        fields = vars(cls.kerasish_class) if is_builtin(cls) else ()
+        stated = {key: kwargs.pop(key) for key in fields if key in kwargs}
         super().__init_subclass__(**kwargs)
         subclassing.prepare(cls, Layer, stated)
 
@@ -158,9 +157,8 @@ class Layer(Configurable, nn.Module):
                 return propagation.apart(calling.call_container, self, inputs)
             if definition.runs_user_code:
                 follows_masks = "literal" not in self.mask_rules
-                return propagation.call(
-                    _call_module, (self, inputs), {"training": self.training}, follows_masks
-                )
+                kwargs = {"training": self.training}
+                return propagation.call(_call_module, (self, inputs), kwargs, follows_masks)
             if "training" in definition.call_signature.names:
                 return _call_module(self, inputs, training=self.training)
             return _call_module(self, inputs)
@@ -182,20 +180,15 @@ class Layer(Configurable, nn.Module):
         """From inside `call`, add a number to the training loss of this forward pass."""
         if symbolic.holds_symbolic(loss):
             raise ValueError("`add_loss` takes real tensors: call it inside the `call` method of a layer.")
-        self.kerasish_state.added_losses.extend(
-            [to_tensor(value, device=self.device) for value in tree.flatten(loss)]
-        )
+        values = [to_tensor(value, device=self.device) for value in tree.flatten(loss)]
+        self.kerasish_state.added_losses.extend(values)
 
     @property
     def losses(self) -> list[Tensor]:
         """What `add_loss` was given in the last forward pass, then the penalty of each trainable weight."""
         modules = dict.fromkeys(all_modules(self))
-        added = [
-            loss
-            for module in modules
-            if isinstance(module, Layer)
-            for loss in module.kerasish_state.added_losses
-        ]
+        states = [module.kerasish_state for module in modules if isinstance(module, Layer)]
+        added = [loss for state in states for loss in state.added_losses]
         weights = {id(w): w for module in modules for w in module._parameters.values() if w is not None}
         trained = [weight for weight in weights.values() if weight.requires_grad]
         return added + [penalty(w) for w in trained if (penalty := getattr(w, "regularizer", None))]
@@ -219,13 +212,10 @@ class Layer(Configurable, nn.Module):
         """Build for the real or symbolic arguments of a call."""
         if not self.kerasish_class.is_builtin:
             fusion.refuse_recording("a user's layer is built")
-        shapes = building.shape_arguments(self, self.kerasish_class.build_signature, args, kwargs)
-        if self.kerasish_class.build_signature is None:
-            building.finish(self, shapes)
-        elif len(self.kerasish_class.build_signature.names) > 1:
-            self.build(**shapes)
+        if (signature := self.kerasish_class.build_signature) is None:
+            building.finish(self, {"input_shape": shapes_of(args[0]) if args else None})
         else:
-            self.build(*shapes.values())
+            building.call_with_shapes(self, self.build, signature, args, kwargs)
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         """Return the output's shape. By default it is found by running the layer on zeros."""
@@ -234,9 +224,8 @@ class Layer(Configurable, nn.Module):
 
     def compute_output_dtype(self, input_dtype: str) -> str:
         """Return the output's type, for a layer that states its output's shape."""
-        passes_through = (
-            self.kerasish_class.is_builtin and not self.casts_integers and "float" not in input_dtype
-        )
+        keeps_type = not self.casts_integers and "float" not in input_dtype
+        passes_through = keeps_type and self.kerasish_class.is_builtin
         is_unrounded = self.only_moves and input_dtype == self.dtype
         return input_dtype if passes_through or is_unrounded else self.compute_dtype
 
@@ -408,12 +397,8 @@ class Layer(Configurable, nn.Module):
     @property
     def dtype_policy(self) -> Policy:
         """Both types, as the `dtype` argument or the global policy chose them."""
-        return Policy(
-            next(
-                (name for name in MIXED if MIXED[name] is self.kerasish_state.half_dtype),
-                self.kerasish_state.placement.dtype,
-            )
-        )
+        mixed = (name for name in MIXED if MIXED[name] is self.kerasish_state.half_dtype)
+        return Policy(next(mixed, self.torch_dtype))
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -434,11 +419,9 @@ class Layer(Configurable, nn.Module):
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make an equal layer."""
         arguments = super().get_config()
-        return (
-            arguments | {"dtype": self.dtype_policy.name}
-            if self.kerasish_state.half_dtype and "dtype" in arguments
-            else arguments
-        )
+        if self.kerasish_state.half_dtype and "dtype" in arguments:
+            arguments["dtype"] = self.dtype_policy.name
+        return arguments
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -518,13 +501,11 @@ class Layer(Configurable, nn.Module):
 
     def kerasish_convert_input(self, value: Any) -> Any:
         """Return a member of the first argument as `call` takes it: a tensor of the layer's type, on its device."""
-        half_dtype = precision.half_dtype_of(self)
+        placement, half_dtype = self.kerasish_state.placement, precision.half_dtype_of(self)
         if half_dtype and self.only_moves and getattr(value, "dtype", None) is not half_dtype:
             half_dtype = None
         casts_integers = self.autocast and self.casts_integers
-        return calling.as_input(
-            value, self.kerasish_state.placement, self.autocast, casts_integers, half_dtype
-        )
+        return calling.as_input(value, placement, self.autocast, casts_integers, half_dtype)
 
     def kerasish_run_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
         """Run `call` and torch's hooks. With `is_followed`, masks are carried through its operations."""
@@ -534,7 +515,7 @@ class Layer(Configurable, nn.Module):
         return propagation.call(_call_module, (self, *args), kwargs, is_followed, fills)
 
     def kerasish_takes_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Code that is given a mask is trusted with it, and computes exactly what it says."""
+        """Whether the user's code is given a mask. It is then trusted with it, and computes exactly what it says."""
         given = self.kerasish_class.call_signature.by_name(args, kwargs) if len(args) > 1 else kwargs
         return len(given) > 0 and any(given[name] is not None for name in given if name.endswith("mask"))
 
@@ -566,9 +547,7 @@ class Layer(Configurable, nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        weights.prepare_state_dict(
-            self, state_dict, prefix, local_metadata.get("assign_to_params_buffers", False)
-        )
+        weights.prepare_state_dict(self, state_dict, prefix, local_metadata)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
     def _replicate_for_data_parallel(self) -> Self:
@@ -595,9 +574,8 @@ class Layer(Configurable, nn.Module):
 
     def __setattr__(self, key: str, value: Any) -> None:
         attributes.refuse_clash(type(self), key, value)
-        if type(value) in _PLAIN and not any(
-            key in vars(self).get(name, ()) for name in (*_TABLES, "kerasish_followed")
-        ):
+        tables = (vars(self).get(name, ()) for name in (*_TABLES, "kerasish_followed"))
+        if type(value) in _PLAIN and not any(key in table for table in tables):
             return object.__setattr__(self, key, value)  # As torch would, after many checks.
         if isinstance(value, (nn.Module, nn.Parameter)):
             attributes.require_initialized(self)

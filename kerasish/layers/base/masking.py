@@ -38,9 +38,8 @@ def masked(outputs: Tree, masks: Tree) -> Tree:
     leaves, masks = tree.flatten(outputs), tree.flatten(masks)
     for index, (leaf, mask) in enumerate(zip(leaves, masks, strict=False)):
         if isinstance(leaf, Tensor):
-            leaves[index] = tags.with_mask(
-                leaf, mask if mask is None or mask.dtype is torch.bool else mask != 0
-            )
+            is_ready = mask is None or mask.dtype is torch.bool
+            leaves[index] = tags.with_mask(leaf, mask if is_ready else mask != 0)
     return tree.pack_as(outputs, leaves)
 
 
@@ -55,10 +54,9 @@ def pass_masks(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], give
     mask = given.get("mask")
     if mask is None and args:
         mask = masks_of(args[0])
-    unfilled = layer.kerasish_class.call_signature.names[len(args) :]
-    if "mask" not in unfilled and (
-        layer.kerasish_class.is_builtin or not layer.kerasish_class.call_signature.takes_any_keyword
-    ):
+    signature, is_builtin = layer.kerasish_class.call_signature, layer.kerasish_class.is_builtin
+    unfilled = signature.names[len(args) :]
+    if "mask" not in unfilled and (is_builtin or not signature.takes_any_keyword):
         kwargs.pop("mask", None)
     for name in unfilled:
         if name.endswith("mask") and kwargs.get(name) is None:
@@ -130,10 +128,8 @@ def call_layer(layer: Any, /, *args: Any, **kwargs: Any) -> Tree:
 
 def warn_if_mask_is_lost(layer: Any, masks: Tree, outputs: Tree) -> None:
     """Speak up if an output is as long as the first mask, but could not be traced to its steps."""
-    mask, leaves = (
-        next((mask for mask in tree.flatten(masks) if mask is not None), None),
-        tree.flatten(outputs),
-    )
+    mask = next((mask for mask in tree.flatten(masks) if mask is not None), None)
+    leaves = tree.flatten(outputs)
     is_trial = context.probed_buffers is not None or torch.compiler.is_compiling()
     if mask is None or is_trial or mask.ndim < 2 or mask.shape[1] == 1 or any(map(tags.is_padded, leaves)):
         return

@@ -104,7 +104,7 @@ def layers_in(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def all_modules(root: nn.Module) -> list[nn.Module]:
+def all_modules(root: nn.Module) -> list[Any]:
     """Return a module and its descendants: `modules()` at a tenth of the cost, with shared ones repeated."""
     found = [root]
     for module in found:
