@@ -235,8 +235,10 @@ def _forget_other_threads() -> None:
     _queue_lock = threading.RLock()
     _queue_changed, _queue[:] = threading.Condition(_queue_lock), filter(None, [_thread.turn])
     _drawing[:] = [thread for thread in _drawing if thread == threading.get_ident()]
-    for shared in (*_locks, *_settings):
-        shared.forget_other_threads()
+    for lock in _locks:
+        lock.forget_other_threads()
+    for setting in _settings:
+        setting.forget_other_threads()
 
 
 def _dismiss_openmp_threads() -> None:
