@@ -318,7 +318,7 @@ class Network(Layer, is_plain_module=True):
         self._require_trainable(hooks)
         with self.kerasish_run.without_epochs(self), self.snapshot().on_error(), torch.no_grad():
             (x, y), _ = self._begin(x, y, None)
-            return self._epoch(x, y, step_rows or len(x), False, hooks, ProgressBar(0, None))
+            return self.run_epoch(x, y, step_rows or len(x), False, hooks, ProgressBar(0, None))
 
     def _require_trainable(self, hooks: CallbackList) -> None:
         kind = type(self).__name__
@@ -330,9 +330,10 @@ class Network(Layer, is_plain_module=True):
             if self.optimizer is None and "learning_rate" in (callback.added_logs() or ()):
                 raise ValueError(f"{kind} has no learning rate for {type(callback).__name__} to set.")
 
-    def _epoch(
+    def run_epoch(
         self, x: Tensor, y: Tensor | None, size: int, shuffle: bool, hooks: CallbackList, bar: ProgressBar
     ) -> Logs:
+        """Pass over the data once, `size` rows a step. An epoch that diverges is undone."""
         before, is_watched = self.snapshot(), hooks.watches_batches("train")
         order = torch.randperm(len(x), generator=self.generator, device=self.device) if shuffle else None
         totals: Logs = {}
@@ -570,7 +571,7 @@ class _Fit(EpochLoop):
     @torch.no_grad()
     def train_epoch(self, epoch: int, bar: ProgressBar) -> Logs:
         size = self.model.step_rows or len(self._data[0])
-        return self.model._epoch(*self._data, size, self._shuffle, self.callbacks, bar)
+        return self.model.run_epoch(*self._data, size, self._shuffle, self.callbacks, bar)
 
     @torch.no_grad()
     def validate(self, epoch: int) -> Logs:

@@ -51,7 +51,7 @@ class Adaptable(Layer):
                 raise ValueError(self._complaint())
             warnings.warn(self._complaint(), stacklevel=1)
 
-    def _lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
+    def lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
         """Whether a list of arrays with these shapes holds batches. Otherwise it holds the rows of one."""
         return len(set(shapes)) > 1 and (len(shapes[0]) > 1 or len(set(shapes[:-1])) == 1)
 
@@ -64,7 +64,7 @@ def inputs_in(
     if isinstance(data, PyDataset) and data.num_batches is None and steps is None:
         raise ValueError(f"This {type(data).__name__} has no end, so `adapt` needs `steps`.")
     is_list = isinstance(data, (list, tuple)) and len(data) > 1 and all(map(is_array, data))
-    if is_list and layer._lists_batches([tuple(np.shape(item)) for item in data]):
+    if is_list and layer.lists_batches([tuple(np.shape(item)) for item in data]):
         data = iter(data)
     if isinstance(data, Iterator):  # Such as the lines of a file.
         data = ([item] if isinstance(item, (str, bytes)) else item for item in data)

@@ -218,9 +218,9 @@ class Normalization(Adaptable):
         self.count.assign(count)
         self._is_known_ready = True
 
-    def _lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
+    def lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
         rank = len(shapes[0])
-        if super()._lists_batches(shapes) or (self.built and rank == self._rank > 1):
+        if super().lists_batches(shapes) or (self.built and rank == self._rank > 1):
             return True
         if not self.built and all(abs(axis) < rank for axis in self.axis) and max(self.axis, default=0) > 0:
             raise ValueError(

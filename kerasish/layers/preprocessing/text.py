@@ -109,8 +109,8 @@ class TextVectorization(TextLookup):
             self._lookup_layer.stored = {}
             self.save_own_variables(self._lookup_layer.stored)
 
-    def _lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
-        return self.split is not None or super()._lists_batches(shapes)
+    def lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
+        return self.split is not None or super().lists_batches(shapes)
 
     def _tidy(self, line: str) -> str:
         return line.strip(" \t") if self.split == "whitespace" else super()._tidy(line)
