@@ -12,7 +12,7 @@ from kerasish.core.files import PathLike
 from kerasish.core.registry import Identifier
 from kerasish.core.tensors import Shape
 from kerasish.layers.base import allocation
-from kerasish.layers.base.symbolic import KerasTensor
+from kerasish.layers.base.symbolic import KerasTensor, originals
 from kerasish.models import Model
 from kerasish.models.functional import is_input
 from kerasish.utils.download import get_file
@@ -137,7 +137,7 @@ def _fetch(path: str, file_hash: str | None) -> str:
 
 
 def _inputs_of(tensor: KerasTensor) -> list[KerasTensor]:
-    found, stack = {}, [tensor]
+    found, stack = {}, [originals(tensor)]
     while stack:
         tensor = stack.pop()
         if id(tensor) not in found and tensor.node is not None:

@@ -182,6 +182,8 @@ def serialize(value: object) -> Any:
     """Describe a value with plain data that `deserialize` turns back."""
     if value is None or type(value) in (bool, int, float, str) or isinstance(value, Record):
         return value
+    if isinstance(value, int) and type(copy.copy(value)) is bool:  # A torch module's `trainable`.
+        return bool(value)
     if isinstance(value, Reading):
         return float(value)
     if isinstance(value, np.generic):
@@ -253,7 +255,7 @@ def _instance_record(value: Any) -> Record:
 
 def _torch_record(module: torch.nn.Module) -> Record:
     record = _record(module, "__torch_module__", type(module).__name__, get_registered_name(type(module)))
-    record.update({key: vars(module)[key] for key in ("name", "trainable") if key in vars(module)})
+    record.update({key: serialize(vars(module)[key]) for key in ("name", "trainable") if key in vars(module)})
     types = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
     record.update(
         settings=_torch_settings(module), dtype=dtype_name(types.pop()) if len(types) == 1 else None

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -136,8 +136,6 @@ unrecorded = _disable_current_modes
 # Where torch keeps the compiled Python bindings of its kernels.
 BINDING_SPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
 COMPILED_MODULES = torch._C.__name__
-# The code of the frame that calls any module, with `self`, `args` and `kwargs` among its locals.
-MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
 
 
 def weak_key(storage: torch.UntypedStorage) -> Hashable:
@@ -171,10 +169,71 @@ def tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
     return [module._parameters, module._buffers, module._modules, *_call_hooks(module)]
 
 
+# The ids of the hooks that `global_pre_hook` has registered.
+_own_hooks: set[int] = set()
+_torch_module = torch.nn.modules.module
+# Calls one of our layers as torch does. They have no use for our own global hooks, and do not pay for them.
+call_module: Callable[..., Any] = torch.nn.Module.__call__
+
+
+@contextlib.contextmanager
+def global_pre_hook(hook: Callable[..., Any]) -> Iterator[None]:
+    """Run `hook(module, args, kwargs)` before every module. It may return other `(args, kwargs)`.
+
+    torch shows keywords only to the hooks that a module lists, so a first hook lists the second for one call.
+    """
+    global call_module
+
+    def announce(module: Any, args: object) -> None:
+        if not torch.compiler.is_compiling() and key in _own_hooks:
+            calls = module._forward_pre_hooks_with_kwargs
+            calls[key] = calls[key] + 1 if key in calls else 1  # Not `get`: threads can switch at a call.
+
+    def run(module: Any, args: object, kwargs: object = None) -> Any:
+        if kwargs is None:
+            return None
+        calls = module._forward_pre_hooks_with_kwargs
+        calls[key] -= 1
+        if not calls[key]:
+            del calls[key]
+        return hook(module, args, kwargs)
+
+    key, register = -1, _torch_module.register_module_forward_pre_hook
+    with register(never_compiled(announce)) as first, register(never_compiled(run)) as second:
+        _own_hooks.update((first.id, key := second.id))
+        call_module = _call_without_own_hooks
+        try:
+            yield
+        finally:
+            _own_hooks.difference_update((first.id, key))
+            call_module = call_module if _own_hooks else _torch_module.Module._wrapped_call_impl
+
+
+def _call_without_own_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    is_wrapped = module._backward_pre_hooks or module._compiled_call_impl or torch._C._get_tracing_state()
+    if is_hooked or is_wrapped or _has_others_hooks():
+        return module._wrapped_call_impl(*args, **kwargs)
+    return module.forward(*args, **kwargs)
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a hook run as plain Python also in a module that `module.compile()` was called on."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def has_global_hooks() -> bool:
-    """Whether anything is hooked onto every module, or autocast or anomaly detection is on."""
-    watched = torch._C._is_any_autocast_enabled() or torch.is_anomaly_enabled()
-    return watched or bool(torch.nn.modules.module._has_any_global_hook())
+    """Whether others have hooked anything onto every module, or autocast or anomaly detection is on."""
+    return torch._C._is_any_autocast_enabled() or torch.is_anomaly_enabled() or _has_others_hooks()
+
+
+def _has_others_hooks() -> bool:
+    if len(_torch_module._global_forward_pre_hooks) > len(_own_hooks) or _torch_module._global_forward_hooks:
+        return True
+    return bool(_torch_module._global_backward_hooks or _torch_module._global_backward_pre_hooks)
 
 
 def has_gradient_hooks(weight: Tensor) -> bool:

@@ -142,13 +142,13 @@ def _stack(layer: Any) -> Iterator[Dense | Activation]:
             raise NoDerivation(f"the activation '{name_of(layer.activation)}' of {label}")
         yield layer
     elif isinstance(layer, Model) and is_builtin(layer) and graph_of(layer) is not None:
-        last = layer.inputs
+        last = graph_of(layer).flat_inputs
         for node in graph_of(layer).nodes:
             yield from _stack(node.operation)
             if list(map(id, node.inputs)) != list(map(id, last)):
                 raise NoDerivation(f"the branch at '{node.name}'")
             last = tree.flatten(node.outputs)
-        if list(map(id, layer.outputs)) != list(map(id, last)):
+        if list(map(id, graph_of(layer).flat_outputs)) != list(map(id, last)):
             raise NoDerivation(f"the several outputs of {label}")
     else:
         raise NoDerivation(label)

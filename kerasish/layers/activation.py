@@ -20,7 +20,7 @@ def activated_shape(activation: Callable[[Tensor], Tensor], shape: Shape) -> Sha
     """Return the shape after an activation. One that is a layer is built for it."""
     if is_builtin(activation) and not isinstance(activation, Layer) and activation is not activations.glu:
         return tuple(shape)
-    return symbolic.infer(activation, (symbolic.specs_for(shape, _dtype_of(activation)),), {})._shape
+    return symbolic.infer(activation, (symbolic.specs_for(shape, _dtype_of(activation)),), {}).shape
 
 
 def _dtype_of(activation: Callable[[Tensor], Tensor]) -> str:

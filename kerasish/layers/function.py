@@ -1,6 +1,5 @@
 """Layers around a function or a torch module."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from kerasish.core import signatures, tree
 from kerasish.core.registry import register
 from kerasish.core.tree import Tree
-from kerasish.layers.base import calling, shape_inference
+from kerasish.layers.base import calling, shape_inference, torch_modules
 from kerasish.layers.base.context import context
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import map_shapes
@@ -75,27 +74,29 @@ class Lambda(_Wrapper):
         self.arguments = dict(arguments or {})
         vars(self).update(supports_masking=mask is not None, makes_mask=mask is not None)
         self._extras = _extras_taken_by(function)
-        self._vetted_modes: set[bool] = set()
+        # For each mode that has run: whether the function used no weights from outside the model.
+        self._is_vetted: dict[bool, bool] = {}
 
     def call(self, inputs: Tree, mask: Tree = None, training: bool = False) -> Tree:
         extras = {"mask": mask, "training": training}
         keywords = {name: extras[name] for name in self._extras} | self.arguments
         is_trial = torch.compiler.is_compiling() or context.probed_buffers is not None
-        if is_trial or training in self._vetted_modes:
+        if is_trial or self._is_vetted.get(training):
             return self.function(inputs, **keywords)
         with _WeightWatch() as watch:
             outputs = self.function(inputs, **keywords)
-        strays = watch.weights.keys() - map(id, tree.flatten(inputs))
-        strays -= _weights_of_callers() if strays else set()
-        self._refuse_trainable([watch.weights[key] for key in strays])
-        if not strays:  # Frozen ones may be thawed later.
-            self._vetted_modes.add(training)
+        strays = watch.weights - {leaf for leaf in tree.flatten(inputs) if isinstance(leaf, Tensor)}
+        if strays and (training not in self._is_vetted or any(weight.requires_grad for weight in strays)):
+            for owner in (self, *torch_modules.owners_of([self])):
+                strays -= {*owner.parameters(), *owner.buffers()}
+        self._refuse_trainable(strays)
+        self._is_vetted[training] = not strays  # Frozen ones may be thawed later.
         return outputs
 
     def kerasish_takes_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return "mask" in self._extras
 
-    def _refuse_trainable(self, weights: list[Tensor]) -> None:
+    def _refuse_trainable(self, weights: set[Tensor]) -> None:
         names = sorted(getattr(w, "path", str(tuple(w.shape))) for w in weights if w.requires_grad)
         if names:
             raise ValueError(
@@ -135,28 +136,15 @@ class _WeightWatch(TorchFunctionMode):
     """Notes the parameters that tensors are computed from."""
 
     def __init__(self) -> None:
-        self.weights: dict[int, Tensor] = {}
+        self.weights: set[Tensor] = set()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if any(isinstance(leaf, Tensor) for leaf in tree.flatten(result)):
-            self.weights |= {id(w): w for w in tree.flatten((args, kwargs)) if isinstance(w, nn.Parameter)}
+            self.weights |= {w for w in tree.flatten((args, kwargs)) if isinstance(w, nn.Parameter)}
         return result
-
-
-def _weights_of_callers() -> set[int]:
-    """The weights of every module that has a method running. A layer has no other link to its models."""
-    found: set[int] = set()
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
-            owner := frame.f_locals.get("self"), nn.Module
-        ):
-            found.update(map(id, (*owner.parameters(), *owner.buffers())))
-        frame = frame.f_back
-    return found
 
 
 @register("layers")

@@ -83,7 +83,7 @@ class Merge(Layer):
         # The type and the mask depend on all inputs but not on their sizes, so tiny ones tell.
         tiny = [Spec((2,) * x.ndim, dtype_name(x.dtype), masking.mask_rank(x)) for x in args[0]]
         sample = shape_inference.probe(self, (tiny,), {})
-        return symbolic.KerasTensor(Spec(shape, sample._dtype, sample.mask_rank))
+        return symbolic.KerasTensor(Spec(shape, sample.dtype, sample.mask_rank))
 
     def _refuse_count(self, shapes: Tree) -> NoReturn:
         self._refuse(f"one list of {'two ' * self.takes_two}tensors, as in layer([a, b])", shapes)

@@ -99,16 +99,14 @@ class TimeDistributed(Layer):
         if not is_builtin(type(self).forward) or len(args) > 1 or kwargs.get("mask") is not None:
             return super().symbolic_outputs(args, kwargs)
         self.require_rank(shapes_of(args[0]), minimum=3)
-        (batch, steps, *sizes), mask_rank = args[0]._shape, args[0].mask_rank
+        (batch, steps, *sizes), mask_rank = args[0].shape, args[0].mask_rank
         hands_on = mask_rank is not None and self._hands_on_mask(len(sizes) + 2, mask_rank)
-        step = symbolic.KerasTensor(
-            Spec((batch, *sizes), args[0]._dtype, mask_rank - 1 if hands_on else None)
-        )
+        step = symbolic.KerasTensor(Spec((batch, *sizes), args[0].dtype, mask_rank - 1 if hands_on else None))
 
         def with_steps(output: Spec) -> Spec:
             outer_rank = None if mask_rank is None else 2
             rank = outer_rank if output.mask_rank is None else output.mask_rank + 1
-            return Spec((batch, steps, *output._shape[1:]), output._dtype, rank)
+            return Spec((batch, steps, *output.shape[1:]), output.dtype, rank)
 
         outputs = symbolic.infer(self.layer, (step,), {})
         if not self.built:

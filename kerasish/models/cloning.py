@@ -64,7 +64,7 @@ def clone_model(
 
             inputs = graph.from_fresh_inputs().inputs if inputs is None else inputs
             kind = Model if kind is None or isinstance(source, Sequential) else kind
-            twin = kind(inputs, graph.run(tree.flatten(inputs), apply), name=source.name)
+            twin = kind(inputs, graph.run(tree.flatten(symbolic.handed_out(inputs)), apply), name=source.name)
         else:
             raise ValueError(
                 f"Model '{source.name}' has no graph, so it can only be cloned without further arguments."

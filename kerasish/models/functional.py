@@ -8,7 +8,7 @@ from torch import nn
 
 from kerasish.core import tree
 from kerasish.core.tree import Tree
-from kerasish.layers.base.symbolic import KerasTensor, Node, is_symbolic
+from kerasish.layers.base.symbolic import KerasTensor, Node, is_symbolic, originals
 from kerasish.layers.input import Input, InputLayer
 
 Apply = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tree]
@@ -20,9 +20,9 @@ class Graph:
     def __init__(self, inputs: Tree, outputs: Tree) -> None:
         # First, so that pickle meets each node after its parents and never recurses deeply.
         self.nodes: list[Node] = []
-        self.inputs, self.outputs = tree.map_structure(lambda leaf: leaf, (inputs, outputs))
-        self.flat_inputs: list[KerasTensor] = tree.flatten(inputs)
-        self.flat_outputs: list[KerasTensor] = tree.flatten(outputs)
+        self.inputs, self.outputs = originals((inputs, outputs))
+        self.flat_inputs: list[KerasTensor] = tree.flatten(self.inputs)
+        self.flat_outputs: list[KerasTensor] = tree.flatten(self.outputs)
         for role, tensors in (("inputs", self.flat_inputs), ("outputs", self.flat_outputs)):
             if not tensors or not all(map(is_symbolic, tensors)):
                 raise ValueError(
@@ -51,10 +51,7 @@ class Graph:
                 continue
             node = item.node
             if node is None:
-                raise ValueError(
-                    f"Cannot tell where {item} came from. If a torch module returns several tensors of one "
-                    "shape, call it inside the `call` of a Layer."
-                )
+                raise ValueError(f"{item} is not part of any graph. Start from an `Input`.")
             visits[node] = None
             if id(item) not in sources and node not in walked:
                 if isinstance(node.operation, InputLayer):

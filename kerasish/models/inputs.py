@@ -73,7 +73,7 @@ def _is_nested(inputs: Tree) -> bool:
 
 def with_shape_of(declared: KerasTensor, value: Any, graph: Graph, model_name: str) -> Any:
     """Check a value's shape. As in Keras, a last axis of size 1 is added or dropped if that makes it fit."""
-    expected, shape = declared._shape, value.shape
+    expected, shape = declared.shape, value.shape
     if len(shape) == len(expected) - 1 and expected[-1] == 1:
         value = value[..., None]
     elif len(shape) == len(expected) + 1 and shape[-1] == 1:
@@ -97,17 +97,17 @@ def with_shape_of(declared: KerasTensor, value: Any, graph: Graph, model_name: s
 def with_dtype_of(declared: KerasTensor, value: Any, graph: Graph, float_dtype: torch.dtype) -> Any:
     """Cast a value to an Input's type. Floats follow the model, so that `model.double()` holds."""
     if not isinstance(value, Tensor):
-        if declared._dtype != "string" and hasattr(value, "dtype"):
+        if declared.dtype != "string" and hasattr(value, "dtype"):
             raise ValueError(
-                f"Input '{declared.name}' takes {declared._dtype}, but got text, such as "
+                f"Input '{declared.name}' takes {declared.dtype}, but got text, such as "
                 f"{text_at_fault(value) if value.size else 'none'}. Encode it as numbers, or use "
                 'Input(dtype="string") and a TextVectorization layer.'
             )
         return value
-    if declared._dtype == "string":
+    if declared.dtype == "string":
         raise ValueError(f"Input '{declared.name}' takes text, but got numbers of type {value.dtype}.")
-    dtype = float_dtype if "float" in declared._dtype else torch_dtype(declared._dtype)
-    if value.dtype in _WIDE_INTEGERS and "float" in declared._dtype and _takes_ids(declared, graph):
+    dtype = float_dtype if "float" in declared.dtype else torch_dtype(declared.dtype)
+    if value.dtype in _WIDE_INTEGERS and "float" in declared.dtype and _takes_ids(declared, graph):
         dtype = torch.int64
     if value.dtype is dtype:
         return value
@@ -129,7 +129,7 @@ def _is_exact_lookup(layer: object) -> TypeGuard[IntegerLookup]:
 
 def lookups_behind(declared: KerasTensor, graph: Graph) -> list[IntegerLookup]:
     """Return the lookups of integers that get what has been through a float Input."""
-    if "float" not in declared._dtype or _takes_ids(declared, graph):
+    if "float" not in declared.dtype or _takes_ids(declared, graph):
         return []
     reached, found = {id(declared)}, []
     for node in graph.nodes:
@@ -142,30 +142,30 @@ def lookups_behind(declared: KerasTensor, graph: Graph) -> list[IntegerLookup]:
 
 def check_ids_survive(declared: KerasTensor, lookups: list[IntegerLookup], value: Any) -> None:
     """Refuse data that a float Input rounds on its way to a vocabulary of large ids, as before `ops.cast`."""
-    for lookup in lookups if isinstance(value, Tensor) and declared._dtype != "float64" else ():
+    for lookup in lookups if isinstance(value, Tensor) and declared.dtype != "float64" else ():
         if lookup.largest_key >= 2**24 and (value.abs() >= 2**24).any():
             raise ValueError(
-                f"Input '{declared.name}' is {declared._dtype}, and the ids for layer '{lookup.name}' are too "
+                f"Input '{declared.name}' is {declared.dtype}, and the ids for layer '{lookup.name}' are too "
                 "large for that to keep apart. Give them an Input of their own with dtype='int64'."
             )
 
 
 def as_declared(declared: KerasTensor, value: KerasTensor) -> KerasTensor:
     """Return what `with_dtype_of` makes of a symbolic value."""
-    return KerasTensor(Spec(value._shape, declared._dtype, value.mask_rank))
+    return KerasTensor(Spec(value.shape, declared.dtype, value.mask_rank))
 
 
 def check_fits_dtype(declared: KerasTensor, value: object) -> None:
     """Refuse numbers that the cast to an integer Input would change."""
     if (
-        "int" in declared._dtype
+        "int" in declared.dtype
         and isinstance(value, Tensor)
-        and value.dtype is not torch_dtype(declared._dtype)
+        and value.dtype is not torch_dtype(declared.dtype)
     ):
-        changed = value.to(torch_dtype(declared._dtype)) != value
+        changed = value.to(torch_dtype(declared.dtype)) != value
         if changed.any():
             raise ValueError(
-                f"Input '{declared.name}' has dtype {declared._dtype}, which cannot hold the value "
+                f"Input '{declared.name}' has dtype {declared.dtype}, which cannot hold the value "
                 f"{value[changed][0].item()}. Mend the data, or give the Input another dtype."
             )
         if value.is_floating_point() and (large := value.abs() >= 2 / torch.finfo(value.dtype).eps).any():

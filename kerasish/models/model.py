@@ -391,7 +391,7 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         tracking.refresh(self)
         layers = list(dict.fromkeys(torch_modules.layers_in(self)))
         for layer in layers:
-            if not isinstance(layer, Layer):  # Those in torch's lists and dicts have no name yet.
+            if not hasattr(layer, "name"):  # Those in torch's lists and dicts have no name yet.
                 torch_modules.adopt(layer)
         return layers
 
@@ -414,12 +414,12 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
     @replaceable
     def inputs(self) -> list[KerasTensor]:
         """The symbolic inputs, as a flat list."""
-        return list(self.kerasish_topology.required_graph(self).flat_inputs)
+        return symbolic.handed_out(self.kerasish_topology.required_graph(self).flat_inputs)
 
     @replaceable
     def outputs(self) -> list[KerasTensor]:
         """The symbolic outputs, as a flat list."""
-        return list(self.kerasish_topology.required_graph(self).flat_outputs)
+        return symbolic.handed_out(self.kerasish_topology.required_graph(self).flat_outputs)
 
     @replaceable
     def input(self) -> Tree:
@@ -427,7 +427,7 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         return (
             super().input
             if self.kerasish_topology.graph is None
-            else unwrapped(self.kerasish_topology.graph.inputs)
+            else symbolic.handed_out(unwrapped(self.kerasish_topology.graph.inputs))
         )
 
     @replaceable
@@ -436,7 +436,7 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         return (
             super().output
             if self.kerasish_topology.graph is None
-            else unwrapped(self.kerasish_topology.graph.outputs)
+            else symbolic.handed_out(unwrapped(self.kerasish_topology.graph.outputs))
         )
 
     @replaceable

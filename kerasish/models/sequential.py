@@ -137,7 +137,7 @@ class Stack(Topology):
         return layer
 
     def _stack_up(self, model: Model, stages: list[Tree]) -> None:
-        self.stages = stages
+        self.stages = stages = symbolic.originals(stages)
         # All that a call needs of the graph. The whole is made on demand, which torch.compile cannot follow.
         self.entrance = Graph(stages[0], list(filter(symbolic.is_symbolic, tree.flatten(stages[:2]))))
         self.connect(model, stages[0], stages[-1])
@@ -151,6 +151,7 @@ class Stack(Topology):
             )
         dtype = _input_dtype(model.layers[0]) or model.dtype
         stages = [map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)]
+        stages = symbolic.originals(stages)
         for tensor, rank in zip(tree.flatten(stages), self.mask_ranks, strict=False):
             tensor.mask_rank = rank
         for layer in model.layers:

@@ -51,7 +51,7 @@ class Topology:
     @property
     def has_fixed_inputs(self) -> bool:
         graph = self.graph if self.checks_shapes else None
-        return graph is not None and all(None not in tensor._shape[1:] for tensor in graph.flat_inputs)
+        return graph is not None and all(None not in tensor.shape[1:] for tensor in graph.flat_inputs)
 
     def required_graph(self, model: Model) -> Graph:
         if self.graph is None:
@@ -74,10 +74,13 @@ class Topology:
         layers = [node.operation for node in graph.operations if isinstance(node.operation, nn.Module)]
         require_unique_names(model, layers)
         keys = {layer: str(position) for position, layer in enumerate(layers)}
-        with modes.scope.having("mode", model.training):
-            model._modules.update({key: layer.train(model.training) for layer, key in keys.items()})
         constants = (leaf for node in graph.nodes for leaf in tree.flatten((node.args, node.kwargs)))
-        for position, weight in enumerate(leaf for leaf in constants if isinstance(leaf, nn.Parameter)):
+        weights = [leaf for leaf in constants if isinstance(leaf, nn.Parameter)]
+        torch_modules.adopt_owners([*filter(torch_modules.is_plain, layers), *weights])
+        for layer, key in keys.items():
+            modes.hand_down(model, layer)
+            model._modules[key] = layer
+        for position, weight in enumerate(weights):
             setattr(model, f"constant_{position}", weight)
         self.connect(model, graph.inputs, graph.outputs)
         self.graph = graph
@@ -86,6 +89,8 @@ class Topology:
     def connect(self, model: Model, inputs: Tree, outputs: Tree) -> None:
         """Build the model as what lies between these symbolic tensors."""
         self.endpoints = inputs, outputs
+        if not model.kerasish_class.is_builtin and symbolic.holds_symbolic(model.kerasish_arguments):
+            vars(model)["kerasish_arguments"] = symbolic.originals(model.kerasish_arguments)
         vars(self).pop("graph", None)
         vars(self).pop("_value_checks", None)
         if step := step_of(model):
@@ -137,7 +142,7 @@ class Topology:
             values = masking.masked(values, declared.matched(mask, graph, model.name))
         for index, tensor in enumerate(graph.flat_inputs):
             # Without a declared Input only the batch axis is checked for, which Dense would not miss.
-            if self.checks_shapes or getattr(values[index], "ndim", 0) == 1 < len(tensor._shape):
+            if self.checks_shapes or getattr(values[index], "ndim", 0) == 1 < len(tensor.shape):
                 values[index] = declared.with_shape_of(tensor, values[index], graph, model.name)
             if not symbolic.is_symbolic(values[index]):
                 values[index] = declared.with_dtype_of(

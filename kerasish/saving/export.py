@@ -50,7 +50,7 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
     ):
         traced, *others = _trials(flat)
         open_axes = [
-            {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(spec._shape) if size is None}
+            {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(spec.shape) if size is None}
             for spec in flat.specs
         ]
         try:
@@ -93,7 +93,7 @@ def _as_spec(leaf: Any, model: Any) -> Spec:
 
 
 def _require_exportable(model: Any, signature: Tree) -> None:
-    if any(spec._dtype == "string" for spec in tree.flatten(signature)):
+    if any(spec.dtype == "string" for spec in tree.flatten(signature)):
         raise ValueError(
             f"Model '{model.name}' takes text, and an exported model takes only numbers. Export the layers "
             "after the one that turns text into numbers."
@@ -114,6 +114,7 @@ class _Flat(nn.Module):
 
     def __init__(self, model: Any, signature: Tree) -> None:
         super().__init__()
+        self.training = model.training  # Or the model would take this wrapper's.
         self.model, self.signature = model, signature
         self.specs: list[Spec] = tree.flatten(signature)
         self._has_own_step = overrides(model, "predict_step")
@@ -128,7 +129,7 @@ class _Flat(nn.Module):
         """Zeros and ones are in every layer's range, and make some steps padding."""
         generator, inputs = torch.Generator().manual_seed(0), []
         for spec in self.specs:
-            dtype = self.model.torch_dtype if "float" in spec._dtype else torch_dtype(spec._dtype)
+            dtype = self.model.torch_dtype if "float" in spec.dtype else torch_dtype(spec.dtype)
             values = torch.randint(2, spec.sized(batch, length), generator=generator, device="cpu")
             inputs.append(values.to(self.model.device, dtype))
         return inputs

@@ -115,7 +115,7 @@ def _with_flags(flags: dict[nn.Module, bool], frozen: Container[Tensor]) -> Iter
     states = [
         (state, key, state[key])
         for state in tables.values()
-        for key in ("trainable", "_thaws")
+        for key in ("trainable", "kerasish_thaws")
         if key in state
     ]
     weights = {w: w.requires_grad for module in flags for w in module._parameters.values() if w is not None}
@@ -124,7 +124,7 @@ def _with_flags(flags: dict[nn.Module, bool], frozen: Container[Tensor]) -> Iter
             if "trainable" in (state := tables[module]):
                 state["trainable"] = flag
             if flag:
-                state.pop("_thaws", None)
+                state.pop("kerasish_thaws", None)
             for weight in module._parameters.values():
                 if weight is not None and (not flag or weight not in frozen):
                     weight.requires_grad = flag and weight.is_floating_point()

@@ -93,8 +93,7 @@ def test_a_torch_module_with_several_outputs_in_a_graph():
     inputs, lstm = Input((None, 4)), nn.LSTM(4, 3, batch_first=True)
     sequence, (state, _) = lstm(inputs)
     assert_close(Model(inputs, sequence[:, -1])(X[None]), lstm(X[None])[0][:, -1], 1e-6)
-    with pytest.raises(ValueError, match="inside the `call`"):
-        Model(inputs, state)
+    assert_close(Model(inputs, state)(X[None]), lstm(X[None])[1][0], 1e-6)
 
 
 def test_a_frozen_torch_module_keeps_its_statistics():

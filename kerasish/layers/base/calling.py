@@ -15,7 +15,7 @@ from kerasish.core import tags, threads, torch_private, tree
 from kerasish.core.propagation import masks
 from kerasish.core.tensors import to_tensor, widened
 from kerasish.core.tree import Tree
-from kerasish.layers.base import masking, modes, precision, symbolic, tracking
+from kerasish.layers.base import masking, modes, precision, symbolic, torch_modules, tracking
 from kerasish.layers.base.context import context
 from kerasish.layers.base.shapes import shapes_of, without_batch
 from kerasish.layers.base.torch_modules import all_modules
@@ -88,7 +88,7 @@ def call_container(layer: Layer, inputs: Tensor) -> Tree:
         )
         context.mode = layer.training
         try:
-            return nn.Module.__call__(layer, inputs, **kwargs)
+            return torch_private.call_module(layer, inputs, **kwargs)
         finally:
             context.mode = None
 
@@ -97,7 +97,7 @@ def _run_forward(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any], ma
     outer_mode = context.mode
     with_stand_ins = _start_pass(layer) if outer_mode is None else []
     if layer._modules:
-        tracking.honour_torch_flags(layer)
+        torch_modules.honour_flags(layer)
     is_followed = masking.is_followed(layer, args)
     switches = outer_mode is not layer.training
     if switches:  # Otherwise nothing is written, which an exported loop forbids in torch 2.11.

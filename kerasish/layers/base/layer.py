@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import config, constraints, fusion, initializers, regularizers
-from kerasish.core import propagation, signatures, tags, threads, tree
+from kerasish.core import propagation, signatures, tags, threads, torch_private, tree
 from kerasish.core.names import suggestion, unique_name
 from kerasish.core.registry import Configurable, Identifier, is_builtin
 from kerasish.core.tensors import DType, Shape, device_for, dtype_name, to_numpy, to_tensor, torch_dtype
@@ -41,7 +41,6 @@ from kerasish.mixed_precision import MIXED, Policy, as_policy
 
 _TABLES = "_parameters", "_buffers", "_modules"
 _PLAIN = frozenset({bool, int, float, str, type(None), dict, set})
-_call_module = nn.Module.__call__
 
 
 class Layer(Configurable, nn.Module):
@@ -158,10 +157,10 @@ class Layer(Configurable, nn.Module):
             if definition.runs_user_code:
                 follows_masks = "literal" not in self.mask_rules
                 kwargs = {"training": self.training}
-                return propagation.call(_call_module, (self, inputs), kwargs, follows_masks)
+                return propagation.call(torch_private.call_module, (self, inputs), kwargs, follows_masks)
             if "training" in definition.call_signature.names:
-                return _call_module(self, inputs, training=self.training)
-            return _call_module(self, inputs)
+                return torch_private.call_module(self, inputs, training=self.training)
+            return torch_private.call_module(self, inputs)
         except Exception as error:
             calling.explain(self, error, args)
             raise
@@ -238,13 +237,13 @@ class Layer(Configurable, nn.Module):
     @replaceable
     def input(self) -> Tree:
         """The symbolic input of the layer's first use in a graph."""
-        inputs = _first_node(self).inputs
+        inputs = symbolic.handed_out(_first_node(self).inputs)
         return inputs[0] if len(inputs) == 1 else inputs
 
     @replaceable
     def output(self) -> Tree:
         """The symbolic output of the layer's first use in a graph."""
-        return _first_node(self).outputs
+        return symbolic.handed_out(_first_node(self).outputs)
 
     # Weights
 
@@ -360,7 +359,7 @@ class Layer(Configurable, nn.Module):
         vars(self)["training"] = mode
         for child in self._modules.values():
             if child is not None:
-                child.train(mode and vars(child).get("trainable", True))
+                torch_modules.set_mode(child, mode)
         return self
 
     @contextlib.contextmanager
@@ -510,9 +509,9 @@ class Layer(Configurable, nn.Module):
     def kerasish_run_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
         """Run `call` and torch's hooks. With `is_followed`, masks are carried through its operations."""
         if not (is_followed or self.kerasish_class.runs_user_code):
-            return _call_module(self, *args, **kwargs)
+            return torch_private.call_module(self, *args, **kwargs)
         fills = not (self.kerasish_class.runs_user_code and self.kerasish_takes_mask(args, kwargs))
-        return propagation.call(_call_module, (self, *args), kwargs, is_followed, fills)
+        return propagation.call(torch_private.call_module, (self, *args), kwargs, is_followed, fills)
 
     def kerasish_takes_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the user's code is given a mask. It is then trusted with it, and computes exactly what it says."""
@@ -559,6 +558,12 @@ class Layer(Configurable, nn.Module):
         # A copy of one layer must not drag along the graphs that it was used in.
         state = dataclasses.replace(self.kerasish_state, nodes=[], added_losses=[])
         return super().__getstate__() | {"kerasish_state": state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Copies of torch modules have plain flags and nameless weights. One that holds this layer is not there yet.
+        with contextlib.suppress(AttributeError):
+            torch_modules.honour_flags(self)
 
     if not TYPE_CHECKING:
 

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from kerasish.core import signatures
+from kerasish.core.owned import state_of
+from kerasish.layers.base import torch_modules
 from kerasish.layers.base.context import context
 
 
@@ -79,5 +81,28 @@ def note_mode(layer: Any, mode: bool) -> None:
     """Remember the user's `eval()`. Our own changes of mode happen in a scope, or while shapes are probed."""
     if torch.compiler.is_compiling() or scope.mode is not None or context.probed_buffers is not None:
         return
+    layer.kerasish_state.has_mode = True
     if _is_augmentation(layer):
         layer.kerasish_state.told_to_eval = not mode
+
+
+def hand_down(parent: nn.Module, child: nn.Module) -> None:
+    """Give a new child its parent's mode."""
+    with scope.having("mode", parent.training):
+        torch_modules.set_mode(child, parent.training)
+    if state := state_of(child):
+        state.has_mode = True
+
+
+def _follow_torch_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Our layers start in eval mode and torch's in training mode. A mode that was chosen stays, as in torch."""
+    if child is None or (state := state_of(child)) is None or state.has_mode or state_of(parent):
+        return
+    # torch's wrappers, as of `torch.compile` and DistributedDataParallel, only stand for their child.
+    home = type(parent).__module__
+    is_wrapper = home.startswith("torch.") and not home.startswith("torch.nn.modules.")
+    if not is_wrapper and parent.training != child.training:
+        hand_down(parent, child)
+
+
+nn.modules.module.register_module_module_registration_hook(_follow_torch_parent)  # No call pays for this one.

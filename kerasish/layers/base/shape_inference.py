@@ -40,20 +40,30 @@ Sizes = tuple[int, ...]
 
 def probe(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return a Spec for each tensor that `operation` makes from arguments that hold Specs."""
+    return probe_with_sizes(operation, args, kwargs)[0]
+
+
+def probe_with_sizes(
+    operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tree, Sizes]:
+    """Like `probe`, and also return numbers for the unknown sizes that `operation` accepts."""
     leaves = tree.flatten((args, kwargs))
     specs = [leaf for leaf in leaves if isinstance(leaf, Spec)]
-    has_free_length = any(None in spec._shape[1:] for spec in specs)
+    has_free_length = any(None in spec.shape[1:] for spec in specs)
     # A slice must take a second step in the larger run.
     reach = max([0, *(2 * abs(leaf.step) for leaf in leaves if isinstance(leaf, slice) and leaf.step)])
-    errors = []
+    errors: list[Exception] = []
+    fitting: list[Sizes] = []
 
     def run(sizes: Sizes) -> list[Tree]:
         """The result in a list, which is empty if the sizes do not fit."""
         try:
-            return [run_on_zeros(operation, args, kwargs, *sizes)]
+            result = _run_on_zeros(operation, args, kwargs, sizes)
         except _SHAPE_ERRORS as error:
             errors.append(error)
             return []
+        fitting.append(sizes)
+        return [result]
 
     with leaving_no_trace(operation):
         for short, long in LENGTHS if has_free_length else LENGTHS[:1]:
@@ -69,7 +79,19 @@ def probe(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
             "This call ran on zeros to find its output shape. `compute_output_shape` avoids that."
         )
         raise errors[0]
-    return tree.map_structure(_common_spec, *first, *second)
+    errors.clear()  # Their tracebacks would keep the callers' symbolic tensors alive.
+    results = tree.flatten(tree.map_structure(_common_spec, *first, *second))
+    for index, result in enumerate(results if not state_of(operation) else ()):
+        if not isinstance(result, Spec) and (callable(result) or hasattr(result, "__dict__")):
+            call = tree.map_structure(lambda x: x.bare() if isinstance(x, Spec) else x, (args, kwargs))
+            results[index] = Spec((None, None), "object")
+            results[index].remake = functools.partial(_remade, operation, call, index)
+    return tree.pack_as(first[0], results), fitting[0]
+
+
+def _remade(operation: Any, call: Tree, index: int, sizes: Sizes) -> Any:
+    with leaving_no_trace(operation):
+        return tree.flatten(_run_on_zeros(operation, call[0], call[1], sizes))[index]
 
 
 def _search(
@@ -95,16 +117,18 @@ def _search(
 def _choices(leaves: list[Any], complaint: str) -> Iterator[Sizes]:
     """Yield sizes made from the numbers in a call's arguments and in its complaint, the fewest changes first."""
     specs = [leaf for leaf in leaves if isinstance(leaf, Spec)]
-    axes = sorted({axis for spec in specs for axis, size in enumerate(spec._shape) if size is None})
+    axes = sorted({axis for spec in specs for axis, size in enumerate(spec.shape) if size is None})
     # A batch as large as another axis would let through code that mixes the two up.
     batches = _candidates(
         n
         for leaf in leaves
-        for n in (leaf._shape[:1] if isinstance(leaf, Spec) else getattr(leaf, "shape", [leaf]))
+        for n in (leaf.shape[:1] if isinstance(leaf, Spec) else getattr(leaf, "shape", [leaf]))
     )
-    known = [size for spec in specs for size in spec._shape]
+    known = [size for spec in specs for size in spec.shape]
     lengths = _candidates([*map(int, re.findall(r"\d+", complaint)), *known, *batches[:-2]])
     usual = next(n for n in itertools.count(2) if n not in lengths), *[LENGTHS[0][0]] * max([1, *axes])
+    if any(spec.shape[:1] != (None,) and None in spec.shape for spec in specs):
+        yield usual[:1]  # Its batch is on a later axis, as in the state of torch's LSTM.
     for count in range(1, len(axes) + 1):
         for changed in itertools.combinations(reversed(axes), count):
             for values in itertools.product(*[lengths if axis else batches for axis in changed]):
@@ -120,18 +144,17 @@ def _candidates(values: Iterable[object]) -> list[int]:
     return [*sizes, math.lcm(*sizes), 2 * max(sizes)] if sizes else []
 
 
-def run_on_zeros(
-    operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *sizes: int
-) -> Tree:
-    """Call `operation` with zeros in place of each Spec, and these numbers for its unknown sizes."""
-    try:
-        return _run(operation, args, kwargs, sizes)
-    except torch.linalg.LinAlgError:
-        with _Invertible():
-            return _run(operation, args, kwargs, sizes)
+def _run_on_zeros(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Tree:
+    run = functools.partial(call_layer, operation) if isinstance(operation, nn.Module) else operation
+    with on_zeros(operation, args, kwargs, sizes) as (args, kwargs):
+        try:
+            return run(*args, **kwargs)
+        except torch.linalg.LinAlgError:
+            with Invertible():
+                return run(*args, **kwargs)
 
 
-class _Invertible(TorchFunctionMode):
+class Invertible(TorchFunctionMode):
     """A matrix of zeros has no inverse. The identity gives a result of the same shape."""
 
     def __torch_function__(
@@ -144,17 +167,18 @@ class _Invertible(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _run(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Tree:
+@contextlib.contextmanager
+def on_zeros(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Iterator[Any]:
+    """Give a `with` block the arguments with zeros in place of each Spec, and `sizes` for its unknown ones."""
     device = _device_of(operation)
     args, kwargs = tree.map_structure(
         lambda leaf: leaf.zeros(sizes, device) if isinstance(leaf, Spec) else leaf, (args, kwargs)
     )
     types = {getattr(leaf, "dtype", None) for leaf in tree.flatten(args)} & {torch.float16, torch.bfloat16}
-    run = functools.partial(call_layer, operation) if isinstance(operation, nn.Module) else operation
-    if not types or state_of(operation):
-        return run(*args, **kwargs)
-    with precision.computing_in(types.pop(), device):  # As the mixed model around it will run it.
-        return run(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        if types and not state_of(operation):  # As the mixed model around it will run it.
+            stack.enter_context(precision.computing_in(types.pop(), device))
+        yield args, kwargs
 
 
 def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree, mask: Tree = None) -> Tree:

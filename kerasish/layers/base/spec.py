@@ -1,5 +1,8 @@
 """What is known of a tensor before there is data."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -10,24 +13,35 @@ from kerasish.core.tensors import Shape, torch_dtype
 class Spec:
     """A shape with None for unknown sizes, a type name ("string" for text), and the rank of its mask."""
 
+    # For an object that is no tensor, such as a distribution that a module returns: makes one for given sizes.
+    remake: Callable[[tuple[int, ...]], Any] | None = None
+
     def __init__(self, shape: Shape, dtype: str, mask_rank: int | None = None) -> None:
-        self._shape, self._dtype, self.mask_rank = tuple(shape), dtype, mask_rank
+        self.shape: tuple[Any, ...] = tuple(shape)
+        self.dtype, self.mask_rank = dtype, mask_rank
+
+    def bare(self) -> "Spec":
+        """Return the same facts, without a place in any graph."""
+        spec = Spec(self.shape, self.dtype, self.mask_rank)
+        spec.remake = self.remake
+        return spec
 
     def sized(self, *sizes: int) -> tuple[int, ...]:
         """Return the shape with these numbers for unknown sizes, by axis. The last serves all later axes."""
         return tuple(
-            sizes[min(axis, len(sizes) - 1)] if size is None else size
-            for axis, size in enumerate(self._shape)
+            sizes[min(axis, len(sizes) - 1)] if size is None else size for axis, size in enumerate(self.shape)
         )
 
     def zeros(
         self, sizes: tuple[int, ...], device: torch.device, placeholder: bool = False
     ) -> torch.Tensor | np.ndarray:
         """Return a real tensor of this kind. A placeholder takes no memory, and cannot be written to."""
+        if self.remake is not None:
+            return self.remake(sizes)
         shape = self.sized(*sizes)
-        if self._dtype == "string":
+        if self.dtype == "string":
             return np.full(shape, "", object)
-        tensor = torch.zeros((), dtype=torch_dtype(self._dtype), device=device).expand(shape)
+        tensor = torch.zeros((), dtype=torch_dtype(self.dtype), device=device).expand(shape)
         tensor = tensor if placeholder else tensor.contiguous()
         if self.mask_rank is None:
             return tensor

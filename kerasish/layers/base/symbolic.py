@@ -1,46 +1,33 @@
 """Symbolic tensors, which record what is done to them as the nodes of a graph."""
 
 import functools
-import sys
+import operator
+import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
-from kerasish import config, ops
-from kerasish.core import torch_private, tree
+from kerasish import ops
+from kerasish.core import tree
 from kerasish.core.owned import state_of
-from kerasish.core.tensors import dtype_name, torch_dtype
 from kerasish.core.tree import Tree
-from kerasish.layers.base import shape_inference, torch_modules
+from kerasish.layers.base import module_calls, shape_inference, torch_modules
 from kerasish.layers.base.masking import call_function
 from kerasish.layers.base.shapes import map_shapes
 from kerasish.layers.base.spec import Spec
-
-# The sizes that a torch module sees in place of None when it is handed a symbolic tensor.
-_STAND_INS = shape_inference.BATCHES[0], shape_inference.LENGTHS[0][0]
 
 
 class KerasTensor(Spec):
     """A tensor's place in a graph. Layers, torch modules, `ops`, torch functions and operators accept it."""
 
     __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
+    # Only on those that are handed out. See `handed_out`.
+    listener: module_calls.Listener | None = None
 
     def __init__(self, spec: Spec, node: "Node | None" = None, index: int = 0) -> None:
-        super().__init__(spec._shape, spec._dtype, spec.mask_rank)
-        self.node, self.index = node, index
-
-    @property
-    def shape(self) -> Any:
-        """The sizes, with None for those that the data decides."""
-        return self._shape if _enclosing_module_call() is None else torch.Size(self.sized(*_STAND_INS))
-
-    @property
-    def dtype(self) -> Any:
-        """The name of the type."""
-        return self._dtype if _enclosing_module_call() is None else torch_dtype(self._dtype)
+        super().__init__(spec.shape, spec.dtype, spec.mask_rank)
+        self.node, self.index, self.remake = node, index, spec.remake
 
     @property
     def ndim(self) -> int:
@@ -67,8 +54,6 @@ class KerasTensor(Spec):
         member = None if name.startswith("_") else getattr(Tensor, name, None)
         if callable(member) and name not in ("numpy", "item", "tolist"):
             return lambda *args, **kwargs: trace(member, (self, *args), kwargs)
-        if member is not None and _enclosing_module_call() is not None:
-            return trace(getattr, (self, name), {})
         raise AttributeError(f"A symbolic tensor has no `{name}`. Use it inside a layer's `call`.")
 
     def __getitem__(self, key: object) -> "KerasTensor":
@@ -92,7 +77,7 @@ class KerasTensor(Spec):
     __bool__ = __iter__ = __array__ = __float__ = __int__ = _refuse
 
     def __repr__(self) -> str:
-        return f"<KerasTensor shape={self._shape}, dtype={self._dtype}, name={self.name}>"
+        return f"<KerasTensor shape={self.shape}, dtype={self.dtype}, name={self.name}>"
 
 
 def _operator(function: Callable[..., Any], reflected: bool) -> Callable[[KerasTensor, Any], KerasTensor]:
@@ -139,8 +124,8 @@ class Node:
         # The modes in which the call has been seen to leave its inputs alone.
         self.harmless_modes: set[bool] = set()
         # A copy, since people go on to change the list that they passed.
-        self.args, self.kwargs = tree.map_structure(lambda leaf: leaf, (args, kwargs))
-        self.inputs = [leaf for leaf in tree.flatten((args, kwargs)) if is_symbolic(leaf)]
+        self.args, self.kwargs = originals((args, kwargs))
+        self.inputs = [leaf for leaf in tree.flatten((self.args, self.kwargs)) if is_symbolic(leaf)]
         leaves = enumerate(tree.flatten(specs))
         self.outputs = tree.pack_as(
             specs,
@@ -186,73 +171,64 @@ def infer(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree
     elif isinstance(operation, nn.Module):
         specs = shape_inference.probe(operation, args, kwargs)
     else:
-        specs = shape_inference.probe(
-            lambda *args, **kwargs: call_function(operation, args, kwargs), args, kwargs
-        )
+        specs = shape_inference.probe(functools.partial(_call_function, operation), args, kwargs)
     return tensors_for(specs)
+
+
+def _call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tree:
+    return call_function(function, args, kwargs)
 
 
 def trace(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Add a call to the graph that its arguments belong to, and return its symbolic outputs."""
-    enclosing = _enclosing_module_call()
-    if enclosing is not None:
-        return _within(enclosing, operation, args, kwargs)
-    return _add_node(operation, args, kwargs).outputs
-
-
-def _add_node(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-    for leaf in tree.flatten((args, kwargs)):
-        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-            raise ValueError(
-                "A tensor computed from weights cannot be a constant of a graph, as it would never be "
-                "computed again. Put this calculation in a layer's `call`."
-            )
-    if isinstance(operation, nn.Module) and not state_of(operation):
+    if torch_modules.is_plain(operation):
         torch_modules.adopt(operation)
-    node = Node(operation, args, kwargs, infer(operation, args, kwargs))
+    return _record(operation, args, kwargs, infer(operation, args, kwargs))
+
+
+def _record(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], specs: Tree) -> Tree:
+    if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree.flatten((args, kwargs))):
+        raise ValueError(
+            "A tensor computed from weights cannot be a constant of a graph, as it would never be "
+            "computed again. Put this calculation in a layer's `call`."
+        )
+    node = Node(operation, args, kwargs, specs)
     if state := state_of(operation):
         state.nodes.append(node)
-    return node
+    return handed_out(node.outputs)
 
 
-# Nothing tells us when a plain torch module is called on a symbolic tensor: its `forward` just starts to use
-# it. So each use looks up the stack for such a call. The whole call becomes one node; `forward` runs on
-# stand-ins, and a result that looks like one of the node's outputs is that output.
+class _Object(KerasTensor):
+    """What a torch module returns besides tensors and their nests. Its attributes and calls are recorded."""
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name.startswith("_") else trace(getattr, (self, name), {})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return trace(operator.call, (self, *args), kwargs)
 
 
-def _enclosing_module_call() -> Node | None:
-    frame: FrameType | None = sys._getframe(1)
-    outermost = None
-    while frame is not None and frame.f_code is not shape_inference.run_on_zeros.__code__:
-        if frame.f_code is infer.__code__:
-            return None
-        if frame.f_code is torch_private.MODULE_CALL_CODE:
-            outermost = frame
-        frame = frame.f_back
-    if outermost is None or not holds_symbolic((outermost.f_locals["args"], outermost.f_locals["kwargs"])):
-        return None
-    return _node_of(outermost)
+_twins: weakref.WeakValueDictionary[tuple[int, int], KerasTensor] = weakref.WeakValueDictionary()
 
 
-@functools.lru_cache(maxsize=1)
-def _node_of(call: FrameType) -> Node:
-    module = call.f_locals["self"].eval()  # The stand-ins must not reach its batch statistics.
-    if config.default_device().type != "cpu":
-        module.to(config.default_device())
-    return _add_node(module, call.f_locals["args"], call.f_locals["kwargs"])
+def handed_out(tensors: Tree) -> Tree:
+    """Return a graph's tensors as other code gets them: as twins, which keep torch modules' calls noticed.
+
+    Graphs hold only `originals`, so torch runs without our hook again once the last twin is gone.
+    """
+
+    def twin_of(tensor: Any) -> Any:
+        if not is_symbolic(tensor) or tensor.node is None:
+            return tensor
+        twin = (KerasTensor if tensor.remake is None else _Object)(tensor, tensor.node, tensor.index)
+        twin.listener = module_calls.listener(_record)
+        return _twins.setdefault((id(tensor.node), tensor.index), twin)
+
+    return tree.map_structure(twin_of, tensors)
 
 
-def _within(node: Node, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-    outputs = [output for output in tree.flatten(node.outputs) if is_symbolic(output)]
-
-    def as_symbolic(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        dtype = dtype_name(value.dtype)
-        alike = [out for out in outputs if out.sized(*_STAND_INS) == value.shape and out._dtype == dtype]
-        return alike[0] if len(alike) == 1 else KerasTensor(Spec(tuple(value.shape), dtype))
-
-    with torch.no_grad():
-        return tree.map_structure(
-            as_symbolic, shape_inference.run_on_zeros(operation, args, kwargs, *_STAND_INS)
-        )
+def originals(value: Tree) -> Tree:
+    """Return a copy of a nest in which each tensor that was `handed_out` is the graph's own again."""
+    return tree.map_structure(
+        lambda x: tree.flatten(x.node.outputs)[x.index] if is_symbolic(x) and x.listener else x, value
+    )

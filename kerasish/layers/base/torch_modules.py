@@ -1,82 +1,198 @@
-"""Plain torch modules as layers: they gain a `name` and a `trainable` flag that their container honours."""
+"""Plain torch modules as layers: their names, their `trainable` flags, and their modes.
 
-from collections.abc import Iterator
+A module is frozen in Keras's way by `trainable = False`, and in torch's by `requires_grad_(False).eval()`.
+"""
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kerasish import config
 from kerasish.core.names import unique_name
+
+_CONTAINERS = nn.ModuleList, nn.ModuleDict
+# For a module that a graph took out of others, as by `backbone.forward_features(x)`: those others.
+_taken_from: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]] = weakref.WeakKeyDictionary()
+
+
+def is_plain(module: object) -> bool:
+    """Whether this is a torch module that is none of our layers."""
+    return isinstance(module, nn.Module) and not hasattr(type(module), "kerasish_class")
 
 
 def adopt(module: nn.Module) -> None:
     """Give a module the attributes that every layer has, unless it has its own."""
     if not hasattr(module, "name"):
         vars(module)["name"] = unique_name(type(module).__name__)
-    if not hasattr(module, "trainable"):
-        vars(module)["trainable"] = True
     _watch(module)
 
 
-class _Flag:
-    """A module's `trainable`. It acts when it is set on one that we watch, and is a plain attribute on others.
+def move_to_default_device(module: nn.Module) -> None:
+    """Put a module on the GPU if new layers go there."""
+    if config.default_device().type != "cpu":
+        module.to(config.default_device())
 
-    If it acted later, it would undo a `requires_grad_` that came in between.
+
+def adopt_owners(parts: list[Any]) -> None:
+    """Let the torch modules that these modules and weights were taken from freeze them and name them."""
+    for owner in filter(is_plain, reversed(owners_of(parts))):
+        _watch(owner)
+        _name_weights(owner)
+        for part in filter(is_plain, set(owner.modules()).intersection(parts)):
+            _taken_from.setdefault(part, weakref.WeakSet()).add(owner)
+
+
+def owners_of(parts: list[Any]) -> list[nn.Module]:
+    """Return the modules that hold any of these modules or weights, the nearest first. This takes milliseconds.
+
+    torch keeps no link to a parent, and no hook reports a method's call or a copy. The garbage collector knows.
+    """
+    owners: dict[nn.Module, None] = {}
+    while parts:
+        tables = _dicts(gc.get_referrers(*parts))
+        holders = gc.get_referrers(*tables) if tables else []
+        states = [state for state in _dicts(holders) if "_modules" in state]
+        holders += gc.get_referrers(*states) if states else []
+        held = set(map(id, parts))
+        parts = [
+            module
+            for module in holders
+            if issubclass(type(module), nn.Module)
+            and module not in owners
+            and not held.isdisjoint(map(id, (*module._modules.values(), *module._parameters.values())))
+        ]
+        owners |= dict.fromkeys(parts)
+    return list(owners)
+
+
+def _dicts(objects: Iterable[Any]) -> list[dict[Any, Any]]:
+    return [found for found in objects if issubclass(type(found), dict)]
+
+
+class _Flag(int):
+    """A module's `trainable`. An assignment drops this object, and so takes effect at once.
+
+    If it did so later, it would undo a `requires_grad_` that came in between.
     """
 
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        if module is not None and torch.compiler.is_compiling() and "_is_watched" in vars(module):
-            return "_thaws" not in vars(module)  # torch 2.11 answers a look into `vars` by coming here again.
-        if module is None or "trainable" not in vars(module):
-            raise AttributeError("trainable")
-        return vars(module)["trainable"]
+    module: weakref.ref[nn.Module]
 
-    def __set__(self, module: nn.Module, value: object) -> None:
-        vars(module)["trainable"] = value
-        if "_is_watched" in vars(module):
+    def __del__(self) -> None:
+        if (module := self.module()) is not None and "trainable" in vars(module):
             honour_trainable(module)
 
-    def __delete__(self, module: nn.Module) -> None:
-        self.__get__(module)
-        del vars(module)["trainable"]
+    def __repr__(self) -> str:
+        return repr(bool(self))
 
-
-_FLAG = _Flag()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, (bool(self),)
 
 
 def _watch(module: nn.Module) -> None:
-    """Only a class can hear of an assignment. One with a `trainable` of its own is left alone."""
-    kind: Any = type(module)
-    if not hasattr(kind, "trainable"):  # `_FLAG` does not show on a class.
-        if "trainable" not in vars(kind):
-            kind.trainable = _FLAG
-        vars(module)["_is_watched"] = True
+    if not hasattr(module, "trainable"):
+        vars(module)["trainable"] = True
+    for part in module.modules():
+        if part.training and is_plain(part) and _has_only_frozen_weights(part):
+            vars(part)["kerasish_keeps_training"] = True  # Its owner left out the `eval()`.
+    honour_trainable(module)
 
 
-def honour_trainable(module: nn.Module) -> None:
-    """Freeze or thaw a module or its parts by their flags. Parameters that its owner froze stay frozen."""
-    state = vars(module)
-    if not state.get("trainable", True):
-        if "_thaws" not in state:
+def honour_flags(layer: nn.Module) -> None:
+    """Catch up with a layer's torch modules: with flags that were set, and with weights that have no name."""
+    for child in layers_in(layer):
+        if is_plain(child) and honour_trainable(child, layer.training):
+            _name_weights(layer)
+
+
+def honour_trainable(module: nn.Module, parent_trains: bool = False) -> bool:
+    """Freeze or thaw a module and its parts. Return whether one of their weights has no name yet."""
+    state, is_unnamed = vars(module), False
+    if not torch.compiler.is_compiling():
+        if type(state.get("trainable")) is bool:
+            flag = _Flag(state["trainable"])
+            flag.module, state["trainable"] = weakref.ref(module), flag
+        for weight in module._parameters.values():
+            is_unnamed |= isinstance(weight, nn.Parameter) and not hasattr(weight, "path")
+    if not _flag_of(module):
+        if "kerasish_thaws" not in state:
             _freeze(module)
         if module.training:
-            module.eval()
-        return
-    if "_thaws" in state:
-        for weight in state.pop("_thaws"):
+            _rest(module)
+    elif "kerasish_thaws" in state:
+        for weight in state.pop("kerasish_thaws"):
             weight.requires_grad_(True)
         for part in module.modules():
-            if "_thaws" in vars(part):
+            if "kerasish_thaws" in vars(part):
                 _freeze(part)
-    for part in module.children():
-        honour_trainable(part)
+    if parent_trains and "kerasish_rests" in state and not _is_frozen(module):
+        set_mode(module, True)
+    for child in module._modules.values():
+        if child is not None:
+            is_unnamed |= honour_trainable(child, module.training)
+    return is_unnamed
+
+
+def _flag_of(module: nn.Module) -> bool:
+    return bool(vars(module).get("trainable", True))
 
 
 def _freeze(module: nn.Module) -> None:
-    """Freeze the parameters, and note in `_thaws` those that were not frozen already."""
-    _watch(module)
-    vars(module).setdefault("_thaws", []).extend(w for w in module.parameters() if w.requires_grad)
+    """Freeze the parameters, and note those that were not frozen already."""
+    vars(module).setdefault("kerasish_thaws", []).extend(w for w in module.parameters() if w.requires_grad)
     module.requires_grad_(False)
+
+
+def _name_weights(root: nn.Module) -> None:
+    for path, weight in (*root.named_parameters(), *root.named_buffers()):
+        if not hasattr(weight, "path"):  # A tensor's `name` cannot be set.
+            vars(weight)["path"] = path
+
+
+def set_mode(child: nn.Module, training: bool) -> None:
+    """Switch a layer's child to training or eval mode. Frozen torch modules stay in eval mode."""
+    frozen = list(_frozen_parts(child)) if training and is_plain(child) else []
+    if child not in frozen:
+        child.train(training)
+    for part in frozen:
+        _rest(part)
+
+
+def _rest(module: nn.Module) -> None:
+    """Keep a module in eval mode until it is thawed."""
+    vars(module)["kerasish_rests"] = True
+    module.eval()
+
+
+def _frozen_parts(module: nn.Module | None) -> Iterator[nn.Module]:
+    if module is None or not is_plain(module):
+        return
+    if _is_frozen(module):
+        yield module
+        return
+    vars(module).pop("kerasish_rests", None)
+    if "kerasish_keeps_training" in vars(module) and not _has_only_frozen_weights(module):
+        del vars(module)["kerasish_keeps_training"]
+    for part in module._modules.values():
+        yield from _frozen_parts(part)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    if not _flag_of(module) or any(map(_is_frozen, _taken_from.get(module, ()))):
+        return True
+    may_train = (
+        module.training or "kerasish_keeps_training" in vars(module) or isinstance(module, _CONTAINERS)
+    )
+    return not may_train and _has_only_frozen_weights(module)
+
+
+def _has_only_frozen_weights(module: nn.Module) -> bool:
+    weights = (weight for weight in all_weights(module) if isinstance(weight, nn.Parameter))
+    first = next(weights, None)
+    return first is not None and not (first.requires_grad or any(weight.requires_grad for weight in weights))
 
 
 def own_weights(module: nn.Module) -> Iterator[Tensor]:
@@ -98,7 +214,7 @@ def all_weights(module: nn.Module) -> Iterator[Tensor]:
 def layers_in(module: nn.Module) -> Iterator[nn.Module]:
     """Yield a module's children, looking through torch's lists and dicts."""
     for child in module._modules.values():
-        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+        if isinstance(child, _CONTAINERS):
             yield from layers_in(child)
         elif child is not None and not isinstance(child, (nn.ParameterList, nn.ParameterDict)):
             yield child

@@ -36,14 +36,13 @@ def adopt(layer: Layer, child: nn.Module) -> None:
     if not state.trainable:
         for member in torch_modules.layers_in(nn.ModuleList([child])):  # The child, or what it lists.
             member.trainable = False  # type: ignore[assignment]
-    with modes.scope.having("mode", layer.training):
-        child.train(layer.training and vars(child).get("trainable", True))
+    modes.hand_down(layer, child)
 
 
 def refresh(layer: Layer) -> None:
     """Catch up with changes that no setter sees: appends to lists, and flags on torch modules."""
     register_containers(layer)
-    honour_torch_flags(layer)
+    torch_modules.honour_flags(layer)
 
 
 def refresh_all(layer: Any) -> None:
@@ -52,13 +51,6 @@ def refresh_all(layer: Any) -> None:
     for child in torch_modules.layers_in(layer):
         if state_of(child) and (child._modules or not is_builtin(child)):
             refresh_all(child)
-
-
-def honour_torch_flags(layer: Layer) -> None:
-    """Freeze or thaw the plain torch modules among the children, as their flags say."""
-    for child in torch_modules.layers_in(layer):
-        if not hasattr(type(child), "kerasish_class"):
-            torch_modules.honour_trainable(child)
 
 
 def _containers_of(layer: Layer) -> dict[str, Any]:

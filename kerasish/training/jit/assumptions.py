@@ -74,7 +74,7 @@ class Assumptions:
         holders = *survey.owners.values(), *filter(None, map(state_of, modules)), *self._tensors
         tables = [*map(vars, holders), *survey.containers]
         tables += [table for module in modules for table in torch_private.tables_of(module)]
-        self._tables = [table.values() if isinstance(table, dict) else table for table in tables]
+        self._tables = [table.values() if hasattr(table, "values") else table for table in tables]
         self._values, self._tensor_facts = list(chain.from_iterable(self._tables)), self._describe_tensors()
         self._is_complete = not self.has_user_code and all(map(is_builtin, modules))
 
