@@ -1,5 +1,6 @@
 """What the library keeps for each layer, apart from the attributes of the layer's own class."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -42,6 +43,10 @@ class LayerState:
     listed_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     # The containers themselves, while copies with stand-ins take their place.
     set_aside: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LayerState":
+        """Made in one step: a torch function mode may flatten `memo`, and would fail on a half-made copy."""
+        return LayerState(**copy.deepcopy(vars(self), memo))
 
 
 # So that an export puts it back afterwards, and leaves no traced tensor among the losses.
