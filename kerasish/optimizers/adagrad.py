@@ -38,7 +38,7 @@ class Adagrad(Optimizer):
     def kerasish_rule(self, w: Tensor, g: Tensor, slot: Slot, rate: Factor) -> None:
         s = slot("accumulator")
         s += g**2
-        w -= rate * g / (s + self.epsilon).sqrt()
+        w -= rate * g * (s + self.epsilon).rsqrt()
 
 
 @registry.register("optimizers")
@@ -67,7 +67,7 @@ class Adadelta(Optimizer):
         v, d = slot("accumulated_grad"), slot("accumulated_delta_var")
         v *= self.rho
         v += (1 - self.rho) * g**2
-        delta = (d + self.epsilon).sqrt() / (v + self.epsilon).sqrt() * g
+        delta = (v + self.epsilon).rsqrt() / (d + self.epsilon).rsqrt() * g
         d *= self.rho
         d += (1 - self.rho) * delta**2
         w -= rate * delta

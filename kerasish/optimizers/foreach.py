@@ -34,7 +34,7 @@ class Group:
         self.slots = functools.cache(lambda name: [slot(weight, name) for weight in weights])
         self.positions: list[int] = []
         self.decayed: list[Tensor] = []
-        self.scratch: list[list[Tensor]] = []
+        self.scratch: list[Tensors] = []
         self._gradients: list[Tensor] = []
         self.dtype, self.device = weights[0].dtype, weights[0].device
         self.on_cpu = self.device.type == "cpu"
@@ -74,20 +74,25 @@ def _scalar(dtype: torch.dtype, device: torch.device, value: float) -> Tensor:
 
 @dataclasses.dataclass(slots=True)
 class Product:
-    """`factor * values`, `factor * values**2` or `factor * values / divisors`: one kernel, once it is added."""
+    """`factor * values`, perhaps times or over `others`. Adding it to a list takes a single kernel."""
 
     factor: Factor
     values: TensorList
-    is_squared: bool = False
-    divisors: TensorList | None = None
+    others: TensorList | None = None
+    kernel: Any = kernels.foreach_addcmul_
 
     def __rmul__(self, factor: float) -> Product:
-        return Product(factor * self.factor, self.values, self.is_squared, self.divisors)
+        return Product(factor * self.factor, self.values, self.others, self.kernel)
 
-    def __truediv__(self, divisors: TensorList) -> Product:
-        assert not self.is_squared and self.divisors is None
-        self.divisors = divisors
-        return self
+    def __mul__(self, others: TensorList) -> Product:
+        return NotImplemented if self.others else Product(self.factor, self.values, others)
+
+    def __truediv__(self, others: TensorList) -> Product:
+        return (
+            NotImplemented
+            if self.others
+            else Product(self.factor, self.values, others, kernels.foreach_addcdiv_)
+        )
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -102,10 +107,8 @@ class TensorList:
             factor, values = term.factor, term.values.tensors
             if isinstance(factor, Tensor):
                 factor, values = 1, kernels.foreach_mul(values, factor)
-            if term.is_squared:
-                kernels.foreach_addcmul_(self.tensors, values, term.values.tensors, sign * factor)
-            elif term.divisors:
-                kernels.foreach_addcdiv_(self.tensors, values, term.divisors.tensors, sign * factor)
+            if term.others:
+                term.kernel(self.tensors, values, term.others.tensors, sign * factor)
             else:
                 kernels.foreach_add_(self.tensors, values, alpha=sign * factor)
         elif isinstance(term, TensorList):
@@ -144,7 +147,7 @@ class TensorList:
         return Product(*args) if function.__name__ in ("mul", "__mul__") else NotImplemented
 
     def __pow__(self, exponent: int) -> Product:
-        return Product(1, self, True) if exponent == 2 else NotImplemented
+        return Product(1, self, self) if exponent == 2 else NotImplemented
 
     def __add__(self, term: float) -> TensorList:
         return self.result().__iadd__(term)
@@ -156,29 +159,31 @@ class TensorList:
         return self.result().__imul__(other)
 
     def __truediv__(self, divisors: TensorList) -> TensorList:
-        kernels.foreach_div_((result := self.result()).tensors, divisors.tensors)
-        return result
+        return self.result(kernels.foreach_div_, divisors.tensors)
 
     def sqrt(self) -> TensorList:
-        kernels.foreach_sqrt_((result := self.result()).tensors)
-        return result
+        return self.result(kernels.foreach_sqrt_)
+
+    def rsqrt(self) -> TensorList:
+        return self.result(kernels.foreach_rsqrt_)
 
     def abs(self) -> TensorList:
-        kernels.foreach_abs_((result := self.result()).tensors)
-        return result
+        return self.result(kernels.foreach_abs_)
 
-    def result(self) -> TensorList:
-        """Return these values in scratch space. Allocating it at each step would cost more than the arithmetic."""
-        tensors = self.group.scratch.pop() if self.group.scratch else self.group.empty()
-        kernels.foreach_copy_(tensors, self.tensors)
-        return Temporary(tensors, self.group)
+    def result(self, kernel: Any = None, *args: Any) -> TensorList:
+        """Run an in-place kernel on a copy in scratch space. New memory would cost more than the arithmetic."""
+        if not isinstance(result := self, Temporary):
+            result = Temporary(
+                self.group.scratch.pop() if self.group.scratch else self.group.empty(), self.group
+            )
+            kernels.foreach_copy_(result.tensors, self.tensors)
+        if kernel:
+            kernel(result.tensors, *args)
+        return result
 
 
 class Temporary(TensorList):
     """The result of an operator. The next one works on it in place, so a rule may name it only to read it."""
 
-    def result(self) -> TensorList:
-        return self
-
     def __del__(self) -> None:
-        self.group.scratch.append(list(self.tensors))
+        self.group.scratch.append(self.tensors)

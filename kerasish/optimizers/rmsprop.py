@@ -48,7 +48,7 @@ class RMSprop(Optimizer):
             mean = slot("average_gradient")
             mean.lerp_(g, 1 - self.rho)
             v = (v - mean**2).clamp_min_(0)  # Rounding takes the variance of a steady gradient below zero.
-        step = rate * g / (v + self.epsilon).sqrt()
+        step = rate * g * (v + self.epsilon).rsqrt()
         if self.momentum:
             m = slot("momentum")
             m *= self.momentum
