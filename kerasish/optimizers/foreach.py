@@ -60,6 +60,10 @@ class Group:
         with torch.inference_mode(False):
             return [torch.empty_like(weight) for weight in self.weights]
 
+    def temporary(self) -> Temporary:
+        """Return scratch space. New memory at each step would cost more than the arithmetic."""
+        return Temporary(self.scratch.pop() if self.scratch else self.empty(), self)
+
     def own_gradients(self, gradients: Tensors) -> list[Tensor]:
         """Return a copy that may be changed, in the same memory at each step."""
         self._gradients = self._gradients or self.empty()
@@ -149,36 +153,45 @@ class TensorList:
     def __pow__(self, exponent: int) -> Product:
         return Product(1, self, self) if exponent == 2 else NotImplemented
 
-    def __add__(self, term: float) -> TensorList:
-        return self.result().__iadd__(term)
+    def __add__(self, number: float) -> TensorList:
+        if self._is_worth_a_loop():
+            return self._looped(torch.add, self.group.constant(number))
+        return self._result().__iadd__(number)
 
     def __sub__(self, term: Product) -> TensorList:
-        return self.result().__iadd__(term, -1)
+        return self._result().__iadd__(term, -1)
 
     def __mul__(self, other: TensorList | Factor) -> TensorList:
-        return self.result().__imul__(other)
+        return self._result().__imul__(other)
 
     def __truediv__(self, divisors: TensorList) -> TensorList:
-        return self.result(kernels.foreach_div_, divisors.tensors)
+        return self._result(kernels.foreach_div_, divisors.tensors)
 
     def sqrt(self) -> TensorList:
-        return self.result(kernels.foreach_sqrt_)
+        return self._looped(torch.sqrt) if self._is_worth_a_loop() else self._result(kernels.foreach_sqrt_)
 
     def rsqrt(self) -> TensorList:
-        return self.result(kernels.foreach_rsqrt_)
+        return self._result(kernels.foreach_rsqrt_)
 
     def abs(self) -> TensorList:
-        return self.result(kernels.foreach_abs_)
+        return self._looped(torch.abs) if self._is_worth_a_loop() else self._result(kernels.foreach_abs_)
 
-    def result(self, kernel: Any = None, *args: Any) -> TensorList:
-        """Run an in-place kernel on a copy in scratch space. New memory would cost more than the arithmetic."""
+    def _result(self, kernel: Any = None, *args: Any) -> TensorList:
+        """Run an in-place kernel on a copy in scratch space."""
         if not isinstance(result := self, Temporary):
-            result = Temporary(
-                self.group.scratch.pop() if self.group.scratch else self.group.empty(), self.group
-            )
-            kernels.foreach_copy_(result.tensors, self.tensors)
+            kernels.foreach_copy_((result := self.group.temporary()).tensors, self.tensors)
         if kernel:
             kernel(result.tensors, *args)
+        return result
+
+    def _is_worth_a_loop(self) -> bool:
+        """A CPU's foreach kernels only loop. A loop of our own, with `out=`, saves the copy."""
+        return self.group.on_cpu and not (self.group.takes_tensors or isinstance(self, Temporary))
+
+    def _looped(self, function: Any, *args: Any) -> TensorList:
+        result = self.group.temporary()
+        for tensor, out in zip(self.tensors, result.tensors, strict=True):
+            function(tensor, *args, out=out)
         return result
 
 

@@ -98,10 +98,10 @@ class LossScaleOptimizer(Optimizer):
             restored = [None if gradient is None else next(given) for gradient in gradients]
             self.inner_optimizer.apply(restored, trainable_variables)
 
-        return _step_if_finite(self, update, [torch.as_tensor(g).detach().to_dense() for g in present])
+        return self.__step_if_finite(update, [torch.as_tensor(g).detach().to_dense() for g in present])
 
     def kerasish_prepare(self, weights: list[Tensor]) -> Callable[[Tensors], object]:
-        return functools.partial(_step_if_finite, self, self.inner_optimizer.kerasish_prepare(weights))
+        return functools.partial(self.__step_if_finite, self.inner_optimizer.kerasish_prepare(weights))
 
     def reset_non_finite_state(self) -> None:
         self.inner_optimizer.reset_non_finite_state()
@@ -110,59 +110,46 @@ class LossScaleOptimizer(Optimizer):
     @property
     def variables(self) -> list[Variable]:
         """As in Keras: an unused count and rate, the state of the scale, and the inner optimizer's variables."""
-        return [*_own_variables(self), *self.inner_optimizer.variables]
+        return [*self.__own_variables(), *self.inner_optimizer.variables]
 
     def state_in_keras_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        own = [variable.detach() for variable in _own_variables(self)]
+        own = [variable.detach() for variable in self.__own_variables()]
         return own + self.inner_optimizer.state_in_keras_order(weights)
 
     def load_state_in_keras_order(self, weights: Sequence[Tensor], arrays: Sequence[Any]) -> None:
         if len(arrays) != _OWN_ARRAYS or arrays[2].any():  # Keras's holds no more before its first step.
-            _load(self, functools.partial(self.inner_optimizer.load_state_in_keras_order, weights), arrays)
+            self.__load(functools.partial(self.inner_optimizer.load_state_in_keras_order, weights), arrays)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        _load(self, self.inner_optimizer.set_weights, weights)
+        self.__load(self.inner_optimizer.set_weights, weights)
 
+    def __step_if_finite(self, update: Callable[[Tensors], object], gradients: Tensors) -> None:
+        unscaled, is_good = self.kerasish_unscale(gradients, self.dynamic_scale, self.step_counter)
+        if is_good:
+            update(unscaled)
 
-def _step_if_finite(
-    scaler: LossScaleOptimizer, update: Callable[[Tensors], object], gradients: Tensors
-) -> None:
-    unscaled, is_good = unscale(
-        gradients, scaler.dynamic_scale, scaler.step_counter, scaler.dynamic_growth_steps
-    )
-    if is_good:
-        update(unscaled)
+    def kerasish_unscale(
+        self, gradients: Tensors, scale: Tensor, good_steps: Tensor
+    ) -> tuple[Tensors, Tensor]:
+        """Return the true gradients and whether to use them. `scale` and `good_steps` move on, in place."""
+        unscaled = foreach_mul(gradients, scale.reciprocal().to(gradients[0].device))
+        is_finite = torch.stack(foreach_norm(unscaled, 1)).sum().isfinite().to(scale.device)
+        is_good = is_finite | (scale <= SMALLEST_SCALE)
+        streak = (good_steps + 1) * is_good
+        grows = streak >= self.dynamic_growth_steps
+        scale.copy_(torch.where(grows, (scale * 2).clamp_max(LARGEST_SCALE), scale.where(is_good, scale / 2)))
+        good_steps.copy_(streak * ~grows)
+        return unscaled, is_good
 
+    def __own_variables(self) -> list[Variable]:
+        rate = Variable(torch.tensor(0.0), False, "learning_rate")
+        return [Variable(torch.tensor(0), name="iteration"), rate, self.step_counter, self.dynamic_scale]
 
-def unscale(
-    gradients: Tensors, scale: Tensor, good_steps: Tensor, growth_steps: int
-) -> tuple[Tensors, Tensor]:
-    """Return the true gradients and whether to use them. `scale` and `good_steps` move on, in place."""
-    unscaled = foreach_mul(gradients, scale.reciprocal().to(gradients[0].device))
-    is_finite = torch.stack(foreach_norm(unscaled, 1)).sum().isfinite().to(scale.device)
-    is_good = is_finite | (scale <= SMALLEST_SCALE)
-    streak = (good_steps + 1) * is_good
-    grows = streak >= growth_steps
-    scale.copy_(torch.where(grows, (scale * 2).clamp_max(LARGEST_SCALE), scale.where(is_good, scale / 2)))
-    good_steps.copy_(streak * ~grows)
-    return unscaled, is_good
-
-
-def _own_variables(scaler: LossScaleOptimizer) -> list[Variable]:
-    unused = (
-        Variable(torch.tensor(0), name="iteration"),
-        Variable(torch.tensor(0.0), False, "learning_rate"),
-    )
-    return [*unused, scaler.step_counter, scaler.dynamic_scale]
-
-
-def _load(
-    scaler: LossScaleOptimizer, load_inner: Callable[[Sequence[Any]], None], arrays: Sequence[Any]
-) -> None:
-    if len(arrays) <= _OWN_ARRAYS or arrays[2].ndim or arrays[3].ndim:
-        raise ValueError("These arrays come from an optimizer without loss scaling.")
-    good_steps = integer("step_counter", int(arrays[2]), 0)
-    scale = number("dynamic_scale", arrays[3], 0, bounds="()")
-    load_inner(arrays[_OWN_ARRAYS:])
-    scaler.step_counter.fill_(good_steps)
-    scaler.dynamic_scale.fill_(scale)
+    def __load(self, load_inner: Callable[[Sequence[Any]], None], arrays: Sequence[Any]) -> None:
+        if len(arrays) <= _OWN_ARRAYS or arrays[2].ndim or arrays[3].ndim:
+            raise ValueError("These arrays come from an optimizer without loss scaling.")
+        good_steps = integer("step_counter", int(arrays[2]), 0)
+        scale = number("dynamic_scale", arrays[3], 0, bounds="()")
+        load_inner(arrays[_OWN_ARRAYS:])
+        self.step_counter.fill_(good_steps)
+        self.dynamic_scale.fill_(scale)

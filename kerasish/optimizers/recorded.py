@@ -1,7 +1,8 @@
 """An optimizer's step as nothing but kernels, so that a CUDA graph or generated code can hold it."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from kerasish.core import gpu, registry, settings, torch_private
 from kerasish.core.owned import attributes_of
 from kerasish.optimizers.adam import Adam
 from kerasish.optimizers.foreach import Tensors
-from kerasish.optimizers.loss_scale import LossScaleOptimizer, unscale
+from kerasish.optimizers.loss_scale import LossScaleOptimizer
 from kerasish.optimizers.optimizer import Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer
 
@@ -24,7 +25,7 @@ _TRIAL_RATE = 1e-3
 def settings_of(optimizer: Optimizer, weights: list[Tensor]) -> Hashable | None:
     """Return all that a recorded update would take for granted, or None if Python has to make each one."""
     on_gpu = gpu.is_gpu(weights[0].device)
-    # On a CPU, Adam's fused kernel already makes a single pass.
+    # On a CPU, Adam's fused kernel already makes a single pass, with nothing to compile and no copy of its slots.
     if not registry.is_builtin(optimizer) or (
         not on_gpu and isinstance(optimizer, (Adam, LossScaleOptimizer))
     ):
@@ -54,10 +55,12 @@ class RecordedUpdate:
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         """The optimizer is one for which `settings_of` is not None."""
         self._state, self._device = optimizer.kerasish_state, device
-        self._row = torch.zeros(1, dtype=torch.int64, device=device)
+        self._made = torch.zeros(1, dtype=torch.int64, device=device)
         self._scaler = scaler = optimizer if isinstance(optimizer, LossScaleOptimizer) else None
         self._scale_on_host = [scaler.dynamic_scale, scaler.step_counter] if scaler else []
-        self._scale_on_gpu = [value.detach().to(device, copy=True) for value in self._scale_on_host]
+        self._scale_on_gpu: list[Any] = [
+            value.detach().to(device, copy=True) for value in self._scale_on_host
+        ]
 
     @contextlib.contextmanager
     def being_recorded(self) -> Iterator[None]:
@@ -74,38 +77,44 @@ class RecordedUpdate:
         """Run one step's kernels, for a recorder that will undo them."""
         with torch_private.unrecorded():
             self._update = update = self._state.update_of(weights)
-            rows = [update.factors(_TRIAL_RATE)] * most_steps
-            self._table = torch.tensor(rows, dtype=torch.float32, device=self._device)
+            self._table = torch.tensor(
+                [self._factors(_TRIAL_RATE)] * most_steps, dtype=torch.float32, device=self._device
+            )
         with torch.no_grad():
-            if not gpu.is_gpu(self._device):
-                update.move(update.parts(gradients), self._table[0], one_by_one=True)
-            elif self._scaler is None:
-                update.move(update.parts(gradients), self._next_row(1))
-            else:
-                moved = [*weights, *update.rule_slots(update.groups)]
-                before = torch_private.foreach_mul(moved, 1)
-                gradients, is_good = unscale(
-                    gradients, *self._scale_on_gpu, self._scaler.dynamic_growth_steps
-                )
-                update.move(update.parts(gradients), self._next_row(is_good))
-                for new, old in zip(moved, before, strict=True):
-                    torch.where(is_good, new, old, out=new)
+            if self._scaler is None:
+                self._move(gradients)
+                return
+            moved = [*weights, *update.rule_slots(update.groups)]
+            before = torch_private.foreach_mul(moved, 1)
+            gradients, is_good = self._scaler.kerasish_unscale(gradients, *self._scale_on_gpu)
+            self._move(gradients, is_good)
+            for new, old in zip(moved, before, strict=True):
+                torch.where(is_good, new, old, out=new)
 
     def steps(self, count: int) -> contextlib.AbstractContextManager[AfterStep]:
         """Return the context in which to replay so many steps."""
         return self._steps_on_gpu(count) if gpu.is_gpu(self._device) else self._steps_on_cpu(count)
 
-    def _next_row(self, advance: Tensor | int) -> Tensor:
-        row = self._table.index_select(0, self._row)[0]
-        self._row.add_(advance)
+    def _move(self, gradients: Tensors, counts: Tensor | int = 1) -> None:
+        row = self._table[0]
+        if gpu.is_gpu(self._device):
+            row = self._table.index_select(0, self._made)[0]
+            self._made.add_(counts)
+        self._update.move(self._update.parts(gradients), _TRIAL_RATE, row)
+
+    def _factors(self, rate: float) -> list[list[float]]:
+        row = []
+        for group in self._update.groups:
+            decay, of_rule = self._update.factors(group, rate)
+            row.append([decay, *of_rule])
         return row
 
-    def _rows(self, steps: int) -> list[list[Sequence[float]]]:
+    def _rows(self, steps: int) -> list[list[list[float]]]:
         calls, rows = self._state.calls, []
         first = calls[0]
         try:
             for calls[0] in range(first, first + steps):
-                rows.append(self._update.factors(self._state.rate()))
+                rows.append(self._factors(self._state.rate()))
         finally:
             calls[0] = first
         return rows
@@ -128,13 +137,13 @@ class RecordedUpdate:
         for on_host, on_gpu in scale:
             on_gpu.fill_(on_host.item())
         gpu.send(torch.tensor(self._rows(count), dtype=torch.float32, device="cpu"), self._table[:count])
-        self._row.zero_()
+        self._made.zero_()
         increment_version(self._update.weights)
         made_all = False
         try:
             yield len
             made_all = self._scaler is None
         finally:
-            self._state.calls[0] += count if made_all else int(self._row)
+            self._state.calls[0] += count if made_all else int(self._made)
             for on_host, on_gpu in scale:
                 on_host.copy_(on_gpu)

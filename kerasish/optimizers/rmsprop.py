@@ -1,5 +1,6 @@
 """RMSprop. As in Keras, epsilon is inside the root."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from kerasish.core.arguments import number
 from kerasish.core.torch_private import fused_adagrad_
 from kerasish.optimizers.foreach import Factor, Group, Tensors
 from kerasish.optimizers.optimizer import Optimizer, Rate, Slot
+
+_adagrad_ = functools.partial(fused_adagrad_, lr_decay=0.0, weight_decay=0.0, eps=0.0, maximize=False)
 
 
 @registry.register("optimizers")
@@ -70,17 +73,7 @@ class RMSprop(Optimizer):
         there, back = group.constant(self.epsilon / share), group.constant(-self.epsilon)
         for slot in v:
             torch.add(there, slot, alpha=self.rho / share, out=slot)
-        fused_adagrad_(
-            group.weights,
-            gradients,
-            v,
-            group.late_steps,
-            lr=factor / share**0.5,
-            lr_decay=0.0,
-            weight_decay=0.0,
-            eps=0.0,
-            maximize=False,
-        )
+        _adagrad_(group.weights, gradients, v, group.late_steps, lr=factor / share**0.5)
         for slot in v:
             torch.add(back, slot, alpha=share, out=slot)
         return True

@@ -29,14 +29,10 @@ class SGD(Optimizer):
         return [("momentum",)] if self.momentum else []
 
     def kerasish_rule(self, w: Tensor, g: Tensor, slot: Slot, rate: Factor) -> None:
-        if not self.momentum:
+        if self.nesterov or not self.momentum:
             w -= rate * g
-            return
-        m = slot("momentum")
-        m *= self.momentum
-        m -= rate * g
-        if self.nesterov:
-            w -= rate * g
-            w += self.momentum * m
-        else:
-            w += m
+        if self.momentum:
+            m = slot("momentum")
+            m *= self.momentum
+            m -= rate * g
+            w += self.momentum * m if self.nesterov else m

@@ -82,7 +82,7 @@ class OptimizerState:
 
     def time(self, group: Group) -> int:
         """The t of bias corrections: 1 at a weight's first update, even if others have trained before it."""
-        return max(self.updates() - group.joined, 0) + 1
+        return updates - group.joined + 1 if (updates := self.updates()) > group.joined else 1
 
     # Weights
 

@@ -38,13 +38,13 @@ class TorchUpdate(Update):
                 load_torch_state(theirs, theirs.state_dict())
         super().form_groups()
 
-    def move(self, parts: Parts, rows: Any, one_by_one: bool = False) -> Parts:
+    def move(self, parts: Parts, rate: float, row: Tensor | None = None) -> Parts:
         if self.optimizer.needs_closure:
             raise TypeError(
                 f"{type(self.optimizer.optimizer).__name__} evaluates the loss several times a step, so "
                 "gradients are not enough. Call `minimize_closure(closure, weights)`."
             )
-        parts, (_, rate) = super().move(parts, rows), rows[0]
+        parts = super().move(parts, rate)
         with torch.inference_mode(False), torch.no_grad():
             self.offer(pair for group, each in parts for pair in zip(group.weights, each, strict=True))
             self.torch_step(rate)

@@ -70,7 +70,7 @@ class Update:
         if optimizer.gradient_accumulation_steps:
             parts = self._accumulated(parts, optimizer.gradient_accumulation_steps)
         if parts:
-            self.move(parts, self.factors(state.rate()))
+            self.move(parts, state.rate())
         if optimizer.use_ema:
             self._average()
         if self._constrained:
@@ -80,29 +80,28 @@ class Update:
             for slot in self.rule_slots(group for group in self.groups if group.on_cpu):
                 torch.hardshrink(slot, NEGLIGIBLE, out=slot)
 
-    def factors(self, rate: float) -> list[Sequence[float]]:
-        """Return all that differs from step to step: for each group, the weight decay and the rule's factors."""
-        optimizer, state, rows = self.optimizer, self.state, []
-        for group in self.groups:
-            factors = (rate,) if state.has_own_step else optimizer.kerasish_factors(rate, state.time(group))
-            rows.append((rate * (optimizer.weight_decay or 0), *factors))
-        return rows
+    def factors(self, group: Group, rate: float) -> tuple[float, Sequence[float]]:
+        """Return all that differs from step to step: the weight decay, and the rule's factors."""
+        optimizer, state = self.optimizer, self.state
+        of_rule = (rate,) if state.has_own_step else optimizer.kerasish_factors(rate, state.time(group))
+        return rate * (optimizer.weight_decay or 0), of_rule
 
-    def move(self, parts: Parts, rows: Iterable[Any], one_by_one: bool = False) -> Parts:
-        """Clip, decay and follow the rule, with `factors` as numbers or as a tensor. Return the clipped gradients.
+    def move(self, parts: Parts, rate: float, row: Tensor | None = None) -> Parts:
+        """Clip, decay and follow the rule, and return the clipped gradients.
 
-        With `one_by_one` the rule gets plain tensors, and generated code makes a single pass over each weight.
+        A recording would freeze numbers, so it gives each group's `factors` as a `row` of its table instead.
         """
         optimizer, state = self.optimizer, self.state
         if optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm:
             parts = self._clipped(parts)
-        for (group, gradients), (decay, *factors) in zip(parts, rows, strict=True):
-            if one_by_one:
+        for index, (group, gradients) in enumerate(parts):
+            decay, factors = self.factors(group, rate) if row is None else (row[index, 0], [*row[index, 1:]])
+            if row is not None and not group.takes_tensors:
                 for weight, gradient in zip(group.weights, gradients, strict=True):
                     self._move_alone(weight, gradient, decay, factors)
                 continue
             if optimizer.weight_decay and group.decayed:
-                decayed = TensorList(group.decayed, group)
+                decayed: Any = TensorList(group.decayed, group)
                 decayed -= group.factor(decay) * decayed
             if state.has_own_step:
                 with torch.inference_mode(False), torch.no_grad():
@@ -112,7 +111,8 @@ class Update:
                 follow_rule(optimizer, group, gradients, factors)
         return parts
 
-    def _move_alone(self, weight: Tensor, gradient: Tensor, decay: Tensor, factors: list[Tensor]) -> None:
+    def _move_alone(self, weight: Tensor, gradient: Tensor, decay: Factor, factors: Sequence[Factor]) -> None:
+        """Give the rule plain tensors, which generated code fuses into one pass over the weight."""
         optimizer, w = self.optimizer, weight.detach()
         slots = {name: self.state.slot(weight, name) for name in sum(optimizer.kerasish_slots(), ())}
         if optimizer.weight_decay and self.state.decays(weight):
@@ -197,10 +197,11 @@ def describe(weight: Tensor) -> str:
 
 def conform(gradient: npt.ArrayLike, weight: Tensor) -> Tensor:
     """Return a user's gradient as a dense tensor that kernels can walk beside its weight."""
-    tensor = to_tensor(gradient, weight.dtype, weight.device).to_dense()
-    if tensor.shape != weight.shape:
-        raise ValueError(f"Got a gradient of shape {tuple(tensor.shape)} for {describe(weight)}.")
-    return in_layout_of(tensor.resolve_neg(), weight)
+    if not (isinstance(gradient, Tensor) and gradient.dtype is weight.dtype):
+        gradient = to_tensor(gradient, weight.dtype, weight.device)
+    if gradient.shape != weight.shape:
+        raise ValueError(f"Got a gradient of shape {tuple(gradient.shape)} for {describe(weight)}.")
+    return in_layout_of(gradient.to_dense().resolve_neg(), weight)
 
 
 def clones(gradients: Tensors) -> list[Tensor]:
