@@ -98,6 +98,7 @@ foreach_maximum_ = torch._foreach_maximum_
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+foreach_rsqrt_ = torch._foreach_rsqrt_
 foreach_sqrt_ = torch._foreach_sqrt_
 foreach_zero_ = torch._foreach_zero_
 # These walk raw memory, so a weight, its gradient and its slots must be dense and have the same strides.
