@@ -92,11 +92,8 @@ class Product:
         return NotImplemented if self.others else Product(self.factor, self.values, others)
 
     def __truediv__(self, others: TensorList) -> Product:
-        return (
-            NotImplemented
-            if self.others
-            else Product(self.factor, self.values, others, kernels.foreach_addcdiv_)
-        )
+        divide = kernels.foreach_addcdiv_
+        return NotImplemented if self.others else Product(self.factor, self.values, others, divide)
 
 
 @dataclasses.dataclass(slots=True, eq=False)

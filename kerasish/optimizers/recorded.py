@@ -26,9 +26,8 @@ def settings_of(optimizer: Optimizer, weights: list[Tensor]) -> Hashable | None:
     """Return all that a recorded update would take for granted, or None if Python has to make each one."""
     on_gpu = gpu.is_gpu(weights[0].device)
     # On a CPU, Adam's fused kernel already makes a single pass, with nothing to compile and no copy of its slots.
-    if not registry.is_builtin(optimizer) or (
-        not on_gpu and isinstance(optimizer, (Adam, LossScaleOptimizer))
-    ):
+    stays_in_python = not on_gpu and isinstance(optimizer, (Adam, LossScaleOptimizer))
+    if stays_in_python or not registry.is_builtin(optimizer):
         return None
     if isinstance(optimizer, LossScaleOptimizer):
         inner = settings_of(optimizer.inner_optimizer, weights)
@@ -58,9 +57,7 @@ class RecordedUpdate:
         self._made = torch.zeros(1, dtype=torch.int64, device=device)
         self._scaler = scaler = optimizer if isinstance(optimizer, LossScaleOptimizer) else None
         self._scale_on_host = [scaler.dynamic_scale, scaler.step_counter] if scaler else []
-        self._scale_on_gpu: list[Any] = [
-            value.detach().to(device, copy=True) for value in self._scale_on_host
-        ]
+        self._scale_on_gpu: Any = [value.detach().to(device, copy=True) for value in self._scale_on_host]
 
     @contextlib.contextmanager
     def being_recorded(self) -> Iterator[None]:
@@ -103,11 +100,8 @@ class RecordedUpdate:
         self._update.move(self._update.parts(gradients), _TRIAL_RATE, row)
 
     def _factors(self, rate: float) -> list[list[float]]:
-        row = []
-        for group in self._update.groups:
-            decay, of_rule = self._update.factors(group, rate)
-            row.append([decay, *of_rule])
-        return row
+        pairs = [self._update.factors(group, rate) for group in self._update.groups]
+        return [[decay, *of_rule] for decay, of_rule in pairs]
 
     def _rows(self, steps: int) -> list[list[list[float]]]:
         calls, rows = self._state.calls, []
