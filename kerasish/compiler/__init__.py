@@ -1,6 +1,6 @@
 """Record a function of tensors once, and replay it as a flat list of kernel calls.
 
-`recorder` writes down what torch ran, `passes` drops what need not run again, `binding` finds the cheapest
+`trace` writes down what torch ran, `rewrite` drops what need not run again, `binding` finds the cheapest
 way to call each kernel, and `program` puts the calls in a loop over buffers that are allocated once.
 """
 

@@ -1,4 +1,4 @@
-"""One call of `Model.fit`: its epochs, and their blocks of steps."""
+"""The epochs of one call of `Model.fit`, and their blocks of steps. `Trainer.fit` has opened the data."""
 
 from __future__ import annotations
 

@@ -106,9 +106,8 @@ class Trainer:
         scales = is_float16 and options.get("auto_scale_loss", True)
         model.optimizer = _with_loss_scale(optimizer) if scales else optimizer
         if options["loss"] is not None or (earlier and earlier.arguments["loss"] is not None):
-            vars(model)["loss"] = options[
-                "loss"
-            ]  # Not through `setattr`: a torch loss must not become a child.
+            # Not through `setattr`: a torch loss must not become a child.
+            vars(model)["loss"] = options["loss"]
 
     def require_compiled(self, method: str) -> Step:
         """Return the step, or refuse a call of `method` that comes before `compile`."""
@@ -195,10 +194,8 @@ class Trainer:
                     module.check_ready()
             if isinstance(x, PyDataset) and not options.get("shuffle") and is_stateful(self.model):
                 x = x.in_order()
-            (input_count, output_count), columns = (
-                self.model.kerasish_topology.counts(self.model),
-                known_columns(self.model),
-            )
+            input_count, output_count = self.model.kerasish_topology.counts(self.model)
+            columns = known_columns(self.model)
         return open_source(
             x,
             y,
@@ -246,17 +243,18 @@ class Trainer:
         validation_batch_size: int | None,
         validation_freq: int | Collection[int],
     ) -> History:
-        compiled = self.require_compiled("fit")
+        """Open and check the data, and hand it to the epoch loop. `Model.fit` explains the arguments."""
+        model, compiled = self.model, self.require_compiled("fit")
         epochs = arguments.integer("epochs", epochs, 0)
         initial_epoch = arguments.integer("initial_epoch", initial_epoch, 0)
         validated = _validated_epochs(validation_freq, epochs)
-        shuffle = not is_stateful(self.model) if shuffle is None else bool(shuffle)
+        shuffle = not is_stateful(model) if shuffle is None else bool(shuffle)
         with contextlib.ExitStack() as stack:
             parts = _PARTS[processes.are_in_step()]
             stack.enter_context(gpu.AdviceOnMemory("fit"))
             stack.enter_context(parts.training())
             stack.enter_context(threads.drawing())
-            x = dataset_checks.training_data(self.model, x, class_weight is not None)
+            x = dataset_checks.training_data(model, x, class_weight is not None)
             source = self.open(
                 x, y, sample_weight, batch_size=batch_size, shuffle=shuffle, class_weight=class_weight
             )
@@ -268,26 +266,22 @@ class Trainer:
                 judges_classes = compiled.metrics is not None and compiled.metrics.has_accuracy
                 has_classes = compiled.objective.classifies or judges_classes or class_weight is not None
                 source, held_out = source.split(validation_split, has_classes)
-            if (
-                batch_size is None
-                and source.at_hand
-                and getattr(self.model.optimizer, "takes_all_rows", False)
-            ):
+            if batch_size is None and source.at_hand and getattr(model.optimizer, "takes_all_rows", False):
                 source.batch_size = source.rows
             start = self.run.start_at(initial_epoch, source) if steps_per_epoch else Position(initial_epoch)
             feed = parts.feed(source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", start)
             feed.require_epochs(epochs - initial_epoch)
             self.run.note_resets()
             checks = DataChecks(self, source, "train_step", "training data")
-            note_columns(self.model, source.columns)
-            dataset_checks.note_training_data(self.model, x)
+            note_columns(model, source.columns)
+            dataset_checks.note_training_data(model, x)
             if validation_data is not None:
-                validation_data = dataset_checks.test_data(self.model, validation_data, validates=True)
+                validation_data = dataset_checks.test_data(model, validation_data, validates=True)
                 held_out = self.open(*_validation_parts(validation_data), batch_size=validation_batch_size)
                 stack.callback(held_out.close)
             history = History()
             hooks = parts.callbacks(
-                [callbacks, history], self.model, verbose=verbose, epochs=epochs, steps=feed.steps
+                [callbacks, history], model, verbose=verbose, epochs=epochs, steps=feed.steps
             )
             validation = None
             if held_out is not None:
@@ -299,19 +293,18 @@ class Trainer:
                 validation_feed.require_epochs(sum(epoch > initial_epoch for epoch in validated))
                 may_widen = not (validation_batch_size or validation_steps or hooks.watches_batches("test"))
                 validation = parts.evaluation(self, validation_feed, "validation data", may_widen)
-                validation_feed.source = kept_on(self.model.device, held_out)
+                validation_feed.source = kept_on(model.device, held_out)
             hooks.params.update(
                 metrics=self._log_names(validation is not None), validation_freq=validation_freq
             )
             stack.enter_context(self._trainable_as_compiled())
-            self.model.history, self.model.stop_training = history, False
+            model.history, model.stop_training = history, False
             runner = parts.runner(self, source.peek())
-            feed.source = kept_on(self.model.device, source)
+            feed.source = kept_on(model.device, source)
             self.run.feed = feed
             stack.callback(setattr, self.run, "feed", None)
-            Fit(self, feed, checks, hooks, runner, validation, validated).all_epochs(
-                epochs, feed.steps, verbose
-            )
+            loop = Fit(self, feed, checks, hooks, runner, validation, validated)
+            loop.all_epochs(epochs, feed.steps, verbose)
         return history
 
     def evaluate(
