@@ -4,6 +4,8 @@ A module is frozen in Keras's way by `trainable = False`, and in torch's by `req
 """
 
 import gc
+import inspect
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -42,8 +44,25 @@ def adopt_owners(parts: list[Any]) -> None:
     for owner in filter(is_plain, reversed(owners_of(parts))):
         _watch(owner)
         _name_weights(owner)
-        for part in filter(is_plain, set(owner.modules()).intersection(parts)):
+        taken = set(owner.modules()).intersection(parts)
+        for part in filter(is_plain, taken):
             _taken_from.setdefault(part, weakref.WeakSet()).add(owner)
+        if owner not in taken:
+            _warn_if_mode_was_fixed(owner, taken)
+
+
+def _warn_if_mode_was_fixed(owner: nn.Module, taken: set[nn.Module]) -> None:
+    """Look for a method that reads `training`, and all of whose submodules a graph has taken."""
+    for name, method in inspect.getmembers_static(type(owner), inspect.isfunction):
+        names = getattr(inspect.unwrap(method), "__code__", method.__code__).co_names
+        used = [child for key, child in owner.named_children() if key in names]
+        if "training" in names and used and not any(taken.isdisjoint(child.modules()) for child in used):
+            warnings.warn(
+                f"If this graph was built by calling `{type(owner).__name__}.{name}`, that method's own code keeps "
+                f"`self.training` at {owner.training} in both `fit` and `predict`, since it ran only once. Call it "
+                "inside the `call` of a Layer that holds the module.",
+                stacklevel=1,
+            )
 
 
 def owners_of(parts: list[Any]) -> list[nn.Module]:
@@ -137,6 +156,8 @@ def honour_trainable(module: nn.Module, parent_trains: bool = False) -> bool:
 
 
 def _flag_of(module: nn.Module) -> bool:
+    if torch.compiler.is_compiling() and isinstance(vars(module).get("trainable"), _Flag):
+        return "kerasish_thaws" not in vars(module)  # torch 2.11 cannot trace a subclass of int.
     return bool(vars(module).get("trainable", True))
 
 

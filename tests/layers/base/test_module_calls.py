@@ -151,7 +151,7 @@ def test_hooks_of_others_still_run_while_a_symbolic_tensor_is_held():
 def test_torch_compile_makes_one_graph_while_a_symbolic_tensor_is_held():
     inputs, compiled = Input((3, 4)), nn.Linear(4, 4)
     model = Model(inputs, nn.Linear(4, 2)(layers.Dense(4)(inputs)))
-    assert_close(torch.compile(model, backend="eager", fullgraph=True)(X), model(X), 0)
+    assert_close(model(X), torch.compile(model, backend="eager", fullgraph=True)(X), 0)
     compiled.compile(backend="eager")
     assert Model(inputs, compiled(input=inputs)).layers[1] is compiled
 

@@ -89,6 +89,18 @@ def test_weights_go_by_their_torch_names(method):
     assert changed_by_fit(model, backbone) & dict(backbone.named_parameters()).keys() == {"stem.norm.weight"}
 
 
+def test_a_method_that_reads_the_mode_is_reported(recwarn):
+    class Dropping(Backbone):
+        def features(self, x):
+            return nn.functional.dropout(self.last_norm(self.stem(x)), training=self.training)
+
+    backbone = Dropping()
+    under_a_head(backbone), under_a_head(backbone.stem)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="Dropping.features"):
+        under_a_head(backbone.features)
+
+
 def test_errors_name_the_weights_of_a_copy():
     model = copy.deepcopy(Sequential([Input((4,)), Backbone()]))
     with pytest.raises(ValueError, match=r"\(0\.shift\)"):
