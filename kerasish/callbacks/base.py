@@ -1,11 +1,10 @@
 """The base class of callbacks, and the list through which a loop calls them."""
 
-import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from kerasish.core import registry
-from kerasish.core.names import suggestion
+from kerasish.core.names import numbered, suggestion
 
 Logs: TypeAlias = dict[str, Any]
 
@@ -20,10 +19,10 @@ def missing_log(owner: object, name: str, known: Iterable[str]) -> ValueError:
     """Return the error for a callback that needs a quantity which is not logged."""
     known = list(known)
     if name.startswith("val_") and not any(other.startswith("val_") for other in known):
-        mend = "Pass `validation_data` or `validation_split` to `fit`, or use one of those."
+        hint = "Pass `validation_data` or `validation_split` to `fit`, or use one of those."
     else:
-        mend = f"{suggestion(name, known)} A callback that adds it must come earlier in the list."
-    return ValueError(f"{type(owner).__name__} needs {name!r}, but the logs hold only {known}. {mend}")
+        hint = f"{suggestion(name, known)} A callback that adds it must come earlier in the list."
+    return ValueError(f"{type(owner).__name__} needs {name!r}, but the logs hold only {known}. {hint}")
 
 
 class Callback:
@@ -194,11 +193,7 @@ class CallbackList:
                 callback.set_state(states[key])
 
     def _by_key(self) -> Iterator[tuple[str, Callback]]:
-        seen: collections.Counter[str] = collections.Counter()
-        for callback in self.callbacks:
-            kind = type(callback).__name__
-            yield f"{kind}_{seen[kind]}", callback
-            seen[kind] += 1
+        return zip(numbered(type(callback).__name__ for callback in self), self, strict=True)
 
     def _check_needed_logs(self) -> None:
         sources = [self.params.get("metrics"), *(callback.added_logs() for callback in self.callbacks)]

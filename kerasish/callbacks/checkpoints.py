@@ -49,9 +49,8 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
         self.save_best_only = save_best_only
         self.save_weights_only = save_weights_only
         self.save_freq = frequency("save_freq", save_freq)
-        self.best = self._threshold = (
-            None if initial_value_threshold is None else float(initial_value_threshold)
-        )
+        self._threshold = None if initial_value_threshold is None else float(initial_value_threshold)
+        self.best = self._threshold
         self._epoch, self._has_saved, self._saved_for = 0, False, (self.filepath, monitor)
         # Files note the best value under this name, which a backup hands on to the callback that resumes.
         self._identity = os.urandom(8).hex()
@@ -70,17 +69,12 @@ class ModelCheckpoint(PeriodicCallback, MonitorCallback):
                 "Use `save_freq='epoch'`, or a training quantity such as 'loss'."
             )
 
-    def _frequency(self) -> int | str:
-        return self.save_freq
-
     def _logs_in_name(self) -> list[str]:
         try:
-            fields = [
-                field for _, field, _, _ in string.Formatter().parse(self.filepath) if field is not None
-            ]
+            parts = list(string.Formatter().parse(self.filepath))
         except ValueError as error:
             raise ValueError(f"`filepath` {self.filepath!r} is not a format string: {error}.") from None
-        names = [re.split(r"[.\[]", field)[0] for field in fields]
+        names = [re.split(r"[.\[]", field)[0] for _, field, _, _ in parts if field is not None]
         if any(not name or name.isdigit() for name in names):
             raise ValueError(f"Each field of `filepath` {self.filepath!r} needs a name, as in '{{epoch}}'.")
         counters = ("epoch",) if self.save_freq == "epoch" else ("epoch", "batch")
@@ -193,9 +187,6 @@ class BackupAndRestore(PeriodicCallback):
     def path(self) -> Path:
         """The backup file."""
         return Path(self.backup_dir, "latest.backup")
-
-    def _frequency(self) -> int | str:
-        return self.save_freq
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._restart_count()

@@ -103,9 +103,8 @@ class CSVLogger(Callback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if processes.rank():
             return
-        row = {_as_text(str(name)): _cell(value) for name, value in (logs or {}).items()} | {
-            "epoch": str(epoch)
-        }
+        row = {_as_text(str(name)): _cell(value) for name, value in (logs or {}).items()}
+        row["epoch"] = str(epoch)
         self._written += 1
         # A resumed run repeats its loss exactly, though not a logged time.
         names = ("epoch", "loss") if "loss" in row else row

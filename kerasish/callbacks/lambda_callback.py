@@ -25,14 +25,7 @@ class LambdaCallback(Callback):
         on_train_batch_end: Hook = None,
         **hooks: Hook,
     ) -> None:
-        hooks.update(
-            on_epoch_begin=on_epoch_begin,
-            on_epoch_end=on_epoch_end,
-            on_train_begin=on_train_begin,
-            on_train_end=on_train_end,
-            on_train_batch_begin=on_train_batch_begin,
-            on_train_batch_end=on_train_batch_end,
-        )
+        hooks |= {name: function for name, function in locals().copy().items() if name.startswith("on_")}
         known = [name for name in vars(Callback) if name.startswith("on_")]
         for name, function in hooks.items():
             if name not in known:

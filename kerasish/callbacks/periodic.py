@@ -18,10 +18,11 @@ class PeriodicCallback(Callback):
     """A callback that needs the batch hooks only when its frequency is in batches."""
 
     state_attributes: tuple[str, ...] = ("_batches_seen", "_last_batch")
+    save_freq: int | str
     _batches_seen, _last_batch = 0, -1
 
     def _frequency(self) -> int | str:
-        raise NotImplementedError
+        return self.save_freq
 
     def watches_batches(self, phase: str) -> bool:
         return (phase == "train" and self._frequency() != "epoch") or super().watches_batches(phase)

@@ -22,10 +22,8 @@ _METER = "{n_fmt}/{total_fmt} |{bar:20}|"
 
 def can_redraw() -> bool:
     """Whether stdout is a terminal or a notebook, where a carriage return overwrites the line."""
-    # There is no stdout under pythonw.
-    return sys.stdout is not None and (
-        type(sys.stdout).__module__.startswith("ipykernel") or sys.stdout.isatty()
-    )
+    out = sys.stdout  # None under pythonw.
+    return out is not None and (type(out).__module__.startswith("ipykernel") or out.isatty())
 
 
 def _duration(seconds: float) -> str:

@@ -1,8 +1,10 @@
 """Default names for objects, and suggestions for misspelt ones."""
 
+import collections
 import contextlib
 import difflib
 import functools
+import itertools
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -32,6 +34,12 @@ def unique_name(class_name: str) -> str:
     number = max(_thread.shared.get(stem, 0), _thread.own.get(stem, 0))
     _thread.shared[stem] = _thread.own[stem] = number + 1
     return f"{stem}_{number}" if number else stem
+
+
+def numbered(names: Iterable[str], first: int = 0) -> list[str]:
+    """Count each name's occurrences: a, b, a become a_0, b_0, a_1."""
+    counts = collections.defaultdict[str, Iterator[int]](lambda: itertools.count(first))
+    return [f"{name}_{next(counts[name])}" for name in names]
 
 
 def reset_names() -> None:

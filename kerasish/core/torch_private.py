@@ -160,6 +160,11 @@ def _call_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     )
 
 
+def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
+    """Return the names of the buffers that `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
 def has_call_hooks(module: torch.nn.Module) -> bool:
     """Whether anything is hooked onto this module's forward or backward pass."""
     return any(_call_hooks(module))

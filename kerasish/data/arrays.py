@@ -34,11 +34,11 @@ class ArraySource(BatchSource):
         self.columns = samples.columns
         self._samples = samples
         self.shuffle = shuffle
+        self.class_weights = class_weights
         if class_weights is not None:
-            self.class_weights = class_weights
             # Decided on all rows, since a few rows of labels for each time step can look one-hot.
             class_weights.one_hot = all(
-                looks_one_hot(class_weights.targets(block)) for block in self._visible_targets()
+                map(looks_one_hot, map(class_weights.targets, self._visible_targets()))
             )
 
     @functools.cached_property

@@ -104,9 +104,7 @@ def files_by_class(
     directory: str, classes: Sequence[str] | None, follow_links: bool, argument: str
 ) -> dict[str, list[str]]:
     """Return the files in each class's folder. A class that is asked for need not have one."""
-    folders = sorted(
-        entry.name for entry in os.scandir(directory) if entry.is_dir() and _is_visible(entry.name)
-    )
+    folders = sorted(filter(_is_visible, (entry.name for entry in os.scandir(directory) if entry.is_dir())))
     paths = {name: os.path.join(directory, name) for name in (folders if classes is None else classes)}
     if classes is not None and len(paths) < len(classes):
         raise ValueError(f"`{argument}` must be different, but got {list(classes)}.")

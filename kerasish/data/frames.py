@@ -111,11 +111,8 @@ def _column_order(names: list[str], name: str, remembered: Columns) -> list[int]
     numbered = [str(place) for place in range(len(names))]
     if not name.startswith("x") or (numbered in (names, expected) and not have & need):
         return None
-    faults = [
-        f"{fault} {list(columns)}"
-        for fault, columns in [("lacks", need - have), ("adds", have - need)]
-        if columns
-    ]
+    changes = {"lacks": need - have, "adds": have - need}
+    faults = [f"{fault} {list(columns)}" for fault, columns in changes.items() if columns]
     raise ValueError(
         f"{name} does not have the columns that the model was trained on: it "
         f"{' and '.join(faults) or 'has repeated names in another order'}. Pass the same columns, "
@@ -128,9 +125,9 @@ def require_same_row_order(tables: list[Table]) -> None:
     labelled = [table for table in tables if table.index is not None]
     for other in labelled[1:]:
         first = labelled[0]
-        if not first.index.equals(other.index) and set(first.index) == set(other.index):
-            if list(first.index) == list(other.index):  # The same labels in another dtype.
-                continue
+        if first.index.equals(other.index) or set(first.index) != set(other.index):
+            continue
+        if list(first.index) != list(other.index):  # Otherwise only their dtypes differ.
             raise ValueError(
                 f"{first.name} and {other.name} have the same index labels in different orders, so it is "
                 f"unclear which rows belong together. Pair them by label with "

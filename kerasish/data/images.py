@@ -75,13 +75,13 @@ def in_mode(image: "Image", mode: str) -> "Image":
     if is_wide(image):
         values = np.asarray(image) if image.mode == "F" else np.asarray(image) >> 8
         with np.errstate(invalid="ignore"):
-            narrow = values.astype(np.uint8)
-        if (narrow != values).any():
+            as_bytes = values.astype(np.uint8)
+        if (as_bytes != values).any():
             raise ValueError(
                 f"The image's values span {image.getextrema()}, and do not fit the bytes of {mode}. Load it "
                 "with color_mode='grayscale', which keeps them."
             )
-        image = arguments.import_extra("PIL.Image", "images").fromarray(narrow)
+        image = arguments.import_extra("PIL.Image", "images").fromarray(as_bytes)
     elif ("transparency" in image.info or image.mode == "LAB") and image.mode != mode:
         image = image.convert("RGBA")
     return image if image.mode == mode else image.convert(mode)
@@ -182,13 +182,11 @@ class ImageReader:
     def __call__(self, path: str) -> np.ndarray:
         with naming_the_file(path):
             image = pixels_of(open_upright(path), self.color_mode)
-        image = self._padded(image) if self.pad else self._resized(image)
-        return image.transpose(2, 0, 1) if self.channels_first else image
-
-    def _resized(self, image: np.ndarray) -> np.ndarray:
+        size = self.height, self.width
         if self.crop:
-            image = image[central_part(image.shape[0], image.shape[1], self.height, self.width)]
-        return resize(image, self.height, self.width, self.interpolation)
+            image = image[central_part(image.shape[0], image.shape[1], *size)]
+        image = self._padded(image) if self.pad else resize(image, *size, self.interpolation)
+        return image.transpose(2, 0, 1) if self.channels_first else image
 
     def _padded(self, image: np.ndarray) -> np.ndarray:
         # In float32, so that sizes are rounded as in Keras.

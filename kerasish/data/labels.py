@@ -1,5 +1,6 @@
 """Targets as class labels: class weights, and the check that a split trains every class."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -46,9 +47,9 @@ class ClassWeights(FollowsVariables):
                     f"The keys of `class_weight` must be class numbers such as 0 and 1, but {key!r} is a "
                     f"{type(key).__name__}, which matches no label. Use integer keys."
                 )
-            weights[int(float(value)) if float(value).is_integer() else float(value)] = arguments.number(
-                f"class_weight[{key!r}]", weight, low=0
-            )
+            label = float(value)
+            weight = arguments.number(f"class_weight[{key!r}]", weight, low=0)
+            weights[int(label) if label.is_integer() else label] = weight
         self.keys = sorted(weights)
         # The last entry is where the search for a label above every key ends.
         self._keys = torch.tensor([*self.keys, torch.inf], dtype=torch.float32)
@@ -88,11 +89,9 @@ class ClassWeights(FollowsVariables):
         weights = torch.tensor([*self.values, 1], dtype=self._float_dtype, device=labels.device)
         places = torch.searchsorted(keys, labels).clamp_(max=len(self.keys))
         weights = weights[places].where(keys[places] == labels, 1)
-        if block.sample_weight is None:
-            return block._replace(sample_weight=weights)
-        return block._replace(
-            sample_weight=map_structure(lambda given: _product(given, weights), block.sample_weight)
-        )
+        if block.sample_weight is not None:
+            weights = map_structure(functools.partial(_product, weights=weights), block.sample_weight)
+        return block._replace(sample_weight=weights)
 
     def check(
         self, class_count: int, blocks: Callable[[], Iterable[Block]], complete: bool, classifies: bool

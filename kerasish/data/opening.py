@@ -1,4 +1,4 @@
-"""The door: tells the kinds of input apart, and opens the source for each."""
+"""Telling the kinds of input apart, and opening the source for each."""
 
 import collections
 import copy
@@ -92,7 +92,6 @@ def _open_stream(
     data: Any, batch_size: int | None, shuffle: bool, expected: Expected, weights: ClassWeights | None
 ) -> BatchSource:
     kind: type[StreamSource] = IterableSource
-    of_samples = False
     if isinstance(data, PyDataset):
         kind = PyDatasetSource
         if isinstance(data, RowDataset) and data.batch_size is None:
@@ -100,14 +99,12 @@ def _open_stream(
             data.batch_size = batch_size or DEFAULT_BATCH_SIZE
     elif isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         kind = LoaderSource
-    elif isinstance(data, Dataset):
-        of_samples = True
-        if not isinstance(data, IterableDataset):
-            kind = MapSource
-            if not isinstance(data, Sized):
-                raise TypeError(f"{type(data).__name__} must define __len__, or be an IterableDataset.")
+    elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        kind = MapSource
+        if not isinstance(data, Sized):
+            raise TypeError(f"{type(data).__name__} must define __len__, or be an IterableDataset.")
     source = kind(data, shuffle, expected, weights)
-    if of_samples:
+    if isinstance(data, Dataset) and kind is not PyDatasetSource:  # It gives single samples.
         source.batch_size = batch_size or DEFAULT_BATCH_SIZE
     elif batch_size is not None:
         source.require_batch_size(batch_size)

@@ -126,6 +126,6 @@ class RowDataset(PyDataset):
 
         def __getattr__(self, name: str) -> NoReturn:
             hint = (
-                " This is a PyDataset, not a tf.data dataset: " + _INSTEAD[name] if name in _INSTEAD else ""
+                f" This is a PyDataset, not a tf.data dataset: {_INSTEAD[name]}" if name in _INSTEAD else ""
             )
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")

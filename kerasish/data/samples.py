@@ -76,12 +76,10 @@ def _open_tree(data: Any, name: str, count: int | None, columns: Columns | None)
     each = 1 if len(data) == count else None
     tables = [_open_tree(item, f"{name}[{place}]", each, columns) for place, item in enumerate(data)]
     # Outputs without a loss need no targets.
-    if count is not None and (
-        len(flatten(tables)) > count or (name[0] == "x" and len(flatten(tables)) < count)
-    ):
+    found, role = len(flatten(tables)), "input" if name[0] == "x" else "output"
+    if count is not None and (found > count or (role == "input" and found < count)):
         raise ValueError(
-            f"{name} must hold {count} arrays, one for each {'input' if name[0] == 'x' else 'output'} of "
-            f"the model, but holds {len(flatten(tables))}."
+            f"{name} must hold {count} arrays, one for each {role} of the model, but holds {found}."
         )
     return tables if isinstance(data, list) else tuple(tables)
 
@@ -122,10 +120,7 @@ class Samples:
         if sample_weight is not None:
             count = expected.output_count if y is None else len(flatten(self.y))
             self.sample_weight = _open_tree(sample_weight, "sample_weight", count, None)
-        parts = (self.x, self.y, self.sample_weight)
-        self.tables: list[Table] = [
-            table for part in parts if part for table in flatten(part) if table is not None
-        ]
+        self.tables: list[Table] = list(filter(None, flatten((self.x, self.y, self.sample_weight))))
         if not self.tables or self.tables[0].name[0] != "x":
             raise ValueError(f"x must hold at least one array, but is {x!r:.60}.")
         self.rows = self.tables[0].shape[0]

@@ -34,15 +34,6 @@ class Listed:
         raise NotImplementedError
 
 
-def held_out_of_each_class(labels: Sequence[Any] | np.ndarray, fraction: float) -> np.ndarray:
-    """Return a mask of the first `fraction` of each class's rows. Every class keeps a row for training."""
-    _, numbers, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    ends = counts.cumsum()
-    shares = np.minimum(np.diff((ends * fraction).astype(int), prepend=0), counts - 1)
-    ranks = numbers.argsort(kind="stable").argsort() - (ends - counts)[numbers]
-    return ranks < shares[numbers]
-
-
 def held_out(labels: Sequence[Any] | np.ndarray | None, count: int, fraction: float) -> np.ndarray:
     """Return a mask of the first `fraction` of the rows, or of each class's if they are sorted by class."""
     first = np.arange(count) < int(count * fraction)
@@ -53,5 +44,9 @@ def held_out(labels: Sequence[Any] | np.ndarray | None, count: int, fraction: fl
     # How likely a random order is to put all of a class on the one side where it is.
     chances = np.select([taken == counts, taken == 0], [fraction**counts, (1 - fraction) ** counts], 1)
     is_grouped = np.count_nonzero(np.diff(numbers)) + 1 == len(counts) <= count / 2
-    is_sorted = is_grouped or (chances * len(counts) < 0.01).any()
-    return held_out_of_each_class(numbers, fraction) if is_sorted else first
+    if not (is_grouped or (chances * len(counts) < 0.01).any()):
+        return first
+    ends = counts.cumsum()
+    shares = np.diff((ends * fraction).astype(int), prepend=0)
+    ranks = numbers.argsort(kind="stable").argsort() - (ends - counts)[numbers]
+    return ranks < np.minimum(shares, counts - 1)[numbers]  # Every class keeps a row for training.

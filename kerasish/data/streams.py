@@ -136,12 +136,12 @@ class StreamSource(BatchSource):
     def _batch_of(self, samples: Sequence[Tree]) -> Tree:
         if not samples:
             return _END
-        x, y, sample_weight = zip(*map(_unpack, samples), strict=True)
+        x, y, weights = zip(*map(_unpack, samples), strict=True)
         inputs, outputs = self._expected.input_count, self._expected.output_count
         return (
             _collate(x, "x", inputs),
             _collate(y, "y", outputs),
-            _collate(sample_weight, "sample_weight", outputs),
+            _collate(weights, "sample_weight", outputs),
         )
 
 

@@ -6,6 +6,8 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from kerasish import config
+
 Pair: TypeAlias = tuple[np.ndarray, np.ndarray]
 Splits: TypeAlias = tuple[Pair, Pair]
 
@@ -49,10 +51,33 @@ def read_splits(path: Path) -> Splits:
     return read_pair(path, "_train"), read_pair(path, "_test")
 
 
-def shuffle(pair: Pair, random: "np.random.RandomState") -> Pair:
-    """Put the rows in a random order. Keras's splits come from NumPy's legacy generator."""
-    order = random.permutation(len(pair[0]))
-    return pair[0][order], pair[1][order]
+def read_cifar(path: Path, train: list[str], test: list[str], label_key: str, dtype: str) -> Splits:
+    """Join an archive's named batches into a training and a test set, without unpacking them to disk."""
+    import tarfile
+
+    batches = {}
+    with tarfile.open(path, "r:gz") as archive:
+        for member in archive:
+            name = member.name.rpartition("/")[2]
+            if name in train + test and (file := archive.extractfile(member)):
+                # Python 2 wrote these, and its strings are bytes.
+                batches[name] = ArrayUnpickler(file, encoding="bytes").load()
+
+    def join(names: list[str]) -> Pair:
+        images = np.concatenate([batches[name][b"data"] for name in names]).reshape(-1, 3, 32, 32)
+        labels = np.concatenate([batches.pop(name)[label_key.encode()] for name in names])
+        if config.image_data_format() == "channels_last":
+            images = np.ascontiguousarray(images.transpose(0, 2, 3, 1))
+        return images, labels.astype(dtype)[:, None]
+
+    return join(train), join(test)
+
+
+def shuffled(*pairs: Pair, seed: int) -> list[Pair]:
+    """Put the rows of each pair in a random order. Keras's splits come from NumPy's legacy generator."""
+    random = np.random.RandomState(seed)
+    orders = [random.permutation(len(x)) for x, _ in pairs]
+    return [(x[order], y[order]) for (x, y), order in zip(pairs, orders, strict=True)]
 
 
 def split(pair: Pair, test_split: float) -> Splits:

@@ -3,8 +3,6 @@
 The feature "B" assumes that racial segregation raises prices. Prefer `california_housing`.
 """
 
-import numpy as np
-
 from kerasish.core import arguments
 from kerasish.datasets import arrays, sources
 
@@ -16,4 +14,4 @@ def load_data(path: str = "boston_housing.npz", test_split: float = 0.2, seed: i
     """
     test_split = arguments.number("test_split", test_split, 0, 1, "[)")
     pair = arrays.read_pair(sources.fetch("boston_housing.npz", path))
-    return arrays.split(arrays.shuffle(pair, np.random.RandomState(seed)), test_split)
+    return arrays.split(arrays.shuffled(pair, seed=seed)[0], test_split)

@@ -1,7 +1,5 @@
 """House prices in California from the 1990 census, by Kelley Pace and Ronald Barry."""
 
-import numpy as np
-
 from kerasish.core import arguments
 from kerasish.datasets import arrays, sources
 
@@ -16,4 +14,4 @@ def load_data(
     rows = slice(600 if arguments.one_of("version", version, ("large", "small")) == "small" else None)
     test_split = arguments.number("test_split", test_split, 0, 1, "[)")
     x, y = arrays.read_pair(sources.fetch("california_housing.npz", path))
-    return arrays.split(arrays.shuffle((x[rows], y[rows]), np.random.RandomState(seed)), test_split)
+    return arrays.split(arrays.shuffled((x[rows], y[rows]), seed=seed)[0], test_split)

@@ -1,7 +1,7 @@
 """CIFAR-100, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton: small colour photographs."""
 
 from kerasish.core import arguments
-from kerasish.datasets import arrays, cifar, sources
+from kerasish.datasets import arrays, sources
 
 
 def load_data(label_mode: str = "fine") -> arrays.Splits:
@@ -11,4 +11,4 @@ def load_data(label_mode: str = "fine") -> arrays.Splits:
     """
     arguments.one_of("label_mode", label_mode, ("fine", "coarse"))
     path = sources.fetch("cifar-100-python.tar.gz")
-    return cifar.read_archive(path, ["train"], ["test"], f"{label_mode}_labels", "int64")
+    return arrays.read_cifar(path, ["train"], ["test"], f"{label_mode}_labels", "int64")

@@ -38,5 +38,5 @@ def load_sample() -> arrays.Splits:
     """
     train, test = arrays.read_splits(Path(__file__).with_name("sample") / "fashion_mnist.npz")
     # As stored, the last rows are of the class that filled up last, which would skew `validation_split`.
-    random = np.random.RandomState(0)
-    return arrays.shuffle(train, random), arrays.shuffle(test, random)
+    train, test = arrays.shuffled(train, test, seed=0)
+    return train, test

@@ -2,8 +2,6 @@
 
 import json
 
-import numpy as np
-
 from kerasish.datasets import arrays, sources, words
 
 
@@ -24,8 +22,7 @@ def load_data(
     defaults to the largest number. Texts of `maxlen` words or more are dropped, not cut. `path` is the file's
     name in the cache.
     """
-    random = np.random.RandomState(seed)
-    pairs = [arrays.shuffle(pair, random) for pair in arrays.read_splits(sources.fetch("imdb.npz", path))]
+    pairs = arrays.shuffled(*arrays.read_splits(sources.fetch("imdb.npz", path)), seed=seed)
     train, test = words.encode(pairs, num_words, skip_top, maxlen, start_char, oov_char, index_from)
     return train, test
 

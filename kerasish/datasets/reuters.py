@@ -2,8 +2,6 @@
 
 import json
 
-import numpy as np
-
 from kerasish.core import arguments
 from kerasish.datasets import arrays, sources, words
 
@@ -31,8 +29,8 @@ def load_data(
     The other arguments are those of `imdb.load_data`.
     """
     test_split = arguments.number("test_split", test_split, 0, 1, "[)")
-    pair = arrays.shuffle(arrays.read_pair(sources.fetch("reuters.npz", path)), np.random.RandomState(seed))
-    [pair] = words.encode([pair], num_words, skip_top, maxlen, start_char, oov_char, index_from)
+    pairs = arrays.shuffled(arrays.read_pair(sources.fetch("reuters.npz", path)), seed=seed)
+    [pair] = words.encode(pairs, num_words, skip_top, maxlen, start_char, oov_char, index_from)
     return arrays.split(pair, test_split)
 
 

@@ -1,9 +1,8 @@
 """What `ImageDataGenerator` does to images: random changes, then scaling."""
 
-import contextlib
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy.typing as npt
 
 from kerasish import config
 from kerasish.core import arguments
+from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import to_numpy
 from kerasish.layers.preprocessing.scaling import is_rounding_error
 from kerasish.ops.image import FILL_MODES
@@ -20,18 +20,13 @@ Shift: TypeAlias = float | Sequence[float]
 _TINY = 1e-6
 
 
-@contextlib.contextmanager
-def numpy_seeded(seed: int | None) -> Iterator[None]:
+def numpy_seeded(seed: int | None) -> Rollback:
     """Seed `numpy.random` inside a `with` block only, so that users' own random functions are seeded too."""
-    if seed is None:
-        yield
-        return
-    state = np.random.get_state()
-    np.random.seed(seed % 2**32)
-    try:
-        yield
-    finally:
-        np.random.set_state(state)
+    rollback = Rollback()
+    if seed is not None:
+        rollback.add(np.random.set_state, np.random.get_state())
+        np.random.seed(seed % 2**32)
+    return rollback
 
 
 def _around_zero(limit: float) -> float:
@@ -222,14 +217,12 @@ class Augmenter:
         """Require a batch of images."""
         images = to_numpy(x)
         if images.ndim != 4:
+            axes = "channels, height, width" if self.channel_axis == 1 else "height, width, channels"
             raise ValueError(
-                f"Expected images with the axes (samples, {', '.join(self._axis_names())}), but got shape "
+                f"Expected images with the axes (samples, {axes}), but got shape "
                 f"{images.shape}. Grey images need a channel axis of size 1."
             )
         return images
-
-    def _axis_names(self) -> tuple[str, ...]:
-        return ("channels", "height", "width") if self.channel_axis == 1 else ("height", "width", "channels")
 
     def fit(self, x: npt.ArrayLike, augment: bool = False, rounds: int = 1, seed: int | None = None) -> None:
         """Find what the featurewise settings need: with `augment`, from `rounds` random versions of x."""

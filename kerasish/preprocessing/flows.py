@@ -1,6 +1,7 @@
 """The batches of an `ImageDataGenerator`: from arrays, from folders, and from files named in a frame."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import os
@@ -77,15 +78,10 @@ class Iterator(PyDataset):
         return -(-self.n // self.batch_size)
 
     def __getitem__(self, index: int) -> Tree:
-        if self.seed is None:
-            return self._batch(index)
-        with _turn, numpy_seeded(self._next_seed()):
-            return self._batch(index)
-
-    def _batch(self, index: int) -> Tree:
-        rows = self.rows_of_batch(self._order(), index, self.batch_size)
-        self.total_batches_seen += 1
-        return self._get_batches_of_transformed_samples(rows)
+        with contextlib.nullcontext() if self.seed is None else _turn, numpy_seeded(self._next_seed()):
+            rows = self.rows_of_batch(self._order(), index, self.batch_size)
+            self.total_batches_seen += 1
+            return self._get_batches_of_transformed_samples(rows)
 
     def on_epoch_begin(self) -> None:
         with numpy_seeded(self._next_seed()):  # Here, so that workers all get the same order.
@@ -397,13 +393,10 @@ class DataFrameIterator(_FileIterator):
 
     def _paths(self, frame: "DataFrame", column: str, validates: bool) -> list[str]:
         names = frame[column].tolist()
-        paths = [
-            os.path.join(self.directory, name) if isinstance(name, (str, os.PathLike)) else ""
-            for name in names
-        ]
-        if faulty := [
-            row for row, path in enumerate(paths) if not path or (validates and not os.path.isfile(path))
-        ]:
+        kinds = (str, os.PathLike)
+        paths = [os.path.join(self.directory, name) if isinstance(name, kinds) else "" for name in names]
+        is_file = os.path.isfile if validates else bool
+        if faulty := [row for row, path in enumerate(paths) if not is_file(path)]:
             raise ValueError(
                 f"{len(faulty)} of the {len(paths)} rows name no file in the column {column!r}, first "
                 f"{paths[faulty[0]] or names[faulty[0]]!r} at index {frame.index[faulty[0]]}. Correct the names or "

@@ -195,9 +195,8 @@ class Tokenizer:
             raise ValueError("The mode 'tfidf' needs `fit_on_texts` or `fit_on_sequences` first.")
         width = self.num_words or len(self.word_index) + 1
         if mode == "tfidf":
-            rarity = np.log1p(
-                self.document_count / (1 + np.array([self.index_docs[i] for i in range(width)]))
-            )
+            documents_with = np.array([self.index_docs[i] for i in range(width)])
+            rarity = np.log1p(self.document_count / (1 + documents_with))
         matrix = np.zeros((len(sequences), width))
         for row, sequence in zip(matrix, sequences, strict=True):
             numbers = np.asarray(sequence, np.int64)

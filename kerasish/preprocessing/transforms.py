@@ -29,10 +29,10 @@ def warp(images: np.ndarray, moves: Any, fill_mode: str, cval: float, order: int
     linear = turn @ stretch
     centre = (np.array([[images.shape[2]], [images.shape[1]]]) - 1) / 2
     offset = centre - linear @ centre + turn @ np.stack([tx, ty], 1)[..., None]
-    transform = np.concatenate([linear, offset], 2).reshape(-1, 6)
+    transform = np.concatenate([linear, offset], 2).reshape(-1, 6).tolist()
     batch = to_tensor(images, images.dtype, torch.device("cpu"))
     return to_numpy(
-        ops.image.affine_transform(batch, transform.tolist(), interpolation, fill_mode, cval, "channels_last")
+        ops.image.affine_transform(batch, transform, interpolation, fill_mode, cval, "channels_last")
     )
 
 
@@ -92,10 +92,8 @@ def random_shift(
     interpolation_order: int = 1,
 ) -> np.ndarray:
     """Shift an image by up to the fraction `wrg` of its width and `hrg` of its height."""
-    ty, tx = (
-        np.random.uniform(-hrg, hrg) * x.shape[row_axis],
-        np.random.uniform(-wrg, wrg) * x.shape[col_axis],
-    )
+    ty = np.random.uniform(-hrg, hrg) * x.shape[row_axis]
+    tx = np.random.uniform(-wrg, wrg) * x.shape[col_axis]
     rest = (row_axis, col_axis, channel_axis, fill_mode, cval, interpolation_order)
     return apply_affine_transform(x, 0, tx, ty, 0, 1, 1, *rest)
 
@@ -162,6 +160,5 @@ def apply_brightness_shift(x: npt.ArrayLike, brightness: float, scale: bool = Tr
 
 def random_brightness(x: npt.ArrayLike, brightness_range: Sequence[float], scale: bool = True) -> np.ndarray:
     """Apply `apply_brightness_shift` with a factor between the two of `brightness_range`."""
-    return apply_brightness_shift(
-        x, np.random.uniform(*interval("brightness_range", brightness_range)), scale
-    )
+    low, high = interval("brightness_range", brightness_range)
+    return apply_brightness_shift(x, np.random.uniform(low, high), scale)

@@ -13,7 +13,7 @@ from kerasish.saving.archive import Contents
 from kerasish.saving.keras import legacy_config, legacy_h5
 from kerasish.saving.outlines import UNKNOWN, Outline
 from kerasish.saving.weight_paths import Layout
-from kerasish.saving.weights import Assignment
+from kerasish.saving.weights import Assignment, first_few
 
 # Layers that may stand between a layer and its activation.
 _BETWEEN = re.compile(
@@ -30,9 +30,8 @@ _PROBABILITIES = ("log_softmax", "sigmoid", "softmax")
 def require(layout: Layout, contents: Contents, assignment: Assignment) -> None:
     """Refuse a file that differs from the model."""
     if found := _all_differences(layout, contents, assignment):
-        more = [f"{len(found) - 5} more differ."] * (len(found) > 5)
         raise ValueError(
-            f"The weights were trained in another model, so none was changed. {' '.join(found[:5] + more)} "
+            f"The weights were trained in another model, so none was changed. {first_few(found, 'differ')} "
             "Make the model agree, or pass `ignore_config=True` if you mean it."
         )
 
@@ -52,12 +51,11 @@ def _all_differences(layout: Layout, contents: Contents, assignment: Assignment)
     version, theirs = contents.keras_version, contents.extra.get("outline")
     if theirs is None and (record := legacy_h5.written_record(contents)) is not None:
         theirs = outlines.of_record(record, version)
-    by_name = getattr(assignment, "by_name", False)
     if theirs is not None:
-        found = list(_differences(ours, theirs, getattr(assignment, "partners", None), by_name))
+        found = list(_differences(ours, theirs, assignment.partners, assignment.by_name))
     else:
         found = list(_implied_differences(ours, version)) if version.startswith("2.") else []
-    if by_name and legacy_config.is_multi_backend(version):
+    if assignment.by_name and legacy_config.is_multi_backend(version):
         found += _shifted_names(ours)
     return list(dict.fromkeys(found))
 
@@ -73,11 +71,8 @@ def _implied_differences(ours: Outline, version: str) -> Iterator[str]:
             f"Layer '{name}' has recurrent_activation='sigmoid', but the file's Keras {version} had "
             "'legacy_hard_sigmoid' as its default" + (" on TensorFlow 1." if "tf" in version else ".")
         )
-    if "hard_sigmoid" in (
-        ours.get("activation"),
-        settings.get("activation"),
-        settings.get("recurrent_activation"),
-    ):
+    activations = ours.get("activation"), settings.get("activation"), settings.get("recurrent_activation")
+    if "hard_sigmoid" in activations:
         yield f"Layer '{name}' uses 'hard_sigmoid', by which the file's Keras 2 meant 'legacy_hard_sigmoid'."
     for part in ours["parts"].values():
         yield from _implied_differences(part, version)
@@ -86,11 +81,8 @@ def _implied_differences(ours: Outline, version: str) -> Iterator[str]:
 def _shifted_names(ours: Outline) -> Iterator[str]:
     parts = {part["name"]: part for part in ours["parts"].values()}
     for name, part in parts.items():
-        if (
-            name == snake_case(part["class"])
-            and "shapes" not in part
-            and "shapes" in parts.get(f"{name}_1", ())
-        ):
+        is_skipped = "shapes" not in part and "shapes" in parts.get(f"{name}_1", ())
+        if is_skipped and name == snake_case(part["class"]):
             yield f"The file's default names count from '{name}_1', and the model's from '{name}'. Name the layers."
 
 

@@ -37,7 +37,7 @@ def _require_target(filepath: PathLike, ending: str, overwrite: bool) -> None:
 
 def _require_built(layout: Layout) -> None:
     model = layout.layers[""]
-    if not getattr(model, "built", True) and not layout.weights:
+    if not model.built and not layout.weights:
         raise ValueError(
             f"Model '{model.name}' has no weights yet. Give it an Input, or call it on data first."
         )
@@ -100,12 +100,10 @@ def load_model(
             model = _described_model(contents, compile)
         layout = Layout(model)
         mask_rules.take_rules(layout, contents)
-        assignment, run = (
-            _assignment(layout, contents, by_name=True),
-            training_state.SavedRun(layout, contents),
-        )
-        if contents.legacy:
-            legacy_h5.require_complete(layout, assignment)
+        assignment = _assignment(layout, contents, by_name=True)
+        run = training_state.SavedRun(layout, contents)
+        if isinstance(assignment, legacy_h5.Assignment):
+            assignment.require_complete(layout)
         assignment.require_fit()
         assignment.prepare(Rollback())  # A new model needs no way back.
         assignment.commit()

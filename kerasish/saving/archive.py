@@ -161,10 +161,16 @@ def read(path: PathLike) -> Contents:
         return Contents(arrays, {}, {}, keras_version=version, legacy=legacy)
     for name in [name for name in arrays if name.startswith(_EMBEDDED)]:
         members.setdefault(name.removeprefix(_EMBEDDED), arrays.pop(name).data)
+    extra = limits.parse_json(members[_EXTRA]) if _EXTRA in members else {}
+    if _EXTRA in members and extra["format_version"] not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"It has format version {extra['format_version']!r}, and this kerasish reads up to "
+            f"{FORMAT_VERSION}. Upgrade kerasish."
+        )
     return Contents(
         arrays,
         {name.removeprefix(_ASSETS): bytes(members[name]) for name in members if name.startswith(_ASSETS)},
-        _of_known_version(limits.parse_json(members[_EXTRA])) if _EXTRA in members else {},
+        extra,
         bytes(members[_CONFIG][: limits.MAX_JSON_BYTES + 1]) if _CONFIG in members else None,
         str(limits.parse_json(members.get(_METADATA, b"{}")).get("keras_version", "")),
     )
@@ -179,41 +185,29 @@ def _checked(data: memoryview) -> memoryview:
     return body
 
 
-def _of_known_version(extra: dict[str, Any]) -> dict[str, Any]:
-    if extra["format_version"] not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(
-            f"It has format version {extra['format_version']!r}, and this kerasish reads up to "
-            f"{FORMAT_VERSION}. Upgrade kerasish."
-        )
-    return extra
-
-
 def _read_archive(file: BinaryIO, data: memoryview) -> dict[str, Any]:
     members = {}
-    with _damage_to_archive():
+    try:
         archive = zipfile.ZipFile(file)
-    entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
-    unpacked = sum(entry.file_size for entry in entries)
-    is_compressed = any(entry.compress_type != zipfile.ZIP_STORED for entry in entries)
-    if unpacked > (limits.MAX_EXPANSION * len(data) + 2**24 if is_compressed else len(data)):
-        raise DamagedFileError(f"It has {len(data):,} bytes, too few for the {unpacked:,} that it declares.")
-    for entry in entries:
-        with _damage_to_archive():
+        entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
+        unpacked = sum(entry.file_size for entry in entries)
+        is_compressed = any(entry.compress_type != zipfile.ZIP_STORED for entry in entries)
+        if unpacked > (limits.MAX_EXPANSION * len(data) + 2**24 if is_compressed else len(data)):
+            raise DamagedFileError(
+                f"It has {len(data):,} bytes, too few for the {unpacked:,} that it declares."
+            )
+        for entry in entries:
             if entry.filename in members:
                 raise zipfile.BadZipFile(f"there are two members named {entry.filename!r}")
             members[entry.filename] = _member(archive, entry, data)
+    except DamagedFileError:
+        raise
+    except Exception as error:  # The library raises all kinds.
+        raise DamagedFileError(f"It is not a whole zip archive: {error}.") from error
     for name in (_CONFIG, _WEIGHTS):
         if name not in members:
             raise DamagedFileError(f"The archive has no member '{name}'.")
     return members
-
-
-@contextlib.contextmanager
-def _damage_to_archive() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The library raises all kinds.
-        raise DamagedFileError(f"It is not a whole zip archive: {error}.") from error
 
 
 def _member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, data: memoryview) -> memoryview:

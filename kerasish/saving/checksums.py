@@ -30,6 +30,5 @@ def crc32(data: memoryview) -> int:
     # Only the first part is short, so one shift serves all.
     parts = [data[max(end - size, 0) : end] for end in reversed(range(len(data), 0, -size))]
     with concurrent.futures.ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return functools.reduce(
-            lambda left, right: _product(left, shift) ^ right, pool.map(zlib.crc32, parts)
-        )
+        sums = pool.map(zlib.crc32, parts)
+    return functools.reduce(lambda left, right: _product(left, shift) ^ right, sums)

@@ -1,8 +1,7 @@
 """A model's forward pass as an ONNX file or a program of `torch.export`, checked at sizes it has not seen."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from kerasish.core import arguments, threads, tree
 from kerasish.core.files import PathLike, atomic_write
 from kerasish.core.owned import graph_of, state_of
+from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import dtype_name, to_numpy, torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.layers.base import calling, shape_inference
@@ -45,8 +45,8 @@ def export(model: Any, filepath: PathLike, format: str | None, input_signature: 
         _tracing,
         atomic_write(filepath) as temporary,
         shape_inference.leaving_no_trace(model),
-        _unmixed(model),
-        _quiet(),
+        _unmixed_and_quiet(model),
+        threads.ignoring_warnings(),
     ):
         traced, *others = _trials(flat)
         open_axes = [
@@ -87,9 +87,8 @@ def _as_spec(leaf: Any, model: Any) -> Spec:
     example = calling.as_input(leaf, model.kerasish_state.placement, floats=True, integers=False)
     if not getattr(example, "ndim", 0):
         raise TypeError(f"`input_signature` holds Inputs, arrays or tensors, but got {leaf!r}.")
-    return Spec(
-        (None, *example.shape[1:]), dtype_name(example.dtype) if torch.is_tensor(example) else "string"
-    )
+    dtype = dtype_name(example.dtype) if torch.is_tensor(example) else "string"
+    return Spec((None, *example.shape[1:]), dtype)
 
 
 def _require_exportable(model: Any, signature: Tree) -> None:
@@ -164,30 +163,20 @@ def _trials(flat: _Flat) -> list[list[Tensor]]:
     raise errors[0]
 
 
-@contextlib.contextmanager
-def _unmixed(model: nn.Module) -> Iterator[None]:
+def _set_half_dtype(layer: nn.Module, dtype: torch.dtype | None) -> None:
+    state_of(layer).half_dtype = dtype  # Looked up each time: an export replaces the states by copies.
+
+
+def _unmixed_and_quiet(model: nn.Module) -> Rollback:
     """Compute in the weights' own type: neither exporter can be trusted with autocast."""
-    mixed = {layer: state.half_dtype for layer in model.modules() if (state := state_of(layer))}
-    for layer in mixed:
-        state_of(layer).half_dtype = None
-    try:
-        yield
-    finally:
-        for layer, half_dtype in mixed.items():  # An export replaces the states by copies.
-            state_of(layer).half_dtype = half_dtype
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """torch's exporters report on their own insides, such as that torchvision is absent."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
+    rollback, logger = Rollback(), logging.getLogger("torch.onnx")
+    for layer in filter(state_of, model.modules()):
+        rollback.add(_set_half_dtype, layer, state_of(layer).half_dtype)
+        _set_half_dtype(layer, None)
+    # torch's exporters report on their own insides, such as that torchvision is absent.
+    rollback.add(logger.setLevel, logger.level)
     logger.setLevel(logging.ERROR)
-    try:
-        with threads.ignoring_warnings():
-            yield
-    finally:
-        logger.setLevel(level)
+    return rollback
 
 
 def _write_torch(program: torch.export.ExportedProgram, path: Path, flat: _Flat) -> Runner:
@@ -206,9 +195,7 @@ def _write_torch(program: torch.export.ExportedProgram, path: Path, flat: _Flat)
 
 def _searchsorted(keys: Any, values: Any, out_int32: bool = False, right: bool = False) -> Any:
     """ONNX has no search, so count the keys that come before each value."""
-    from onnxscript import opset18
-
-    op: Any = opset18
+    op = arguments.import_extra("onnxscript", "onnx").opset18
     is_before = (op.LessOrEqual if right else op.Less)(op.Unsqueeze(keys, [-2]), op.Unsqueeze(values, [-1]))
     counts = op.ReduceSum(op.Cast(is_before, to=6 if out_int32 else 7), [-1], keepdims=0)  # int32 or int64
     return op.Reshape(counts, op.Shape(values), allowzero=1)
@@ -216,9 +203,7 @@ def _searchsorted(keys: Any, values: Any, out_int32: bool = False, right: bool =
 
 def _stable_sort(x: Any, stable: bool | None = True, dim: int = -1, descending: bool = False) -> Any:
     """ONNX's TopK keeps equal elements in order, so ask it for all of them."""
-    from onnxscript import opset18
-
-    op: Any = opset18
+    op = arguments.import_extra("onnxscript", "onnx").opset18
     return op.TopK(x, op.Gather(op.Shape(x), [dim]), axis=dim, largest=int(descending))
 
 
@@ -226,10 +211,8 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, flat: _Flat) 
     import onnxruntime
 
     inputs, outputs = flat.names(flat(*program.example_inputs[0]))
-    translations: Any = {
-        torch.ops.aten.searchsorted.Tensor: _searchsorted,
-        torch.ops.aten.sort.stable: _stable_sort,
-    }
+    aten = torch.ops.aten
+    translations: Any = {aten.searchsorted.Tensor: _searchsorted, aten.sort.stable: _stable_sort}
     converted = torch.onnx.export(
         program,
         input_names=inputs,

@@ -11,7 +11,7 @@ import json
 import numbers
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -161,10 +161,8 @@ def of_blocks(blocks: Iterable[tuple[int, Block]], is_ordered: bool) -> int:
     """Return the checksum of the rows in some blocks, each given with the number of its first."""
     total = 0
     for first, block in blocks:
-        parts = (
-            dict(sorted(part.items(), key=str)) if isinstance(part, dict) else part for part in block[:3]
-        )
-        leaves = [leaf for leaf in tree.flatten(list(parts)) if leaf is not None]
+        parts = [dict(sorted(one.items(), key=str)) if isinstance(one, dict) else one for one in block[:3]]
+        leaves = [leaf for leaf in tree.flatten(parts) if leaf is not None]
         total += _total(map(_of_rows, leaves), is_ordered, first)
     return total
 
@@ -190,12 +188,18 @@ def _is_opaque(holder: object) -> bool:
     return isinstance(holder, Iterator) and not (hasattr(holder, "__dict__") or inspect.isgenerator(holder))
 
 
+def _arguments_of(holder: Any) -> Sequence[str]:
+    if not inspect.isgenerator(holder):
+        return _argument_names(type(holder))  # type: ignore[arg-type]
+    code = holder.gi_code
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def _members(holder: Any) -> dict[str, Any]:
     """What a dataset or a generator makes its batches from: attributes, arguments, and variables around it."""
     if inspect.isgenerator(holder) and (frame := holder.gi_frame) is not None:
         code, scope, known = frame.f_code, frame.f_globals, frame.f_locals
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + code.co_freevars
-        members = {name: known.get(name) for name in names}
+        members = {name: known.get(name) for name in (*_arguments_of(holder), *code.co_freevars)}
     elif _is_opaque(holder):
         held = gc.get_referents(holder)
         if isinstance(holder, itertools.cycle):  # It also keeps the batches that it gave.
@@ -246,13 +250,7 @@ def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Fact
     facts: Facts = {}
     aligned = collections.defaultdict(list)
     is_users = not type(holder).__module__.startswith(("kerasish.", "torch."))
-
-    if inspect.isgenerator(holder):
-        arguments = holder.gi_code.co_varnames[
-            : holder.gi_code.co_argcount + holder.gi_code.co_kwonlyargcount
-        ]
-    else:
-        arguments = tuple(_argument_names(type(holder)))  # type: ignore[arg-type]
+    arguments = _arguments_of(holder)
 
     def add(name: str, value: Any) -> None:
         if isinstance(value, Tensor) and value.is_meta:
@@ -271,14 +269,12 @@ def of_stream(holder: Any, key: str = "x", seen: set[int] | None = None) -> Fact
                 facts[f"?{name}"] = str(value)
             else:
                 facts[name] = _total([_of_rows([value])]) if is_name else str(value)
-        elif (
-            (isinstance(value, _HOLDERS) or is_owner)
-            and id(value) not in seen
-            and not inspect.ismodule(value)
-        ):
+        elif inspect.ismodule(value):
+            return
+        elif (isinstance(value, _HOLDERS) or is_owner) and id(value) not in seen:
             seen.add(id(value))
             facts.update(of_stream(value, name, seen))
-        elif is_users and not (callable(value) or inspect.ismodule(value)):
+        elif is_users and not callable(value):
             # Of a helper object only the arrays count, since it may as well be a logger.
             is_archive = isinstance(value, np.lib.npyio.NpzFile)
             for member, held in (value if is_archive else getattr(value, "__dict__", {})).items():

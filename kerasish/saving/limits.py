@@ -28,14 +28,15 @@ class DamagedFileError(ValueError):
     """A file is cut short, has changed since it was written, or is not in the format that it claims."""
 
 
-def levels(value: Any) -> Iterator[list[Any]]:
-    """Yield the lists and dicts at each depth of plain data, and refuse data that is nested too deeply."""
+def dicts_in(value: Any) -> list[dict[Any, Any]]:
+    """Return the dicts in plain data, the outermost first, and refuse data that is nested too deeply."""
+    found: list[dict[Any, Any]] = []
     level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
         members = (member for one in level for member in (one.values() if isinstance(one, dict) else one))
         if not (level := [member for member in members if isinstance(member, (dict, list, tuple))]):
-            return
-        yield level
+            return found
+        found += [member for member in level if isinstance(member, dict)]
     raise ValueError(f"The config is nested more than {MAX_NESTING} levels deep, which is the limit.")
 
 
@@ -52,8 +53,7 @@ def parse_json(data: bytes | memoryview) -> Any:
         raise ValueError(f"The config is nested more than {MAX_NESTING} levels deep, the limit.") from None
     except ValueError as error:
         raise DamagedFileError(f"Its JSON does not parse: {error}.") from None
-    records = (member for level in levels(value) for member in level if type(member) is dict)
-    listed = sum([_list_lengths(record) for record in records if "config" in record])
+    listed = sum(_list_lengths(one) for one in dicts_in(value) if isinstance(one.get("config"), dict))
     if listed > MAX_LISTED:
         raise ValueError(
             f"It declares {listed:,} thresholds, classes and tokens, and the limit is {MAX_LISTED:,}."
@@ -63,9 +63,7 @@ def parse_json(data: bytes | memoryview) -> Any:
 
 def _list_lengths(record: dict[str, Any]) -> int:
     """The settings from which a built-in's constructor makes Python lists."""
-    config = record.get("config")
-    if not isinstance(config, dict):
-        return 0
+    config = record["config"]
     keys = ["ngrams", "num_oov_indices", "num_thresholds"]
     keys += ["max_tokens"] * bool(config.get("pad_to_max_tokens"))
     keys += ["num_classes"] * ("iou" in str(record.get("class_name")).lower())

@@ -22,9 +22,7 @@ def describe(obj: object, compiled: bool = True) -> tuple[Any, registry.Members]
         description = registry.serialize(obj)
         for member, record in written.objects[start:] if compiled else ():
             try:
-                arguments = (
-                    member.get_compile_config() if hasattr(type(member), "compile_from_config") else None
-                )
+                arguments = hasattr(type(member), "compile_from_config") and member.get_compile_config()
             except TypeError as error:
                 raise ValueError(
                     f"Cannot save how model '{member.name}' is compiled: {error} "
@@ -93,13 +91,12 @@ def compile_all(members: registry.Members, from_keras: bool = False) -> None:
 
 def to_json(description: Any, **options: Any) -> str:
     """Return a description as JSON, unless that would change it."""
-    for level in limits.levels(description):
-        for key in (key for member in level if isinstance(member, dict) for key in member):
-            if not isinstance(key, str):
-                raise ValueError(
-                    f"A config holds a dict with the key {key!r}, which JSON would turn into a string. "
-                    "Use strings as keys, or a list of pairs."
-                )
+    for key in (key for member in limits.dicts_in(description) for key in member):
+        if not isinstance(key, str):
+            raise ValueError(
+                f"A config holds a dict with the key {key!r}, which JSON would turn into a string. "
+                "Use strings as keys, or a list of pairs."
+            )
     return json.dumps(description, **options)
 
 

@@ -8,13 +8,13 @@ and the positions of its `inputs` and `outputs`.
 import collections
 import inspect
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 from kerasish.core import registry, tree
-from kerasish.core.names import snake_case
+from kerasish.core.names import numbered, snake_case
 from kerasish.core.owned import graph_of, is_functional, state_of, topology_of
 from kerasish.core.settings import Reading
 from kerasish.layers.base import torch_modules
@@ -67,11 +67,6 @@ def _activation_of(kind: str, config: dict[str, Any]) -> str:
     return UNKNOWN if kind.endswith("ReLU") and kind != "PReLU" else kind.lower()
 
 
-def _numbered(kinds: Iterable[str]) -> list[str]:
-    uses: collections.Counter[str] = collections.Counter()
-    return [f"{snake_case(kind)}_{uses.update([kind]) or uses[kind]}" for kind in kinds]
-
-
 def _as_stack(keys: list[str]) -> Outline:
     calls = [[None, []], *([key, [position]] for position, key in enumerate(keys))]
     return {"calls": calls, "inputs": [0], "outputs": [len(keys)]}
@@ -84,11 +79,11 @@ def of_layer(layer: Any, loaded: Container[Tensor] = ()) -> Outline:
     graph = graph_of(layer) if is_functional(layer) else None
     lists_layers = (topology := topology_of(layer)) and topology.lists_layers
     if lists_layers:
-        members = layer.layers
-        children = dict(zip(_numbered(type(member).__name__ for member in members), members, strict=True))
+        kinds = (snake_case(type(member).__name__) for member in layer.layers)
+        children = dict(zip(numbered(kinds, 1), layer.layers, strict=True))
     else:
         children = {
-            key.removeprefix("forward_"): child for key, child in layer._modules.items() if child is not None
+            key.removeprefix("forward_"): one for key, one in layer._modules.items() if one is not None
         }
     names = _READ.intersection(registry.constructor_names(kind)) if is_builtin else ()
     config = {key: _plain(getattr(layer, layer.stored_as.get(key, key))) for key in names}
@@ -96,10 +91,9 @@ def of_layer(layer: Any, loaded: Container[Tensor] = ()) -> Outline:
     shape = (state := state_of(layer)) and next(iter(state.build_shapes.values()), None)
     outline: Outline = {"rank": len(shape) if isinstance(shape, tuple) else None}
     outline |= _outline(kind.__name__ if is_builtin else UNKNOWN, getattr(layer, "name", None), config, parts)
-    if loaded and (
-        hasattr(layer, "load_assets") or any(w in loaded for w in torch_modules.all_weights(layer))
-    ):
-        outline["shapes"] = [tuple(weight.shape) for weight in torch_modules.all_weights(layer)]
+    weights = list(torch_modules.all_weights(layer)) if loaded else []
+    if loaded and (hasattr(layer, "load_assets") or any(weight in loaded for weight in weights)):
+        outline["shapes"] = [tuple(weight.shape) for weight in weights]
     if graph is not None:
         keys = {child: key for key, child in children.items()}
         inputs = {id(tensor): position for position, tensor in enumerate(graph.flat_inputs)}
@@ -135,16 +129,16 @@ def of_record(record: dict[str, Any], version: str) -> Outline:
     is_model = kind in ("Functional", "Model", "Sequential") and "layers" in config
     module = (record.get("module") or "keras").partition(".")[0]
     is_builtin = module in ("keras", "tf_keras") and not operations.is_operation(record)
-    if not (is_model or (is_builtin and (kind == "ThresholdedReLU" or kind in _builtin_layers()))):
+    is_known = kind == "ThresholdedReLU" or any(kind == one.__name__ for one in registry.members("layers"))
+    if not (is_model or (is_builtin and is_known)):
         return _outline(UNKNOWN, config.get("name"), {}, {})
     members = config["layers"] if is_model else config.get("cells", [])
     kinds = (
         "" if operations.is_operation(member) else re.sub("^Model$", "Functional", member["class_name"])
         for member in members
     )
-    children = dict(
-        zip(_numbered(kinds) if is_model else map(str, range(len(members))), members, strict=True)
-    )
+    keys = numbered(map(snake_case, kinds), 1) if is_model else map(str, range(len(members)))
+    children = dict(zip(keys, members, strict=True))
     children |= {key: config[key] for key in ("backward_layer", "cell", "layer") if config.get(key)}
     settings = {key: _written(key, config[key], version) for key in _READ.intersection(config)}
     parts = {key: of_record(child, version) for key, child in children.items()}
@@ -157,10 +151,6 @@ def of_record(record: dict[str, Any], version: str) -> Outline:
     if kind == "Sequential":
         return outline | _as_stack([key for key in children if parts[key]["class"] != "InputLayer"])
     return outline | _connections(config, children) if is_model else outline
-
-
-def _builtin_layers() -> set[str]:
-    return {member.__name__ for member in registry.members("layers")}
 
 
 def _written(key: str, value: Any, version: str) -> Any:
@@ -176,11 +166,10 @@ def _written(key: str, value: Any, version: str) -> Any:
         return "bilinear as in TensorFlow 1, which only `load_model` keeps"
     if not key.endswith("activation"):
         return value
-    name = (
-        "legacy_hard_sigmoid" if version.startswith("2.") and value == "hard_sigmoid" else value or "linear"
-    )
+    if value == "hard_sigmoid" and version.startswith("2."):
+        value = "legacy_hard_sigmoid"
     try:
-        return _plain(registry.lookup("activations", name))
+        return _plain(registry.lookup("activations", value or "linear"))
     except ValueError:
         return UNKNOWN
 

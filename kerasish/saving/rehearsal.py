@@ -66,9 +66,8 @@ def _outline(layout: Layout) -> dict[str, str]:
     for path, (_, members) in layout.groups.items():
         for index, weight in enumerate(members):
             home = homes.setdefault(id(weight), place := f"{path}/vars/{index}")
-            outline[place] = (
-                f"a weight of shape {tuple(weight.shape)}" if home == place else f"tied to '{home}'"
-            )
+            shape = tuple(weight.shape)
+            outline[place] = f"a weight of shape {shape}" if home == place else f"tied to '{home}'"
     return outline
 
 
@@ -101,17 +100,14 @@ def _alike(first: object, second: object) -> bool:
     """Whether two functions come from one `def` that ran twice with the same values around it."""
     if not (inspect.isfunction(first) and inspect.isfunction(second) and first.__code__ is second.__code__):
         return False
-    held = [
-        [
-            *(f.__defaults__ or ()),
-            *(f.__kwdefaults__ or {}).values(),
-            *(c.cell_contents for c in f.__closure__ or ()),
-        ]
-        for f in (first, second)
-    ]
+
+    def held(function: Any) -> list[Any]:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *cells]
+
     return all(
         one is other or (isinstance(one, (int, float, str)) and type(one) is type(other) and one == other)
-        for one, other in zip(*held, strict=True)
+        for one, other in zip(held(first), held(second), strict=True)
     )
 
 

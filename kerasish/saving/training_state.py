@@ -11,6 +11,7 @@ from kerasish import random
 from kerasish.core import arguments, packing, registry
 from kerasish.core.owned import names_known_to, remember_names, run_of, step_of, topology_of
 from kerasish.core.tensors import to_numpy
+from kerasish.core.torch_private import non_persistent_buffers
 from kerasish.core.variable import Variable
 from kerasish.optimizers import LossScaleOptimizer, Optimizer
 from kerasish.optimizers.torch_optimizer import TorchOptimizer, load_torch_state
@@ -42,13 +43,10 @@ def _listed_weights(layout: Layout, path: str, optimizer: Optimizer) -> list[Ten
     """The weights whose slots Keras lists: a model's trainable ones, or those that it was built for."""
     owner, _, attribute = path.rpartition("/")
     built_for = list(optimizer.kerasish_state.places or optimizer.kerasish_state.joined)
-    if (
-        attribute == "optimizer"
-        and owner in layout.layers
-        and (registry.is_builtin(optimizer) or not built_for)
-    ):
+    is_builtin = registry.is_builtin(optimizer)
+    if attribute == "optimizer" and owner in layout.layers and (is_builtin or not built_for):
         return layout.layers[owner].trainable_weights
-    return [weight for weight in built_for if weight.requires_grad or not registry.is_builtin(optimizer)]
+    return [weight for weight in built_for if weight.requires_grad or not is_builtin]
 
 
 def capture_optimizers(layout: Layout, contents: Contents) -> None:
@@ -186,7 +184,7 @@ def _streams(modules: dict[str, nn.Module]) -> dict[str, random.SeedGenerator]:
 
 def _carried(module: nn.Module) -> dict[str, Tensor | None]:
     """The buffers that are no weights. In our own layers only variables count: the rest are caches."""
-    buffers = {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
+    buffers = {name: module._buffers.get(name) for name in sorted(non_persistent_buffers(module))}
     return {k: v for k, v in buffers.items() if isinstance(v, Variable) or not registry.is_builtin(module)}
 
 
@@ -205,14 +203,10 @@ def capture_run(layout: Layout, contents: Contents) -> None:
         if (step := step_of(layer)) is None:
             continue
         made = step.freezing
-        frozen[path] = (
-            [paths[inner] for inner in made.frozen_models if inner in paths],
-            made.is_thawed_for_itself,
-        )
+        frozen_paths = [paths[inner] for inner in made.frozen_models if inner in paths]
+        frozen[path] = frozen_paths, made.is_thawed_for_itself
         if made.trains_as_compiled:
-            compiled[path] = {
-                paths[module]: flag for module, flag in made.trainable.items() if module in paths
-            }
+            compiled[path] = {paths[inner]: flag for inner, flag in made.trainable.items() if inner in paths}
     state = {
         "runs": runs,
         "columns": {path: known for path, module in modules.items() if (known := names_known_to(module))},
@@ -326,25 +320,23 @@ class SavedRun:
             if buffer is not None and saved is not None and buffer.shape == saved.shape:
                 buffer.detach().copy_(saved)
             elif saved is not None and not isinstance(buffer, Variable):
-                module._buffers[name] = saved.to(
-                    self.layout.layers[""].device if buffer is None else buffer.device
-                )
+                beside = self.layout.layers[""] if buffer is None else buffer
+                module._buffers[name] = saved.to(beside.device)
 
     def take_compiled_flags(self) -> None:
         """Let a GAN's frozen discriminator go on training in its own calls, and in no others."""
         for path, layer in self.layout.layers.items():
-            if (step := step_of(layer)) is not None:
-                made = step.freezing
-                made.trains_as_compiled = path in self.compiled
-                if path in self.frozen:
-                    inner, made.is_thawed_for_itself = self.frozen[path]
-                    made.frozen_models = [self.modules[key] for key in inner]
-                made.trainable |= {
-                    self.modules[key]: flag for key, flag in self.compiled.get(path, {}).items()
-                }
-                if made.trains_as_compiled:  # It was loaded frozen whole, so only the flags can tell.
-                    still = (m for m, flag in made.trainable.items() if not (flag or hasattr(m, "built")))
-                    made.frozen = {weight for module in still for weight in module.parameters()}
+            if (step := step_of(layer)) is None:
+                continue
+            made = step.freezing
+            made.trains_as_compiled = path in self.compiled
+            if path in self.frozen:
+                inner, made.is_thawed_for_itself = self.frozen[path]
+                made.frozen_models = [self.modules[key] for key in inner]
+            if made.trains_as_compiled:  # It was loaded frozen whole, so only the flags can tell.
+                made.trainable |= {self.modules[key]: flag for key, flag in self.compiled[path].items()}
+                still = (m for m, flag in made.trainable.items() if not (flag or hasattr(m, "built")))
+                made.frozen = {weight for module in still for weight in module.parameters()}
 
 
 def _checked_random(state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Where Keras's files keep each layer and optimizer: under the attributes that lead to it, never its name."""
 
 import collections
+import itertools
 import posixpath
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from kerasish.core import registry
 from kerasish.core.names import snake_case
-from kerasish.core.owned import attributes_of
+from kerasish.core.owned import attributes_of, topology_of
 from kerasish.layers.base import torch_modules, tracking
 from kerasish.layers.base.layer import Layer
 from kerasish.optimizers import Optimizer
@@ -45,10 +46,8 @@ class Layout:
     def weights(self) -> list[Tensor]:
         """Every weight once, in an order that depends on the paths alone."""
         ours = [weight for _, weights in self.groups.values() for weight in weights]
-        theirs = [
-            weight for module in self.torch_modules.values() for weight in torch_modules.all_weights(module)
-        ]
-        return list(dict.fromkeys(ours + theirs))
+        theirs = map(torch_modules.all_weights, self.torch_modules.values())
+        return list(dict.fromkeys(itertools.chain(ours, *theirs)))
 
     @property
     def modules(self) -> dict[str, nn.Module]:
@@ -70,9 +69,8 @@ class Layout:
             uses: collections.Counter[str] = collections.Counter()
             for member in part.values() if isinstance(part, (dict, nn.ModuleDict)) else part:
                 if isinstance(member, (nn.Module, *_TRAINERS, *_CONTAINERS)):
-                    name = (
-                        "container" if isinstance(member, _CONTAINERS) else snake_case(type(member).__name__)
-                    )
+                    is_container = isinstance(member, _CONTAINERS)
+                    name = "container" if is_container else snake_case(type(member).__name__)
                     number = uses[name]
                     uses[name] += self._numbers_taken(path, member)
                     self._visit(join(path, f"{name}_{number}" if number else name), member)
@@ -101,17 +99,14 @@ class Layout:
         return 1
 
     def _children(self, layer: Any) -> Iterator[tuple[str, Any]]:
-        found = {
-            key: child
-            for key, child in layer._modules.items()
-            if key not in layer.kerasish_state.from_containers
-        }
+        in_containers = layer.kerasish_state.from_containers
+        found = {key: child for key, child in layer._modules.items() if key not in in_containers}
         kinds = _TRAINERS if registry.is_builtin(layer) else (*_TRAINERS, *_CONTAINERS)
         found |= {k: v for k, v in attributes_of(layer).items() if isinstance(v, kinds)}
-        if hasattr(type(layer), "get_layer"):
+        if topology := topology_of(layer):
             # Keras reaches a model's `layers` first in a graph or a stack, and otherwise in alphabetical order.
             found["layers"] = layer.layers
-            if layer.kerasish_topology.lists_layers:
+            if topology.lists_layers:
                 yield "layers", found["layers"]
         yield from sorted(found.items(), key=lambda item: (item[0].startswith("_"), item[0]))
         yield from layer._modules.items()

@@ -29,16 +29,13 @@ def capture(layout: Layout) -> Contents:
     arrays: dict[str, Any] = {}
     for path, (_, weights) in layout.groups.items():
         put_group(arrays, path, weights)
+    assets: dict[str, bytes] = {}
     layer: Any
     for path, layer in layout.layers.items():
         if hasattr(layer, "save_own_variables"):
             layer.save_own_variables(store := dict[str, Any]())
             arrays |= {join(path, "vars", str(key)): to_numpy(value) for key, value in store.items()}
-    assets = {
-        join(path, name): data
-        for path, layer in layout.layers.items()
-        for name, data in getattr(layer, "save_assets", dict)().items()
-    }
+        assets |= {join(path, name): data for name, data in getattr(layer, "save_assets", dict)().items()}
     extra = {
         "layers": {path: _facts(layer) for path, layer in layout.layers.items()},
         "outline": outlines.of_layer(layout.layers[""]),
@@ -66,8 +63,8 @@ def _facts(layer: Any) -> dict[str, Any]:
         "class": type(layer).__name__,
         "trainable": layer.trainable,
         "dtype": dtype_name(layer.torch_dtype),
-        "mask_rules": getattr(layer, "mask_rules", ()),
-        "build_config": registry.serialize(getattr(layer, "get_build_config", dict)()),
+        "mask_rules": layer.mask_rules,
+        "build_config": registry.serialize(layer.get_build_config()),
     }
 
 
@@ -106,7 +103,7 @@ def built_like(root: nn.Module, contents: Contents) -> Layout:
         config = registry.deserialize(facts.get(path, {}).get("build_config"))
         if config and hasattr(layer, "make_room"):  # Its weights may have grown since it was built.
             layer.make_room(config)
-        if not config or getattr(layer, "built", True):
+        if not config or layer.built:
             return
         if not registry.is_builtin(type(layer).build_from_config):
             layer.build_from_config(config)
@@ -151,8 +148,17 @@ def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
                 pruned.constraint = Pruned(pruned.shape, bits, pruned.constraint)
 
 
+def first_few(faults: list[str], verb: str) -> str:
+    """Join up to five sentences, and count the rest."""
+    return " ".join(faults[:5] + [f"{len(faults) - 5} more {verb}."] * (len(faults) > 5))
+
+
 class Assignment:
     """A file's weights matched to a model's. Making one changes nothing; `mismatches` says what is wrong."""
+
+    # Only legacy files pair layers otherwise than by path: `partners` has the file's name for each of ours.
+    by_name = False
+    partners: dict[str, str] | None = None
 
     def __init__(self, layout: Layout, contents: Contents) -> None:
         self.layout, self.model, self.contents = layout, layout.layers[""], contents
@@ -198,8 +204,7 @@ class Assignment:
         """Refuse a file that does not fit, or warn of what will be skipped."""
         if not self.mismatches:
             return
-        more = [f"{len(self.mismatches) - 5} more do not fit."] * (len(self.mismatches) > 5)
-        report = " ".join(self.mismatches[:5] + more)
+        report = first_few(self.mismatches, "do not fit")
         if not skip_mismatch:
             raise ValueError(f"The weights do not fit the model, so none was changed. {report}")
         warnings.warn(f"Some weights were skipped. {report}", stacklevel=5)
@@ -209,10 +214,8 @@ class Assignment:
         files: dict[str, dict[str, bytes]] = collections.defaultdict(dict)
         for name, data in self.contents.assets.items():
             files[posixpath.dirname(name)][posixpath.basename(name)] = data
-        stores, states = (
-            _stores(self.contents),
-            packing.unpack(self._extra["module_state"], self.contents.arrays),
-        )
+        stores = _stores(self.contents)
+        states = packing.unpack(self._extra["module_state"], self.contents.arrays)
         layer: Any
         for path, layer in self.layout.layers.items():
             if layer in self._misfits:

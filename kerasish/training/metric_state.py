@@ -1,12 +1,12 @@
 """The running values of a model's metrics, for resuming in the middle of an epoch."""
 
-import collections
 from collections.abc import Iterable
 from typing import TypeAlias
 
 from torch import Tensor
 
 from kerasish.core import tree
+from kerasish.core.names import numbered
 from kerasish.metrics import Metric
 
 MetricState: TypeAlias = dict[str, list[tuple[str, Tensor]]]
@@ -19,12 +19,7 @@ def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:
         found += [
             part for part in tree.flatten(vars(metric)) if isinstance(part, Metric) and part not in found
         ]
-    uses: collections.Counter[str] = collections.Counter()
-    keyed = {}
-    for metric in found:
-        uses[kind := type(metric).__name__] += 1
-        keyed[f"{kind}_{uses[kind]}"] = metric
-    return keyed
+    return dict(zip(numbered((type(metric).__name__ for metric in found), 1), found, strict=True))
 
 
 def running_values(metrics: Iterable[Metric]) -> MetricState:

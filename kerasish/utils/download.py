@@ -69,9 +69,7 @@ def get_file(
         raise ValueError(f"`origin` must be a URL (https://..., or file://... on disk), but got {origin!r}.")
     arguments.one_of("archive_format", archive_format, ("auto", "tar", "zip"))
     arguments.one_of("hash_algorithm", hash_algorithm, ("auto", "md5", "sha256"))
-    file_hash = (
-        _checked_hash(md5_hash, "md5") if file_hash is None else _checked_hash(file_hash, hash_algorithm)
-    )
+    file_hash = _checked_hash(*((md5_hash, "md5") if file_hash is None else (file_hash, hash_algorithm)))
     path = result = cache_path(fname or urlsplit(origin).path.rpartition("/")[2], cache_subdir, cache_dir)
     if extract or untar:
         # Keras's names, which scripts spell out.

@@ -59,10 +59,8 @@ def lay_out(sizes: Sequence[Point], edges: Sequence[tuple[int, int]]) -> Layout:
     for source, *lane, target in chains:
         start = port(source, [*lane, target][0], below[source])
         end = port(target, [source, *lane][-1], above[target])
-        route = [
-            (start, centres[source][1] + sizes[source][1] / 2),
-            (start, tops[rank[source] + 1] - RANK_GAP),
-        ]
+        bottom = centres[source][1] + sizes[source][1] / 2
+        route = [(start, bottom), (start, tops[rank[source] + 1] - RANK_GAP)]
         for item in lane:
             route += [(x[item], tops[rank[item]]), (x[item], tops[rank[item] + 1] - RANK_GAP)]
         routes.append([*route, (end, tops[rank[target]]), (end, centres[target][1] - sizes[target][1] / 2)])
@@ -102,12 +100,10 @@ def _positions(
         neighbours = below if sweep % 2 else above
         for row in reversed(rows) if sweep % 2 else rows:
             # A box follows the boxes that it is joined to, and lanes make way. So a main path stays straight.
-            wishes = [
-                statistics.fmean(
-                    x[n] for n in [n for n in neighbours[item] if widths[n]] or neighbours[item] or [item]
-                )
-                for item in row
-            ]
+            leaders = (
+                [n for n in neighbours[item] if widths[n]] or neighbours[item] or [item] for item in row
+            )
+            wishes = [statistics.fmean(x[n] for n in group) for group in leaders]
             gaps = [(widths[a] + widths[b]) / 2 + _BOX_GAP for a, b in itertools.pairwise(row)]
             weights = [1.0 if widths[item] else 1e-6 for item in row]
             for item, place in zip(row, _spread(wishes, gaps, weights), strict=True):

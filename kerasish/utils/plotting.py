@@ -122,15 +122,9 @@ def _draw(axes: "Axes", box: Box, left: float, top: float, heading: Point) -> No
     from matplotlib.patches import FancyBboxPatch
 
     if box.lines:
-        look: dict[str, Any] = {
-            "fc": _FILLS[box.kind],
-            "ec": _INK,
-            "lw": 0.8,
-            "ls": "--" if box.parts else "-",
-        }
-        axes.add_artist(
-            FancyBboxPatch((left, top), *box.size, boxstyle="round,pad=0,rounding_size=4", **look)
-        )
+        outline = FancyBboxPatch((left, top), *box.size, boxstyle="round,pad=0,rounding_size=4")
+        outline.set(fc=_FILLS[box.kind], ec=_INK, lw=0.8, ls="--" if box.parts else "-")
+        axes.add_artist(outline)
     for index, line in enumerate(box.lines):
         axes.text(
             left + box.size[0] / 2,

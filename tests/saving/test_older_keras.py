@@ -30,8 +30,8 @@ ADDED_TO_SEVERAL = "input_axes output_axes lora_alpha quantization_config"
 
 def refused(part):
     """The settings in a description that Keras 3.8 does not know."""
-    values = (value for level in limits.levels(registry.serialize(part)) for value in level)
-    records = [value for value in values if isinstance(value, dict) and "class_name" in value]
+    values = limits.dicts_in(registry.serialize(part))
+    records = [value for value in values if "class_name" in value]
     return {
         key
         for record in records

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kerasish import config
+from kerasish.core import torch_private
 from kerasish.core.names import unique_name
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict
@@ -220,7 +221,7 @@ def own_weights(module: nn.Module) -> Iterator[Tensor]:
     """Yield a module's own parameters, then the buffers that belong in its `state_dict`."""
     yield from (weight for weight in module._parameters.values() if weight is not None)
     for key, buffer in module._buffers.items():
-        if buffer is not None and key not in module._non_persistent_buffers_set:
+        if buffer is not None and key not in torch_private.non_persistent_buffers(module):
             yield buffer
 
 

@@ -85,12 +85,8 @@ def _translated(value: Any, family: str, version: str) -> Any:
     if not {"class_name", "config"} <= value.keys():
         return {key: _translated(item, family, version) for key, item in value.items()}
     name, config, is_old = value["class_name"], value["config"], not version.startswith("3.")
-    if (
-        name == "function"
-        or value.get("module") == "keras.legacy"
-        or name.startswith("__")
-        or name.endswith("Policy")
-    ):
+    is_setting = name == "function" or name.startswith("__") or name.endswith("Policy")
+    if is_setting or value.get("module") == "keras.legacy":
         return value
     if family == "layers" and (operation := legacy_graph.as_operation(value, is_old)) is not None:
         return operation
@@ -106,7 +102,7 @@ def _translated(value: Any, family: str, version: str) -> Any:
     if family in ("layers", "models"):
         config = _any_layer(name, config, is_old)
     if is_builtin and is_old:
-        config = _ADAPTERS.get(family, _without_dtype)(name, config, version)
+        config = _ADAPTERS.get(family, _without_dtype)(name, config)
     for key, item in config.items():
         inner = next((found for ending, found in _FAMILIES.items() if key.endswith(ending)), "layers")
         config[key] = item if key in legacy_graph.ENDPOINTS else _translated(item, inner, version)
@@ -149,7 +145,7 @@ def _any_layer(name: str, config: Record, is_old: bool) -> Record:
     return config
 
 
-def _old_layer(name: str, config: Record, version: str) -> Record:
+def _old_layer(name: str, config: Record) -> Record:
     for pattern, keys in _DROPPED.items():
         if re.fullmatch(pattern, name):
             config = {key: item for key, item in config.items() if key not in keys.split()}
@@ -174,16 +170,16 @@ def _old_layer(name: str, config: Record, version: str) -> Record:
     return config
 
 
-def _without_dtype(name: str, config: Record, version: str) -> Record:
+def _without_dtype(name: str, config: Record) -> Record:
     config.pop("dtype", None)
     return config
 
 
-def _old_loss(name: str, config: Record, version: str) -> Record:
+def _old_loss(name: str, config: Record) -> Record:
     return {key: item for key, item in config.items() if key != "fn" and (key, item) != ("reduction", "auto")}
 
 
-def _old_optimizer(name: str, config: Record, version: str) -> Record:
+def _old_optimizer(name: str, config: Record) -> Record:
     # Before Keras 2.11 these added epsilon to the root. Under the root, its square does nearly the same.
     if "use_ema" not in config and name in ("Adagrad", "RMSprop") and not config.get("momentum"):
         config["epsilon"] = (config.get("epsilon") or 1e-7) ** 2

@@ -76,9 +76,14 @@ class IntersectingMerge(Layer):
         return functools.reduce(torch.logical_and, masks) if masks else None
 
 
+def legacy_record(kind: str, **config: Any) -> dict[str, Any]:
+    """Return the record of a class that is registered as "legacy"."""
+    return {"module": "keras.legacy", "class_name": kind, "config": config}
+
+
 def mark_masked_calls(model: dict[str, Any]) -> None:
     """In a Keras 2 model that makes masks, note on each layer of a graph that the old rules apply."""
-    members = [member for level in limits.levels(model) for member in level if isinstance(member, dict)]
+    members = limits.dicts_in(model)
     if any(member.get("mask_zero") or member.get("class_name") == "Masking" for member in members):
         for member in members:
             if "inbound_nodes" in member:
@@ -90,8 +95,7 @@ def with_old_masks(record: dict[str, Any]) -> dict[str, Any]:
     if record["class_name"] not in _MERGES or record["config"].get("axis") == 1:
         return record
     merge = {key: record[key] for key in ("module", "class_name", "config")}
-    config = {"name": record["name"], "merge": merge}
-    return record | {"module": "keras.legacy", "class_name": "IntersectingMerge", "config": config}
+    return record | legacy_record("IntersectingMerge", name=record["name"], merge=merge)
 
 
 def untagged(value: Any) -> Any:
@@ -123,10 +127,10 @@ def as_operation(record: dict[str, Any], is_old: bool) -> dict[str, Any] | None:
                 f"Its graph calls TensorFlow's `{config['function']}`, which is not supported. "
                 f"{suggestion(function, _OPERATIONS)} Build the model in code, and call its `load_weights`."
             )
+        operation = _OPERATIONS[function]
         if record.get("may_get_masks") and function != "getitem":
-            config = {"name": record["name"], "function": _OPERATIONS[function]}
-            return record | {"module": "keras.legacy", "class_name": "UnmaskedOperation", "config": config}
-        kind, config = _OPERATIONS[function].replace("_", ""), {}
+            return record | legacy_record("UnmaskedOperation", name=record["name"], function=operation)
+        kind, config = operation.replace("_", ""), {}
     elif is_old or "trainable" in config or _is_layer(kind, config):
         return None
     return record | {"module": "keras.src.ops.numpy", "class_name": kind, "config": config}
@@ -211,9 +215,8 @@ def connections(config: dict[str, Any]) -> dict[str, Any]:
             inputs = only_member(inputs)
         if record["class_name"].endswith("Attention") and record["config"].get("causal") is True:
             kwargs["use_causal_mask"] = True
-        if isinstance(inputs, list) and re.fullmatch(
-            r"Bidirectional|.*(RNN|LSTM|GRU)(\dD)?", record["class_name"]
-        ):
+        is_recurrent = re.fullmatch(r"Bidirectional|.*(RNN|LSTM|GRU)(\dD)?", record["class_name"])
+        if is_recurrent and isinstance(inputs, list):
             inputs, kwargs["initial_state"] = inputs[0], inputs[1:]
         return {"args": [inputs], "kwargs": kwargs, "keeps_training": True}
 
@@ -228,14 +231,9 @@ def connections(config: dict[str, Any]) -> dict[str, Any]:
 
 def _operation_node(inputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     if "slice_spec" not in kwargs:
-        given = {
-            _KEYWORDS.get(key, key): item
-            for key, item in kwargs.items()
-            if key != "name" and (key, item) not in _INERT
-        }
-        return {"args": [inputs], "kwargs": given}
-    parts = kwargs["slice_spec"] if isinstance(kwargs["slice_spec"], list) else [kwargs["slice_spec"]]
-    return {"args": [inputs, list(map(_index, parts))], "kwargs": {}}
+        used = (key for key, item in kwargs.items() if key != "name" and (key, item) not in _INERT)
+        return {"args": [inputs], "kwargs": {_KEYWORDS.get(key, key): kwargs[key] for key in used}}
+    return {"args": [inputs, list(map(_index, tree.as_list(kwargs["slice_spec"])))], "kwargs": {}}
 
 
 def _index(part: Any) -> Any:

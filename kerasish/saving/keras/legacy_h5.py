@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor, nn
 
+from kerasish.core.owned import topology_of
 from kerasish.core.rollback import Rollback
 from kerasish.layers.base import torch_modules
 from kerasish.saving import limits, outlines, weights
@@ -53,9 +54,8 @@ def model_record(contents: Contents, compile: bool) -> dict[str, Any]:
     if contents.legacy or version.startswith("2."):
         record = legacy_config.model_record(record, version)
     if compile and "training_config" in contents.legacy.get("", ()):
-        record["compile_config"] = legacy_config.compile_arguments(
-            _json(contents, "training_config"), version
-        )
+        training = _json(contents, "training_config")
+        record["compile_config"] = legacy_config.compile_arguments(training, version)
     old_layers.make_loadable(record, version)
     return record
 
@@ -96,18 +96,17 @@ def _weights_of(layer: nn.Module) -> list[Tensor]:
 
 def _leaves(layer: Any) -> Iterator[nn.Module]:
     """A layer, or the layers of a model and of the models in that."""
-    if hasattr(type(layer), "get_layer") and not any(True for _ in torch_modules.own_weights(layer)):
+    if topology_of(layer) and not any(True for _ in torch_modules.own_weights(layer)):
         for member in layer.layers:
             yield from _leaves(member)
     elif _weights_of(layer):
         yield layer
 
 
-def _leaf_names(outline: outlines.Outline) -> Iterator[str]:
+def _leaf_names(outline: outlines.Outline) -> list[str]:
     if "calls" not in outline:
-        yield outline["name"]
-    for part in outline["parts"].values() if "calls" in outline else ():
-        yield from _leaf_names(part)
+        return [outline["name"]]
+    return [name for part in outline["parts"].values() for name in _leaf_names(part)]
 
 
 def _renumbered(names: list[str], stored: set[str]) -> list[str]:
@@ -137,9 +136,8 @@ def _paired(
     own, scopes = [getattr(leaf, "name", "") for leaf in leaves], {s for path, _ in stored for s in path[:-1]}
     for names in (own, [name for name in described if name in scopes], _renumbered(own, scopes)):
         shares = [[entry for entry in stored if name in entry[0][:-1]] for name in names]
-        if len(names) == len(leaves) > 1 and sorted(map(id, itertools.chain(*shares))) == sorted(
-            map(id, stored)
-        ):
+        is_partition = sorted(map(id, itertools.chain(*shares))) == sorted(map(id, stored))
+        if is_partition and len(names) == len(leaves) > 1:
             parts = list(map(_paired, leaves, shares))
             if None not in parts:
                 return [pair for part in parts for pair in part or ()]
@@ -189,7 +187,7 @@ class Assignment(weights.Assignment):
         self.partners = {layer.name: name for layer, name in matches}
         record = written_record(contents)
         parts = outlines.of_record(record, contents.keras_version)["parts"].values() if record else ()
-        described = {part["name"]: list(_leaf_names(part)) for part in parts}
+        described = {part["name"]: _leaf_names(part) for part in parts}
         for layer, name in matches:
             self._take(layer, groups[name], name, described.get(name, ()))
         own = nn.Module()  # The model without its layers.
@@ -214,15 +212,14 @@ class Assignment(weights.Assignment):
     def prepare(self, undo: Rollback) -> None:
         """These files hold nothing but weights."""
 
-
-def require_complete(layout: Layout, assignment: weights.Assignment) -> None:
-    """Refuse a model whose own file has nothing for some of its weights, or has more."""
-    given = {id(weight) for weight, _ in assignment.pairs}
-    missing = [getattr(weight, "path", "unnamed") for weight in layout.weights if id(weight) not in given]
-    if missing and not assignment.mismatches:
-        raise DamagedFileError(f"It lacks the weights {missing[:5]} of the model that it describes.")
-    if unused := sorted(getattr(assignment, "unused", ())):
-        raise ValueError(
-            f"The model that it describes has no place for the weights of {unused[:5]}, as when its input's "
-            "shape is not given. Build the model in code, and call its `load_weights`."
-        )
+    def require_complete(self, layout: Layout) -> None:
+        """Refuse a model whose own file has nothing for some of its weights, or has more."""
+        given = {id(weight) for weight, _ in self.pairs}
+        missing = [getattr(weight, "path", "unnamed") for weight in layout.weights if id(weight) not in given]
+        if missing and not self.mismatches:
+            raise DamagedFileError(f"It lacks the weights {missing[:5]} of the model that it describes.")
+        if unused := sorted(self.unused):
+            raise ValueError(
+                f"The model that it describes has no place for the weights of {unused[:5]}, as when its input's "
+                "shape is not given. Build the model in code, and call its `load_weights`."
+            )

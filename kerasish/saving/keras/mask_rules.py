@@ -67,7 +67,7 @@ def _keras_rules(layer: nn.Module, version: tuple[int, ...]) -> Iterator[str]:
         yield "ignore"
     # 3.16 sets `supports_masking = False` on the layers over steps, where earlier versions set True.
     elif isinstance(layer, layers.RMSNormalization) or (
-        isinstance(layer, _OVER_STEPS) and version == (3, 16)
+        version == (3, 16) and isinstance(layer, _OVER_STEPS)
     ):
         yield "drop"
     elif isinstance(layer, layers.RNN) and layer.go_backwards and layer.return_sequences and version:

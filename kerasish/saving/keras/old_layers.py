@@ -14,6 +14,7 @@ from kerasish.optimizers import LossScaleOptimizer
 from kerasish.regularizers import Regularizer
 from kerasish.saving import limits
 from kerasish.saving.keras import legacy_config, legacy_graph
+from kerasish.saving.keras.legacy_graph import legacy_record
 
 # The layers that pass their input on outside training.
 _NOISE = re.compile(r".*Dropout(\dD)?|GaussianNoise|Random(?!Crop|Fourier)[A-Z]\w+")
@@ -65,26 +66,16 @@ class SummedOverBatch(Regularizer):
 
 def accept_unadapted(model: nn.Module, loaded: set[Tensor]) -> None:
     """Keras trains through a Normalization that was never adapted, so its 0 and 1 count as statistics."""
+    layer: Any
     for layer in model.modules():
-        if (
-            isinstance(layer, Normalization)
-            and getattr(layer, "count", None) in loaded
-            and not layer.kerasish_has_state()
-        ):
+        has_loaded_count = isinstance(layer, Normalization) and getattr(layer, "count", None) in loaded
+        if has_loaded_count and not layer.kerasish_has_state():
             layer.count.assign(1)
-
-
-def _record(kind: str, **config: Any) -> dict[str, Any]:
-    return {"module": "keras.legacy", "class_name": kind, "config": config}
-
-
-def _dicts(value: Any) -> list[dict[str, Any]]:
-    return [member for level in limits.levels(value) for member in level if isinstance(member, dict)]
 
 
 def refuse_bicubic(model: dict[str, Any]) -> None:
     """Refuse a model that was trained with the bicubic kernel of TensorFlow or JAX."""
-    for config in _dicts(model):
+    for config in limits.dicts_in(model):
         if config.get("interpolation") == "bicubic":
             raise ValueError(
                 f"Layer '{config.get('name')}' was trained with another bicubic kernel than torch's, which gives "
@@ -94,7 +85,7 @@ def refuse_bicubic(model: dict[str, Any]) -> None:
 
 def make_loadable(model: dict[str, Any], keras_version: str) -> None:
     """Take out of a model's record what we would refuse although it changes no prediction."""
-    members, faults, version = _dicts(model), [], legacy_config.major_and_minor(keras_version)
+    members, faults, version = limits.dicts_in(model), [], legacy_config.major_and_minor(keras_version)
     for record in filter(_is_builtin, members):
         faults += _drop_faulty_settings(record["class_name"], record["config"])
         if record["class_name"] in ("Attention", "AdditiveAttention"):
@@ -122,7 +113,7 @@ def make_loadable(model: dict[str, Any], keras_version: str) -> None:
 
 def drop_default_modes(model: dict[str, Any]) -> None:
     """Before 3.16, Keras wrote a layer's default `training` into plain calls, and its loops overrode it."""
-    for record in filter(_may_train_by_default, _dicts(model)):
+    for record in filter(_may_train_by_default, limits.dicts_in(model)):
         for node in record.get("inbound_nodes", ()):
             node["kwargs"].pop("training", None)
 
@@ -143,7 +134,7 @@ def _sum_activity_over_batch(record: dict[str, Any]) -> None:
             "config": rates,
         }
     if inner := config.get("activity_regularizer"):
-        config["activity_regularizer"] = _record("SummedOverBatch", regularizer=inner)
+        config["activity_regularizer"] = legacy_record("SummedOverBatch", regularizer=inner)
 
 
 def _drop_faulty_settings(kind: str, config: dict[str, Any]) -> list[str]:
@@ -160,9 +151,8 @@ def _drop_faulty_settings(kind: str, config: dict[str, Any]) -> list[str]:
             continue
         if fault:
             del config[key]
-            faults += [f"The `{key}` of '{config.get('name')}' is refused: {fault}"] * (
-                "initializer" not in key
-            )
+            if "initializer" not in key:
+                faults.append(f"The `{key}` of '{config.get('name')}' is refused: {fault}")
     return faults
 
 
@@ -172,10 +162,10 @@ def _forbid_training(model: dict[str, Any], reason: str) -> None:
     if not records:
         raise ValueError(reason)
     model.pop("compile_config", None)
-    guard = _record("InferenceOnly", name="inference_only", reason=reason)
+    guard = legacy_record("InferenceOnly", name="inference_only", reason=reason)
     if "input_layers" in model["config"]:
         source = tree.flatten(model["config"]["input_layers"])[0]
-        for tensor in _dicts([record["inbound_nodes"] for record in records]):
+        for tensor in limits.dicts_in([record["inbound_nodes"] for record in records]):
             if tensor.get("keras_history", [None])[0] == source:
                 tensor["keras_history"] = ["inference_only", 0, 0]
         tensor = {"class_name": "__keras_tensor__", "config": {"keras_history": [source, 0, 0]}}
@@ -212,4 +202,4 @@ def _replace_faulty_noise(records: list[dict[str, Any]]) -> None:
         given = (record.get("build_config") or {}).get("input_shape", shape)
         if fault := _fault(record, given if len(tree.flatten(given)) > 1 else None):
             reason = f"Its {kind} '{config.get('name')}' is refused: {fault}"
-            record |= _record("InferenceOnly", name=config.get("name"), reason=reason)
+            record |= legacy_record("InferenceOnly", name=config.get("name"), reason=reason)

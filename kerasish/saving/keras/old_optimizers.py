@@ -36,14 +36,9 @@ def convert(layout: Layout, contents: Contents) -> None:
     elif isinstance(optimizer, Nadam) and arrays[-1].ndim:
         # Before Keras 3.10 the product of the momenta came before the slots, if at all.
         start = len(outer.state_in_keras_order([])) - 1 + (len(optimizer.kerasish_state.blocks()) - 1) * count
-        arrays = [
-            *arrays[:start],
-            *arrays[start + (len(arrays) - start) % 2 :],
-            *optimizer.kerasish_derived(),
-        ]
-    contents.arrays = {
-        name: item for name, item in contents.arrays.items() if not name.startswith("optimizer/")
-    }
+        slots = arrays[start + (len(arrays) - start) % 2 :]
+        arrays = [*arrays[:start], *slots, *optimizer.kerasish_derived()]
+    contents.arrays = {key: item for key, item in contents.arrays.items() if not key.startswith("optimizer/")}
     weights.put_group(contents.arrays, "optimizer", arrays)
 
 
