@@ -1,5 +1,6 @@
 """What the built-in losses share, so that each of them states little more than its formula."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -7,9 +8,10 @@ import numpy.typing as npt
 from torch import Tensor
 
 from kerasish.core import registry, tags
-from kerasish.core.tensors import Shape, to_tensor
+from kerasish.core.names import snake_case
+from kerasish.core.tensors import DType, Shape, to_tensor
 from kerasish.losses import checks
-from kerasish.losses.loss import Loss, reduce_values
+from kerasish.losses.loss import MEAN, Loss, reduce_values
 from kerasish.losses.weighting import blanked, mask_for, shaped_like
 from kerasish.ops.crossentropy import best_source
 from kerasish.ops.dispatch import operation
@@ -26,6 +28,19 @@ class BuiltinLoss(Loss):
     # The activation whose logits the formula can start from. Such a loss needs probabilities otherwise.
     _activation: Literal["sigmoid", "softmax"] | None = None
     _shape_hint = ""
+
+    def __init_subclass__(cls, name: str | None = None, **kwargs: Any) -> None:
+        """A loss without settings states its default `name`, and gets the usual constructor."""
+        super().__init_subclass__(**kwargs)
+
+        def __init__(
+            self: Any, reduction: str | None = MEAN, name: str | None = name, dtype: DType | None = None
+        ) -> None:
+            super(cls, self).__init__(name, reduction, dtype)
+
+        if name is not None:
+            __init__.__qualname__ = f"{cls.__name__}.__init__"
+            cls.__init__ = __init__  # type: ignore[method-assign, assignment]
 
     @property
     def class_axis(self) -> int:
@@ -149,18 +164,26 @@ class BuiltinLoss(Loss):
         return self.call(*self._checked(y_true, y_pred))
 
 
-def function_of(
-    kind: type[BuiltinLoss], *aliases: str, is_metric: bool = True
-) -> Callable[[_Function], _Function]:
-    """Enter a function as the short form of a loss class. Like an operation, it takes symbolic tensors."""
+def function_of(kind: type[BuiltinLoss], *aliases: str, is_metric: bool = True) -> _Function:
+    """Make and register the function form of a loss class. Like an operation, it takes symbolic tensors.
 
-    def enter(function: _Function) -> _Function:
-        public = operation(function, family="losses")
-        CLASS_OF_FUNCTION[public] = kind
-        registry.register("losses", *aliases)(public)
-        return registry.register("metrics", *aliases)(public) if is_metric else public
+    After `y_true` and `y_pred` it takes the class's settings, apart from those of the base class `Loss`.
+    """
+    own = inspect.signature(kind.__init__).parameters.items()
+    settings = inspect.Signature([p for key, p in own if key not in ("self", "reduction", "name", "dtype")])
 
-    return enter
+    def function(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, *args: Any, **kwargs: Any) -> Tensor:
+        given = settings.bind(*args, **kwargs).arguments if args or kwargs else {}
+        return kind(**given).each(y_true, y_pred)
+
+    signature = inspect.signature(function)
+    shown = [*list(signature.parameters.values())[:2], *settings.parameters.values()]
+    vars(function)["__signature__"] = signature.replace(parameters=shown)
+    function.__qualname__, function.__module__ = snake_case(kind.__name__), kind.__module__
+    function.__doc__ = f"Return `{kind.__name__}` for each sample."
+    public = registry.register("losses", *aliases)(operation(function, function.__qualname__, "losses"))
+    CLASS_OF_FUNCTION[public] = kind
+    return registry.register("metrics", *aliases)(public) if is_metric else public
 
 
 def complete_shape(output_shape: Shape, y_true: Tensor) -> tuple[int, ...]:

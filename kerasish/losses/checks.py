@@ -126,7 +126,7 @@ def check_softmax_width(y_pred: Tensor) -> None:
         )
 
 
-def check_raw_scores(y_pred: Tensor, owner: str, mend: str, axis: int | None = None) -> None:
+def check_raw_scores(y_pred: Tensor, owner: str, hint: str, axis: int | None = None) -> None:
     """Refuse probabilities where logits are due. With an `axis`, they are also recognised by their sums."""
     activation = final_activation(y_pred)
     if activation is None and axis is not None and are_distributions(y_pred, axis):
@@ -134,5 +134,5 @@ def check_raw_scores(y_pred: Tensor, owner: str, mend: str, axis: int | None = N
     if activation is not None:
         raise ValueError(
             f"'{owner}' expects logits, but the output has been through a {activation} already. "
-            f"Remove that activation, or {mend}."
+            f"Remove that activation, or {hint}."
         )

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy.typing as npt
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -152,18 +151,6 @@ class BinaryCrossentropy(BinaryLoss):
         return F.binary_cross_entropy_with_logits(scores, self._smoothed(y_true, 2))
 
 
-@function_of(BinaryCrossentropy, "bce")
-def binary_crossentropy(
-    y_true: npt.ArrayLike,
-    y_pred: npt.ArrayLike,
-    from_logits: bool = False,
-    label_smoothing: float = 0.0,
-    axis: int = -1,
-) -> Tensor:
-    """Return `BinaryCrossentropy` for each sample."""
-    return BinaryCrossentropy(from_logits, label_smoothing, axis).each(y_true, y_pred)
-
-
 @registry.register("losses")
 class CategoricalCrossentropy(CategoricalLoss):
     """-sum(y log p), for one-hot or soft targets y. `label_smoothing` moves them towards uniform."""
@@ -185,18 +172,6 @@ class CategoricalCrossentropy(CategoricalLoss):
     def _mean(self, y_true: Tensor, scores: Tensor) -> Tensor:
         total = self._smoothed(y_true, scores.shape[-1]).flatten().dot(floored(scores).flatten())
         return total * (-scores.shape[-1] / scores.numel())
-
-
-@function_of(CategoricalCrossentropy)
-def categorical_crossentropy(
-    y_true: npt.ArrayLike,
-    y_pred: npt.ArrayLike,
-    from_logits: bool = False,
-    label_smoothing: float = 0.0,
-    axis: int = -1,
-) -> Tensor:
-    """Return `CategoricalCrossentropy` for each sample."""
-    return CategoricalCrossentropy(from_logits, label_smoothing, axis).each(y_true, y_pred)
 
 
 @registry.register("losses")
@@ -228,33 +203,13 @@ class SparseCategoricalCrossentropy(SparseLoss):
         return F.nll_loss(scores, y_true)
 
 
-@function_of(SparseCategoricalCrossentropy)
-def sparse_categorical_crossentropy(
-    y_true: npt.ArrayLike,
-    y_pred: npt.ArrayLike,
-    from_logits: bool = False,
-    ignore_class: int | None = None,
-    axis: int = -1,
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """Return `SparseCategoricalCrossentropy` for each sample."""
-    return SparseCategoricalCrossentropy(
-        from_logits, ignore_class, axis=axis, label_smoothing=label_smoothing
-    ).each(y_true, y_pred)
-
-
 @registry.register("losses")
-class KLDivergence(BuiltinLoss):
+class KLDivergence(BuiltinLoss, name="kl_divergence"):
     """sum(y_true log(y_true / y_pred)), with both clipped to [epsilon, 1] unless the logits are known."""
 
     target_kind = "categorical"
     _activation = "softmax"
     _shape_hint = _ONE_HOT_HINT
-
-    def __init__(
-        self, reduction: str | None = MEAN, name: str | None = "kl_divergence", dtype: DType | None = None
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _scores(self, outputs: Tensor, are_logits: bool, mask: Tensor | None) -> Tensor:
         if are_logits:
@@ -273,7 +228,7 @@ class KLDivergence(BuiltinLoss):
             )
 
 
-@function_of(KLDivergence, "kld")
-def kl_divergence(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `KLDivergence` for each sample."""
-    return KLDivergence().each(y_true, y_pred)
+binary_crossentropy = function_of(BinaryCrossentropy, "bce")
+categorical_crossentropy = function_of(CategoricalCrossentropy)
+sparse_categorical_crossentropy = function_of(SparseCategoricalCrossentropy)
+kl_divergence = function_of(KLDivergence, "kld")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -62,23 +61,6 @@ class BinaryFocalCrossentropy(BinaryLoss):
         return (_focus(miss, self.gamma) * values).mean(-1)
 
 
-@function_of(BinaryFocalCrossentropy)
-def binary_focal_crossentropy(
-    y_true: npt.ArrayLike,
-    y_pred: npt.ArrayLike,
-    apply_class_balancing: bool = False,
-    alpha: float = 0.25,
-    gamma: float = 2.0,
-    from_logits: bool = False,
-    label_smoothing: float = 0.0,
-    axis: int = -1,
-) -> Tensor:
-    """Return `BinaryFocalCrossentropy` for each sample."""
-    return BinaryFocalCrossentropy(
-        apply_class_balancing, alpha, gamma, from_logits, label_smoothing, axis
-    ).each(y_true, y_pred)
-
-
 @registry.register("losses")
 class CategoricalFocalCrossentropy(CategoricalLoss):
     """-sum(alpha y (1 - p)^gamma log p), for one-hot targets y. `alpha` may have a value for each class."""
@@ -102,20 +84,6 @@ class CategoricalFocalCrossentropy(CategoricalLoss):
         weights = self._smoothed(y_true, scores.shape[-1]) * _class_factors(self.alpha, scores)
         scores = floored(scores)
         return -(weights * _focus(-scores.expm1(), self.gamma) * scores).sum(-1)
-
-
-@function_of(CategoricalFocalCrossentropy)
-def categorical_focal_crossentropy(
-    y_true: npt.ArrayLike,
-    y_pred: npt.ArrayLike,
-    alpha: float | Sequence[float] = 0.25,
-    gamma: float = 2.0,
-    from_logits: bool = False,
-    label_smoothing: float = 0.0,
-    axis: int = -1,
-) -> Tensor:
-    """Return `CategoricalFocalCrossentropy` for each sample."""
-    return CategoricalFocalCrossentropy(alpha, gamma, from_logits, label_smoothing, axis).each(y_true, y_pred)
 
 
 @registry.register("losses")
@@ -143,17 +111,6 @@ class SparseCategoricalFocalCrossentropy(SparseLoss):
         return -take(_class_factors(self.alpha, scores), y_true) * _focus(-log_p.expm1(), self.gamma) * log_p
 
 
-@function_of(SparseCategoricalFocalCrossentropy)
-def sparse_categorical_focal_crossentropy(
-    y_true: npt.ArrayLike,
-    y_pred: npt.ArrayLike,
-    alpha: float | Sequence[float] = 0.25,
-    gamma: float = 2.0,
-    from_logits: bool = False,
-    ignore_class: int | None = None,
-    axis: int = -1,
-) -> Tensor:
-    """Return `SparseCategoricalFocalCrossentropy` for each sample."""
-    return SparseCategoricalFocalCrossentropy(alpha, gamma, from_logits, ignore_class, axis).each(
-        y_true, y_pred
-    )
+binary_focal_crossentropy = function_of(BinaryFocalCrossentropy)
+categorical_focal_crossentropy = function_of(CategoricalFocalCrossentropy)
+sparse_categorical_focal_crossentropy = function_of(SparseCategoricalFocalCrossentropy)

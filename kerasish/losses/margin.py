@@ -1,13 +1,10 @@
 """Margin losses on raw scores. Means and sums in the formulas run over the last axis."""
 
-import numpy.typing as npt
 from torch import Tensor
 
 from kerasish.core import registry
-from kerasish.core.tensors import DType
 from kerasish.losses import checks
 from kerasish.losses.builtin import BuiltinLoss, function_of
-from kerasish.losses.loss import MEAN
 
 
 class _BinaryHinge(BuiltinLoss):
@@ -27,58 +24,32 @@ class _BinaryHinge(BuiltinLoss):
 
 
 @registry.register("losses")
-class Hinge(_BinaryHinge):
+class Hinge(_BinaryHinge, name="hinge"):
     """mean(max(1 - y_true y_pred, 0)), for labels -1 and 1. A label 0 is read as -1."""
-
-    def __init__(self, reduction: str | None = MEAN, name: str | None = "hinge", dtype: DType | None = None):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return self._shortfall(y_true, scores).mean(-1)
 
 
-@function_of(Hinge)
-def hinge(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `Hinge` for each sample."""
-    return Hinge().each(y_true, y_pred)
-
-
 @registry.register("losses")
-class SquaredHinge(_BinaryHinge):
+class SquaredHinge(_BinaryHinge, name="squared_hinge"):
     """mean(max(1 - y_true y_pred, 0)²), for labels -1 and 1. A label 0 is read as -1."""
-
-    def __init__(
-        self, reduction: str | None = MEAN, name: str | None = "squared_hinge", dtype: DType | None = None
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return self._shortfall(y_true, scores).square().mean(-1)
 
 
-@function_of(SquaredHinge)
-def squared_hinge(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `SquaredHinge` for each sample."""
-    return SquaredHinge().each(y_true, y_pred)
-
-
 @registry.register("losses")
-class CategoricalHinge(BuiltinLoss):
+class CategoricalHinge(BuiltinLoss, name="categorical_hinge"):
     """max(1 + max((1 - y_true) y_pred) - sum(y_true y_pred), 0), for one-hot targets."""
 
     target_kind = "categorical"
     _shape_hint = "Turn integer labels into one-hot rows with `utils.to_categorical`."
 
-    def __init__(
-        self, reduction: str | None = MEAN, name: str | None = "categorical_hinge", dtype: DType | None = None
-    ):
-        super().__init__(name, reduction, dtype)
-
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return (1 + ((1 - y_true) * scores).amax(-1) - (y_true * scores).sum(-1)).relu()
 
 
-@function_of(CategoricalHinge)
-def categorical_hinge(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `CategoricalHinge` for each sample."""
-    return CategoricalHinge().each(y_true, y_pred)
+hinge = function_of(Hinge)
+squared_hinge = function_of(SquaredHinge)
+categorical_hinge = function_of(CategoricalHinge)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy.typing as npt
 from torch import Tensor
 
 from kerasish import config
@@ -57,12 +56,6 @@ class Dice(Overlap):
         return 1 - 2 * self._sum(y_true * scores) / (self._sum(y_true + scores) + config.epsilon())
 
 
-@function_of(Dice)
-def dice(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, axis: int | Sequence[int] | None = None) -> Tensor:
-    """Return `Dice` for each sample."""
-    return Dice(axis=axis).each(y_true, y_pred)
-
-
 @registry.register("losses")
 class Tversky(Overlap):
     """1 - TP / (TP + alpha FP + beta FN), with soft counts of true and false positives and negatives."""
@@ -87,13 +80,5 @@ class Tversky(Overlap):
         return 1 - self._sum(hits) / (self._sum(hits + misses) + config.epsilon())
 
 
-@function_of(Tversky)
-def tversky(
-    y_true: npt.ArrayLike,
-    y_pred: npt.ArrayLike,
-    alpha: float = 0.5,
-    beta: float = 0.5,
-    axis: int | Sequence[int] | None = None,
-) -> Tensor:
-    """Return `Tversky` for each sample."""
-    return Tversky(alpha, beta, axis=axis).each(y_true, y_pred)
+dice = function_of(Dice)
+tversky = function_of(Tversky)

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,16 +21,8 @@ class _Regression(BuiltinLoss):
 
 
 @registry.register("losses")
-class MeanSquaredError(_Regression):
+class MeanSquaredError(_Regression, name="mean_squared_error"):
     """mean((y_pred - y_true)²)"""
-
-    def __init__(
-        self,
-        reduction: str | None = MEAN,
-        name: str | None = "mean_squared_error",
-        dtype: DType | None = None,
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return F.mse_loss(scores, y_true, reduction="none").mean(-1)
@@ -40,23 +31,9 @@ class MeanSquaredError(_Regression):
         return F.mse_loss(scores, y_true)
 
 
-@function_of(MeanSquaredError, "mse")
-def mean_squared_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `MeanSquaredError` for each sample."""
-    return MeanSquaredError().each(y_true, y_pred)
-
-
 @registry.register("losses")
-class HalfSquaredError(_Regression):
+class HalfSquaredError(_Regression, name="half_squared_error"):
     """½ sum((y_pred - y_true)²), the textbook error whose derivative is y_pred - y_true."""
-
-    def __init__(
-        self,
-        reduction: str | None = MEAN,
-        name: str | None = "half_squared_error",
-        dtype: DType | None = None,
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return F.mse_loss(scores, y_true, reduction="none").sum(-1) * 0.5
@@ -65,23 +42,9 @@ class HalfSquaredError(_Regression):
         return F.mse_loss(scores, y_true) * (scores.shape[-1] / 2)
 
 
-@function_of(HalfSquaredError)
-def half_squared_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `HalfSquaredError` for each sample."""
-    return HalfSquaredError().each(y_true, y_pred)
-
-
 @registry.register("losses")
-class MeanAbsoluteError(_Regression):
+class MeanAbsoluteError(_Regression, name="mean_absolute_error"):
     """mean(|y_pred - y_true|)"""
-
-    def __init__(
-        self,
-        reduction: str | None = MEAN,
-        name: str | None = "mean_absolute_error",
-        dtype: DType | None = None,
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return (scores - y_true).abs().mean(-1)
@@ -90,55 +53,21 @@ class MeanAbsoluteError(_Regression):
         return F.l1_loss(scores, y_true)
 
 
-@function_of(MeanAbsoluteError, "mae")
-def mean_absolute_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `MeanAbsoluteError` for each sample."""
-    return MeanAbsoluteError().each(y_true, y_pred)
-
-
 @registry.register("losses")
-class MeanAbsolutePercentageError(_Regression):
+class MeanAbsolutePercentageError(_Regression, name="mean_absolute_percentage_error"):
     """100 mean(|y_pred - y_true| / max(|y_true|, epsilon))"""
-
-    def __init__(
-        self,
-        reduction: str | None = MEAN,
-        name: str | None = "mean_absolute_percentage_error",
-        dtype: DType | None = None,
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return ((scores - y_true).abs() / y_true.abs().clamp(min=config.epsilon())).mean(-1) * 100
 
 
-@function_of(MeanAbsolutePercentageError, "mape")
-def mean_absolute_percentage_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `MeanAbsolutePercentageError` for each sample."""
-    return MeanAbsolutePercentageError().each(y_true, y_pred)
-
-
 @registry.register("losses")
-class MeanSquaredLogarithmicError(_Regression):
+class MeanSquaredLogarithmicError(_Regression, name="mean_squared_logarithmic_error"):
     """mean((log(1 + y_pred) - log(1 + y_true))²), with both raised to at least epsilon first."""
-
-    def __init__(
-        self,
-        reduction: str | None = MEAN,
-        name: str | None = "mean_squared_logarithmic_error",
-        dtype: DType | None = None,
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         floor = config.epsilon()
         return (scores.clamp(min=floor).log1p() - y_true.clamp(min=floor).log1p()).square().mean(-1)
-
-
-@function_of(MeanSquaredLogarithmicError, "msle")
-def mean_squared_logarithmic_error(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `MeanSquaredLogarithmicError` for each sample."""
-    return MeanSquaredLogarithmicError().each(y_true, y_pred)
 
 
 @registry.register("losses")
@@ -162,40 +91,18 @@ class Huber(_Regression):
         return F.huber_loss(scores, y_true, delta=self.delta)
 
 
-@function_of(Huber)
-def huber(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, delta: float = 1.0) -> Tensor:
-    """Return `Huber` for each sample."""
-    return Huber(delta).each(y_true, y_pred)
-
-
 @registry.register("losses")
-class LogCosh(_Regression):
+class LogCosh(_Regression, name="log_cosh"):
     """mean(log(cosh(y_pred - y_true)))"""
-
-    def __init__(
-        self, reduction: str | None = MEAN, name: str | None = "log_cosh", dtype: DType | None = None
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         error = scores - y_true
         return (torch.logaddexp(error, -error) - math.log(2)).mean(-1)
 
 
-@function_of(LogCosh)
-def log_cosh(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `LogCosh` for each sample."""
-    return LogCosh().each(y_true, y_pred)
-
-
 @registry.register("losses")
-class Poisson(_Regression):
+class Poisson(_Regression, name="poisson"):
     """mean(y_pred - y_true log(y_pred + epsilon)), for counts and their predicted rates."""
-
-    def __init__(
-        self, reduction: str | None = MEAN, name: str | None = "poisson", dtype: DType | None = None
-    ):
-        super().__init__(name, reduction, dtype)
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
         return (scores - y_true * (scores + config.epsilon()).log()).mean(-1)
@@ -211,12 +118,6 @@ class Poisson(_Regression):
                 f"'{self.name}' expects rates of at least 0, but in the outputs {found}. "
                 "End the model with an 'exponential' or 'softplus' activation."
             )
-
-
-@function_of(Poisson)
-def poisson(y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-    """Return `Poisson` for each sample."""
-    return Poisson().each(y_true, y_pred)
 
 
 @registry.register("losses")
@@ -244,9 +145,13 @@ class CosineSimilarity(BuiltinLoss):
         return -(F.normalize(y_true, dim=-1, eps=floor) * F.normalize(scores, dim=-1, eps=floor)).sum(-1)
 
 
-@function_of(
-    CosineSimilarity, is_metric=False
-)  # As a metric, the name means the cosine and not its negative.
-def cosine_similarity(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, axis: int = -1) -> Tensor:
-    """Return `CosineSimilarity` for each sample."""
-    return CosineSimilarity(axis).each(y_true, y_pred)
+mean_squared_error = function_of(MeanSquaredError, "mse")
+half_squared_error = function_of(HalfSquaredError)
+mean_absolute_error = function_of(MeanAbsoluteError, "mae")
+mean_absolute_percentage_error = function_of(MeanAbsolutePercentageError, "mape")
+mean_squared_logarithmic_error = function_of(MeanSquaredLogarithmicError, "msle")
+huber = function_of(Huber)
+log_cosh = function_of(LogCosh)
+poisson = function_of(Poisson)
+# As a metric, the name means the cosine and not its negative.
+cosine_similarity = function_of(CosineSimilarity, is_metric=False)

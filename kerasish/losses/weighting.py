@@ -14,7 +14,7 @@ def without_trailing_ones(shape: Sequence[int]) -> tuple[int, ...]:
     return shape
 
 
-def shaped_like(y_true: Tensor, shape: Sequence[int], owner: str, mend: str = "") -> Tensor:
+def shaped_like(y_true: Tensor, shape: Sequence[int], owner: str, hint: str = "") -> Tensor:
     """Give targets the outputs' shape, if they are one number or differ only by trailing axes of size 1."""
     if y_true.shape == shape:
         return y_true
@@ -23,7 +23,7 @@ def shaped_like(y_true: Tensor, shape: Sequence[int], owner: str, mend: str = ""
     if without_trailing_ones(y_true.shape) != without_trailing_ones(shape):
         raise ValueError(
             f"'{owner}' needs targets of the outputs' shape {tuple(shape)}, but got {tuple(y_true.shape)}. "
-            + (mend or "Reshape the targets, or give the last layer one unit for each target value.")
+            + (hint or "Reshape the targets, or give the last layer one unit for each target value.")
         )
     return y_true.reshape(shape)
 
@@ -37,14 +37,14 @@ def as_labels(y_true: Tensor, shape: Sequence[int], axis: int, owner: str) -> Te
     if y_true.ndim == len(shape) and y_true.shape[axis] == 1:
         y_true = y_true.squeeze(axis)
     if without_trailing_ones(y_true.shape) != without_trailing_ones(expected):
-        mend = (
+        hint = (
             "For one-hot targets use the form without 'sparse', or pass `y.argmax(-1)`."
             if y_true.shape == shape
             else "Give one label for each row of class scores."
         )
         raise ValueError(
             f"'{owner}' needs integer labels of shape {tuple(expected)} for outputs of shape {tuple(shape)}, "
-            f"but got {tuple(y_true.shape)}. {mend}"
+            f"but got {tuple(y_true.shape)}. {hint}"
         )
     return y_true.reshape(expected)
 
@@ -66,12 +66,12 @@ def leading(factor: Tensor, shape: Sequence[int], what: str = "sample weights") 
     sizes = (*given, *[1] * len(shape))[: len(shape)]
     extra = given[len(shape) :]
     if any(size != 1 for size in extra) or any(a not in (1, b) for a, b in zip(sizes, shape, strict=True)):
-        mend = (
+        hint = (
             "Give one for each row, or for each row and time step."
             if shape
             else "The function must return one value for each row, not a single number for the whole batch."
         )
-        raise ValueError(f"Cannot apply {what} of shape {given} to values of shape {tuple(shape)}. {mend}")
+        raise ValueError(f"Cannot apply {what} of shape {given} to values of shape {tuple(shape)}. {hint}")
     return factor if sizes == given else factor.reshape(sizes)
 
 

@@ -43,8 +43,8 @@ def _same_side(y_true: Tensor, y_pred: Tensor, threshold: float, task: Task, own
 
 def _hot_labels(y_true: Tensor, y_pred: Tensor, axis: int, owner: str) -> Tensor:
     _require_classes(y_pred, axis, owner)
-    mend = "For integer labels use the form with 'sparse' in its name."
-    return best_class(shaped_like(y_true, y_pred.shape, owner, mend), axis)
+    hint = "For integer labels use the form with 'sparse' in its name."
+    return best_class(shaped_like(y_true, y_pred.shape, owner, hint), axis)
 
 
 def _is_best(y_true: Tensor, y_pred: Tensor, axis: int, owner: str) -> Tensor:
@@ -100,18 +100,18 @@ class Accuracy(_Matches):
 
     def _check_labels(self, y_true: Tensor, single: bool) -> None:
         """Targets are in doubt when the loss is not one for classes."""
-        mend = "Use a metric such as 'mae' for quantities."
+        hint = "Use a metric such as 'mae' for quantities."
         fractional = bool(y_true.frac().any())
         found = checks.first_outside(y_true, -1, 1)
         if single and fractional and found and self._task.kind == "quantity":
-            raise ValueError(f"'{self.name}' needs class labels, but in the targets {found}. {mend}")
+            raise ValueError(f"'{self.name}' needs class labels, but in the targets {found}. {hint}")
         if self._form == "binary":
             doubtful = bool(checks.first_outside(y_true, 0, 1, whole=True))
         else:
             excess = (y_true.sum(-1) - 1) * y_true.any(-1)
             doubtful = self._form == "categorical" and bool(excess.abs().max() > 0.01)
         if doubtful:
-            warnings.warn(f"'{self.name}' says little here: the targets are not labels. {mend}", stacklevel=2)
+            warnings.warn(f"'{self.name}' says little here: the targets are not labels. {hint}", stacklevel=2)
 
     def _matches(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         if self._form == "equal":

@@ -10,102 +10,58 @@ from kerasish.metrics.reduction import LossMean
 
 
 @registry.register("metrics")
-class MeanSquaredError(LossMean):
+class MeanSquaredError(LossMean, loss=losses.MeanSquaredError):
     """The mean of `losses.MeanSquaredError`."""
 
-    def __init__(self, name: str | None = "mean_squared_error", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.MeanSquaredError(name=self.name)
-
 
 @registry.register("metrics")
-class MeanAbsoluteError(LossMean):
+class MeanAbsoluteError(LossMean, loss=losses.MeanAbsoluteError):
     """The mean of `losses.MeanAbsoluteError`."""
 
-    def __init__(self, name: str | None = "mean_absolute_error", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.MeanAbsoluteError(name=self.name)
-
 
 @registry.register("metrics")
-class MeanAbsolutePercentageError(LossMean):
+class MeanAbsolutePercentageError(LossMean, loss=losses.MeanAbsolutePercentageError):
     """The mean of `losses.MeanAbsolutePercentageError`."""
 
-    def __init__(self, name: str | None = "mean_absolute_percentage_error", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.MeanAbsolutePercentageError(name=self.name)
-
 
 @registry.register("metrics")
-class MeanSquaredLogarithmicError(LossMean):
+class MeanSquaredLogarithmicError(LossMean, loss=losses.MeanSquaredLogarithmicError):
     """The mean of `losses.MeanSquaredLogarithmicError`."""
 
-    def __init__(self, name: str | None = "mean_squared_logarithmic_error", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.MeanSquaredLogarithmicError(name=self.name)
-
 
 @registry.register("metrics")
-class LogCoshError(LossMean):
+class LogCoshError(LossMean, loss=losses.LogCosh, name="logcosh"):
     """The mean of `losses.LogCosh`."""
 
-    def __init__(self, name: str | None = "logcosh", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.LogCosh(name=self.name)
-
 
 @registry.register("metrics")
-class Poisson(LossMean):
+class Poisson(LossMean, loss=losses.Poisson):
     """The mean of `losses.Poisson`."""
 
-    def __init__(self, name: str | None = "poisson", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.Poisson(name=self.name)
-
 
 @registry.register("metrics")
-class KLDivergence(LossMean):
+class KLDivergence(LossMean, loss=losses.KLDivergence):
     """The mean of `losses.KLDivergence`."""
 
-    def __init__(self, name: str | None = "kl_divergence", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.KLDivergence(name=self.name)
-
 
 @registry.register("metrics")
-class Hinge(LossMean):
+class Hinge(LossMean, loss=losses.Hinge):
     """The mean of `losses.Hinge`."""
 
-    def __init__(self, name: str | None = "hinge", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.Hinge(name=self.name)
-
 
 @registry.register("metrics")
-class SquaredHinge(LossMean):
+class SquaredHinge(LossMean, loss=losses.SquaredHinge):
     """The mean of `losses.SquaredHinge`."""
 
-    def __init__(self, name: str | None = "squared_hinge", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.SquaredHinge(name=self.name)
-
 
 @registry.register("metrics")
-class CategoricalHinge(LossMean):
+class CategoricalHinge(LossMean, loss=losses.CategoricalHinge):
     """The mean of `losses.CategoricalHinge`."""
 
-    def __init__(self, name: str | None = "categorical_hinge", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.CategoricalHinge(name=self.name)
-
 
 @registry.register("metrics")
-class RootMeanSquaredError(LossMean):
+class RootMeanSquaredError(LossMean, loss=losses.MeanSquaredError, name="root_mean_squared_error"):
     """The square root of the mean squared error over all samples."""
-
-    def __init__(self, name: str | None = "root_mean_squared_error", dtype: DType | None = None):
-        super().__init__(name, dtype)
-        self._loss = losses.MeanSquaredError(name=self.name)
 
     def result(self) -> Tensor:
         return self._reported(divide_or_zero(self.total, self.count).sqrt())

@@ -70,8 +70,8 @@ class IoU(Metric):
 
     def _compared(self, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         actual, predicted = self._classes(y_true, y_pred)
-        mend = "For scores in place of class numbers, pass `sparse_y_pred=False` or `sparse_y_true=False`."
-        actual = shaped_like(actual, predicted.shape, self.name, mend).long()
+        hint = "For scores in place of class numbers, pass `sparse_y_pred=False` or `sparse_y_true=False`."
+        actual = shaped_like(actual, predicted.shape, self.name, hint).long()
         mask = self._task.mask(y_true, y_pred)
         if self.ignore_class is not None:
             labels = y_true.reshape(actual.shape).long() if y_true.numel() == actual.numel() else actual

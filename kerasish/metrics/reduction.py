@@ -104,6 +104,20 @@ class LossMean(SampleMean):
     higher_is_better: bool | None = False
     _loss: BuiltinLoss
 
+    def __init_subclass__(cls, loss: Any = None, name: str | None = None, **kwargs: Any) -> None:
+        """A metric without settings states its `loss` class, and its default `name` if that is not the loss's."""
+        super().__init_subclass__(**kwargs)
+        if loss is None:
+            return
+        default_name = name or loss().name
+
+        def __init__(self: Any, name: str | None = default_name, dtype: DType | None = None) -> None:
+            super(cls, self).__init__(name, dtype)
+            self._loss = loss(name=self.name)
+
+        __init__.__qualname__ = f"{cls.__name__}.__init__"
+        cls.__init__ = __init__  # type: ignore[method-assign]
+
     def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
         super().follow(task, y_true, y_pred)
         self._loss = following(self._loss, task, y_pred)

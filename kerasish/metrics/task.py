@@ -47,12 +47,8 @@ class Task(NamedTuple):
         if self.logits or checks.final_activation(y_pred) or not y_pred.is_floating_point():
             return self
         is_single = y_pred.ndim == 1 or y_pred.shape[-1] == 1
-        if (
-            is_single
-            and self.kind in (None, "quantity")
-            and (y_true == -1).any()
-            and (y_true.abs() == 1).all()
-        ):
+        may_be_signs = is_single and self.kind in (None, "quantity")
+        if may_be_signs and (y_true == -1).any() and (y_true.abs() == 1).all():
             return self._replace(kind="binary", logits=True)
         if loss.target_kind is not None:
             return self
@@ -98,8 +94,8 @@ class Task(NamedTuple):
             labels = as_labels(y_true, y_pred.shape, self.axis, owner).long()
             y_pred = y_pred.movedim(self.axis, -1)
             return labels.unsqueeze(-1) == torch.arange(y_pred.shape[-1], device=labels.device), y_pred
-        mend = "Each output needs its own 0 or 1: `utils.to_categorical` makes those from integer labels."
-        actual = shaped_like(y_true, y_pred.shape, owner, mend) > 0.5
+        hint = "Each output needs its own 0 or 1: `utils.to_categorical` makes those from integer labels."
+        actual = shaped_like(y_true, y_pred.shape, owner, hint) > 0.5
         if y_pred.ndim < 2:
             return actual.reshape(-1), y_pred.reshape(-1)
         return actual.movedim(self.axis, -1), y_pred.movedim(self.axis, -1)

@@ -96,3 +96,11 @@ def test_direct_calls_check_where_they_can():
     y_true, y_pred = torch.ones(2, 3, 1), torch.rand(2, 3, 1)
     mapped = torch.func.vmap(losses.binary_crossentropy)(y_true, y_pred)
     torch.testing.assert_close(mapped, -y_pred[..., 0].log())
+
+
+@pytest.mark.parametrize(
+    "args, kwargs", [((1.0, "sum"), {}), ((), {"reduction": "sum"}), ((1.0,), {"delta": 2.0})]
+)
+def test_a_function_form_takes_only_the_settings_of_its_formula(args, kwargs):
+    with pytest.raises(TypeError):
+        losses.huber([[0.0]], [[1.0]], *args, **kwargs)
