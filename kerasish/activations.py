@@ -18,7 +18,7 @@ Activation: TypeAlias = Callable[..., Tensor]
 
 def _activation(formula: Activation, *aliases: str) -> Activation:
     """Publish a formula here. It is an object of its own, so that a config names it as an activation."""
-    public = operation(inspect.unwrap(formula), family="activations")
+    public = operation(inspect.unwrap(formula), formula.__name__, "activations")
     public.__module__ = __name__
     return registry.register("activations", *aliases)(public)
 

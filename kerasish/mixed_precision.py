@@ -22,10 +22,10 @@ class Policy:
         if isinstance(name, str) and name.startswith("mixed") and name not in MIXED:
             raise ValueError(f"Unknown policy {name!r}. The mixed ones are {list(MIXED)}.")
         # What a mixed policy computes in, and None for any other.
-        self.narrow = MIXED.get(name) if isinstance(name, str) else None
-        self.name = dtype_name(name) if self.narrow is None else str(name)
-        self.variable_dtype = self.name if self.narrow is None else "float32"
-        self.compute_dtype = dtype_name(self.narrow or self.name)
+        self.half_dtype = MIXED.get(name) if isinstance(name, str) else None
+        self.name = dtype_name(name) if self.half_dtype is None else str(name)
+        self.variable_dtype = self.name if self.half_dtype is None else "float32"
+        self.compute_dtype = dtype_name(self.half_dtype or self.name)
 
     def get_config(self) -> dict[str, Any]:
         """Return the arguments that make an equal policy."""

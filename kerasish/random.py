@@ -327,10 +327,8 @@ def binomial(
     """Draw the number of successes in `counts` trials."""
     trials = _parameter("counts", counts, shape, device)
     chances = _parameter("probabilities", probabilities, shape, device, high=1)
-    draws, kind = (
-        torch.binomial(trials, chances, _source(seed, trials.device).get("generator")),
-        torch_dtype(dtype),
-    )
+    draws = torch.binomial(trials, chances, _source(seed, trials.device).get("generator"))
+    kind = torch_dtype(dtype)
     return draws.to(_place(kind, device), kind)
 
 

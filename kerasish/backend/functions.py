@@ -19,26 +19,17 @@ from kerasish.core.variable import Variable
 from kerasish.layers.base.symbolic import holds_symbolic
 from kerasish.layers.base.symbolic import is_symbolic as is_keras_tensor
 from kerasish.models import Model
-from kerasish.ops import (
-    cast,
-    less,
-    log,
-    ndim,
-    shape,
-    transpose,
-)
-from kerasish.ops import ravel as flatten
 from kerasish.ops.dispatch import Axes, Operand
 
 
 def variable(value: Operand, dtype: DType | None = None, name: str | None = None) -> Variable:
     """Return a variable, of `floatx()` by default."""
-    return Variable(ops.copy(cast(value, dtype or floatx())), name=name)
+    return Variable(ops.copy(ops.cast(value, dtype or floatx())), name=name)
 
 
 def constant(value: Operand, dtype: DType | None = None, shape: Sequence[int] | None = None) -> Tensor:
     """Return a tensor, of `floatx()` by default. One number fills `shape`; more are arranged in it."""
-    tensor = cast(value, dtype or floatx())
+    tensor = ops.cast(value, dtype or floatx())
     if shape is None:
         return tensor
     return reshape(tensor, shape) if tensor.ndim else ops.copy(ops.broadcast_to(tensor, shape))
@@ -61,7 +52,7 @@ def eye(size: int, dtype: DType | None = None, name: str | None = None) -> Varia
 
 def cast_to_floatx(x: Operand) -> Any:
     """Return a tensor, or else an array, as `floatx()`."""
-    return cast(x, floatx()) if isinstance(x, Tensor) or is_keras_tensor(x) else np.asarray(x, floatx())
+    return ops.cast(x, floatx()) if isinstance(x, Tensor) or is_keras_tensor(x) else np.asarray(x, floatx())
 
 
 def get_value(x: Operand) -> Any:
@@ -90,7 +81,7 @@ def batch_set_value(tuples: Iterable[tuple[Variable, Operand]]) -> None:
 
 def count_params(x: Operand) -> int:
     """Return the number of elements."""
-    return math.prod(shape(x))
+    return math.prod(ops.shape(x))
 
 
 def sqrt(x: Operand) -> Tensor:
@@ -123,12 +114,12 @@ def l2_normalize(x: Operand, axis: Axes = None) -> Tensor:
 
 def argmax(x: Operand, axis: int = -1) -> Tensor:
     """Return the place of the greatest value along an axis."""
-    return cast(ops.argmax(x, axis), "int64")
+    return ops.cast(ops.argmax(x, axis), "int64")
 
 
 def argmin(x: Operand, axis: int = -1) -> Tensor:
     """Return the place of the least value along an axis."""
-    return cast(ops.argmin(x, axis), "int64")
+    return ops.cast(ops.argmin(x, axis), "int64")
 
 
 def cumsum(x: Operand, axis: int = 0) -> Tensor:
@@ -153,7 +144,7 @@ def expand_dims(x: Operand, axis: int = -1) -> Tensor:
 
 def permute_dimensions(x: Operand, pattern: Sequence[int]) -> Tensor:
     """Put the axes in the order of `pattern`."""
-    return transpose(x, pattern)
+    return ops.transpose(x, pattern)
 
 
 def reshape(x: Operand, shape: Sequence[int]) -> Tensor:
@@ -163,7 +154,7 @@ def reshape(x: Operand, shape: Sequence[int]) -> Tensor:
 
 def batch_flatten(x: Operand) -> Tensor:
     """Return each sample as a vector."""
-    return reshape(x, (-1, math.prod(shape(x)[1:])))
+    return reshape(x, (-1, math.prod(ops.shape(x)[1:])))
 
 
 def tile(x: Operand, n: int | Sequence[int]) -> Tensor:
@@ -173,8 +164,8 @@ def tile(x: Operand, n: int | Sequence[int]) -> Tensor:
 
 def repeat(x: Operand, n: int) -> Tensor:
     """Turn (samples, features) into (samples, n, features)."""
-    if ndim(x) != 2:
-        raise ValueError(f"`repeat` takes (samples, features), but got {shape(x)}. See `repeat_elements`.")
+    if len(shape := ops.shape(x)) != 2:
+        raise ValueError(f"`repeat` takes (samples, features), but got {shape}. See `repeat_elements`.")
     return ops.repeat(ops.expand_dims(x, 1), n, 1)
 
 
@@ -201,8 +192,8 @@ def in_top_k(predictions: Operand, targets: Operand, k: int) -> Tensor:
 def switch(condition: Operand, then_expression: Operand, else_expression: Operand) -> Tensor:
     """Choose between two tensors, or the results of two functions. `condition` spans the leading axes."""
     first, second = (part() if callable(part) else part for part in (then_expression, else_expression))
-    condition = cast(condition, "bool")
-    for _ in range(ndim(first) - ndim(condition)):
+    condition = ops.cast(condition, "bool")
+    for _ in range(ops.ndim(first) - ops.ndim(condition)):
         condition = expand_dims(condition)
     return ops.where(condition, first, second)
 
@@ -212,19 +203,19 @@ def batch_dot(x: Operand, y: Operand, axes: int | Sequence[int] | None = None) -
 
     The result has the batch axis, the other axes of x, then those of y, and at least two.
     """
-    ranks = ndim(x), ndim(y)
+    ranks = ops.ndim(x), ops.ndim(y)
     if axes is None:
         axes = (-1, -1 if ranks[1] == 2 else -2)
     names = [list(string.ascii_lowercase[: ranks[0]]), ["a", *string.ascii_uppercase[1 : ranks[1]]]]
     for letters, axis in zip(names, (axes, axes) if isinstance(axes, int) else axes, strict=True):
         if not 0 < (axis + len(letters) if axis < 0 else axis) < len(letters):
             raise ValueError(
-                f"`axes` {axes} must name an axis after the batch's in {shape(x)} and {shape(y)}."
+                f"`axes` {axes} must name an axis after the batch's in {ops.shape(x)} and {ops.shape(y)}."
             )
         letters[axis] = "z"
     left, right = map("".join, names)
     product = ops.einsum(f"{left},{right}->{(left + right[1:]).replace('z', '')}", x, y)
-    return expand_dims(product) if ndim(product) == 1 else product
+    return expand_dims(product) if ops.ndim(product) == 1 else product
 
 
 def conv2d(
@@ -254,8 +245,9 @@ def pool2d(
 
 def ctc_batch_cost(y_true: Operand, y_pred: Operand, input_length: Operand, label_length: Operand) -> Tensor:
     """Return a column of CTC losses for probabilities (batch, steps, classes). The last class is blank."""
-    lengths = flatten(label_length), flatten(input_length)
-    return expand_dims(ops.ctc_loss(y_true, log(ops.add(y_pred, epsilon())), *lengths, shape(y_pred)[-1] - 1))
+    lengths = ops.ravel(label_length), ops.ravel(input_length)
+    logits, blank = ops.log(ops.add(y_pred, epsilon())), ops.shape(y_pred)[-1] - 1
+    return expand_dims(ops.ctc_loss(y_true, logits, *lengths, blank))
 
 
 @functools.lru_cache
@@ -305,7 +297,7 @@ def random_bernoulli(
     shape: Sequence[int], p: float = 0.0, dtype: DType | None = None, seed: int | None = None
 ) -> Tensor:
     """Draw 1 with the chance p, and otherwise 0."""
-    return cast(less(random_uniform(shape, seed=seed), p), dtype or floatx())
+    return ops.cast(ops.less(random_uniform(shape, seed=seed), p), dtype or floatx())
 
 
 def dropout(

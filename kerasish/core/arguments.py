@@ -5,7 +5,7 @@ import math
 import numbers
 from collections.abc import Collection, Iterable
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.nn import Parameter
 
@@ -54,6 +54,12 @@ def one_of(name: str, value: Choice, choices: Collection[object]) -> Choice:
     if value not in list(choices):
         raise ValueError(f"Unsupported `{name}` {value!r}. {suggestion(value, map(str, choices))}")
     return value
+
+
+def passed_on(scope: dict[str, Any], *kept: str) -> dict[str, Any]:
+    """Return a constructor's arguments, given its `locals()`, without those that it keeps to itself."""
+    skipped = ("self", "kwargs", "__class__", *kept)
+    return {name: value for name, value in scope.items() if name not in skipped} | scope["kwargs"]
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

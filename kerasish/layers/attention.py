@@ -63,10 +63,8 @@ class BaseAttention(Layer):
         raise NotImplementedError
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        outputs, given = (
-            super().symbolic_outputs(args, kwargs),
-            self.kerasish_class.call_signature.by_name(args, kwargs),
-        )
+        outputs = super().symbolic_outputs(args, kwargs)
+        given = self.kerasish_class.call_signature.by_name(args, kwargs)
         if self.kerasish_class.knows_output_shape and given.get("return_attention_scores"):
             return outputs, symbolic.specs_for(self._scores_shape(given), self.compute_dtype)
         return outputs

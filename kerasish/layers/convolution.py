@@ -16,10 +16,11 @@ from kerasish.ops.windows import Sizes
 
 
 class _Convolution(Spatial):
-    """The window, the bias and the activation. Subclasses add the kernels."""
+    """The window, the bias, the activation and the settings of `_weight_names`. Subclasses add the kernels."""
 
     casts_integers = True
     _may_be_causal: ClassVar[bool] = True
+    _weight_names: ClassVar[tuple[str, ...]] = ("kernel", "bias")
     filters: int
 
     def __init__(
@@ -33,6 +34,8 @@ class _Convolution(Spatial):
         use_bias: bool,
         **kwargs: Any,
     ) -> None:
+        parts = "initializer", "regularizer", "constraint"
+        settings = {name: [kwargs.pop(f"{name}_{part}") for part in parts] for name in self._weight_names}
         super().__init__(**kwargs)
         self.kernel_size = arguments.integers("kernel_size", kernel_size, self.rank)
         self.strides = arguments.integers("strides", strides, self.rank)
@@ -41,6 +44,8 @@ class _Convolution(Spatial):
         self.dilation_rate = arguments.integers("dilation_rate", dilation_rate, self.rank)
         self.activation = activations.get(activation)
         self.use_bias = use_bias
+        for name, given in settings.items():
+            self.configure_weight(name, *given)
         self._channels: int | None = None
 
     def build(self, input_shape: Shape) -> None:
@@ -112,16 +117,11 @@ class _Conv(_Convolution):
         bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
-        kwargs["activity_regularizer"] = activity_regularizer
-        super().__init__(
-            kernel_size, strides, padding, data_format, dilation_rate, activation, use_bias, **kwargs
-        )
+        super().__init__(**arguments.passed_on(locals(), "filters", "groups"))
         self.filters = arguments.integer("filters", filters)
         self.groups = arguments.integer("groups", groups)
         if self.filters % self.groups:
             raise ValueError(f"`filters` must be a multiple of `groups` ({groups}), but got {filters}.")
-        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         if channels % self.groups:
@@ -196,14 +196,9 @@ class _ConvTranspose(_Convolution):
         bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
-        kwargs["activity_regularizer"] = activity_regularizer
-        super().__init__(
-            kernel_size, strides, padding, data_format, dilation_rate, activation, use_bias, **kwargs
-        )
+        super().__init__(**arguments.passed_on(locals(), "filters", "output_padding"))
         self.filters = arguments.integer("filters", filters)
         self.output_padding = windows.checked_output_padding(output_padding, self.strides)
-        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         self.kernel = self._add_kernel("kernel", (*self.kernel_size, self.filters, channels))
@@ -247,6 +242,8 @@ class Conv3DTranspose(_ConvTranspose):
 
 
 class _DepthwiseConv(_Convolution):
+    _weight_names = ("depthwise", "bias")
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -266,13 +263,8 @@ class _DepthwiseConv(_Convolution):
         bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
-        kwargs["activity_regularizer"] = activity_regularizer
-        super().__init__(
-            kernel_size, strides, padding, data_format, dilation_rate, activation, use_bias, **kwargs
-        )
+        super().__init__(**arguments.passed_on(locals(), "depth_multiplier"))
         self.depth_multiplier = arguments.integer("depth_multiplier", depth_multiplier)
-        self.configure_weight("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
-        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         shape = (*self.kernel_size, channels, self.depth_multiplier)
@@ -302,6 +294,8 @@ class DepthwiseConv2D(_DepthwiseConv):
 
 
 class _SeparableConv(_Convolution):
+    _weight_names = ("depthwise", "pointwise", "bias")
+
     def __init__(
         self,
         filters: int,
@@ -325,15 +319,9 @@ class _SeparableConv(_Convolution):
         bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
-        kwargs["activity_regularizer"] = activity_regularizer
-        super().__init__(
-            kernel_size, strides, padding, data_format, dilation_rate, activation, use_bias, **kwargs
-        )
+        super().__init__(**arguments.passed_on(locals(), "filters", "depth_multiplier"))
         self.filters = arguments.integer("filters", filters)
         self.depth_multiplier = arguments.integer("depth_multiplier", depth_multiplier)
-        self.configure_weight("depthwise", depthwise_initializer, depthwise_regularizer, depthwise_constraint)
-        self.configure_weight("pointwise", pointwise_initializer, pointwise_regularizer, pointwise_constraint)
-        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
 
     def _add_kernels(self, channels: int) -> None:
         depthwise = (*self.kernel_size, channels, self.depth_multiplier)
@@ -361,13 +349,3 @@ class SeparableConv2D(_SeparableConv):
     """DepthwiseConv2D with `depthwise_kernel`, then a mix of the channels with `pointwise_kernel`."""
 
     rank = 2
-
-
-Convolution1D = Conv1D
-Convolution2D = Conv2D
-Convolution3D = Conv3D
-Convolution1DTranspose = Conv1DTranspose
-Convolution2DTranspose = Conv2DTranspose
-Convolution3DTranspose = Conv3DTranspose
-SeparableConvolution1D = SeparableConv1D
-SeparableConvolution2D = SeparableConv2D

@@ -38,14 +38,16 @@ class Dropout(Elementwise):
 
 
 class _SpatialDropout(Dropout):
-    not_in_config = (*Dropout.not_in_config, "noise_shape", "channels_first")
+    not_in_config = (*Dropout.not_in_config, "noise_shape")
     rank: ClassVar[int]
 
-    def __init__(self, rate: float, seed: int | None, channels_first: bool, **kwargs: Any) -> None:
-        shared = (1,) * self.rank
-        super().__init__(
-            rate, (None, None, *shared) if channels_first else (None, *shared, None), seed, **kwargs
-        )
+    def __init__(
+        self, rate: float, data_format: str | None = None, seed: int | None = None, **kwargs: Any
+    ) -> None:
+        data_format, shared = config.resolve_data_format(data_format), (1,) * self.rank
+        noise_shape = (None, None, *shared) if data_format == "channels_first" else (None, *shared, None)
+        super().__init__(rate, noise_shape, seed, **kwargs)
+        self.data_format = data_format
 
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
@@ -60,29 +62,21 @@ class SpatialDropout1D(_SpatialDropout):
     """Dropout of whole channels of a sequence (batch, steps, channels)."""
 
     rank = 1
+    not_in_config = (*_SpatialDropout.not_in_config, "data_format")
 
     def __init__(self, rate: float, seed: int | None = None, **kwargs: Any) -> None:
-        super().__init__(rate, seed, False, **kwargs)
-
-
-class _ImageDropout(_SpatialDropout):
-    def __init__(
-        self, rate: float, data_format: str | None = None, seed: int | None = None, **kwargs: Any
-    ) -> None:
-        data_format = config.resolve_data_format(data_format)
-        super().__init__(rate, seed, data_format == "channels_first", **kwargs)
-        self.data_format = data_format
+        super().__init__(rate, "channels_last", seed, **kwargs)
 
 
 @register("layers")
-class SpatialDropout2D(_ImageDropout):
+class SpatialDropout2D(_SpatialDropout):
     """Dropout of whole channels of an image."""
 
     rank = 2
 
 
 @register("layers")
-class SpatialDropout3D(_ImageDropout):
+class SpatialDropout3D(_SpatialDropout):
     """Dropout of whole channels of a volume."""
 
     rank = 3

@@ -48,11 +48,8 @@ class LocallyConnected2D(_Convolution):
         bias_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
-        kwargs["activity_regularizer"] = activity_regularizer
-        super().__init__(kernel_size, strides, padding, data_format, 1, activation, use_bias, **kwargs)
+        super().__init__(dilation_rate=1, **arguments.passed_on(locals(), "filters"))
         self.filters = arguments.integer("filters", filters)
-        self.configure_weight("kernel", kernel_initializer, kernel_regularizer, kernel_constraint)
-        self.configure_weight("bias", bias_initializer, bias_regularizer, bias_constraint)
         self._input_sizes: tuple[int, ...] = ()
 
     def build(self, input_shape: Shape) -> None:

@@ -275,34 +275,21 @@ class Dot(Merge):
         return None
 
 
-def add(inputs: Tree, **kwargs: Any) -> Tree:
-    """Apply a new `Add` layer."""
-    return Add(**kwargs)(inputs)
+def _function_form(kind: type[Merge]) -> Callable[..., Tree]:
+    def function(inputs: Tree, **kwargs: Any) -> Tree:
+        return kind(**kwargs)(inputs)
+
+    function.__name__ = function.__qualname__ = kind.__name__.lower()
+    function.__doc__ = f"Apply a new `{kind.__name__}` layer."
+    return function
 
 
-def subtract(inputs: Tree, **kwargs: Any) -> Tree:
-    """Apply a new `Subtract` layer."""
-    return Subtract(**kwargs)(inputs)
-
-
-def average(inputs: Tree, **kwargs: Any) -> Tree:
-    """Apply a new `Average` layer."""
-    return Average(**kwargs)(inputs)
-
-
-def multiply(inputs: Tree, **kwargs: Any) -> Tree:
-    """Apply a new `Multiply` layer."""
-    return Multiply(**kwargs)(inputs)
-
-
-def maximum(inputs: Tree, **kwargs: Any) -> Tree:
-    """Apply a new `Maximum` layer."""
-    return Maximum(**kwargs)(inputs)
-
-
-def minimum(inputs: Tree, **kwargs: Any) -> Tree:
-    """Apply a new `Minimum` layer."""
-    return Minimum(**kwargs)(inputs)
+add = _function_form(Add)
+subtract = _function_form(Subtract)
+average = _function_form(Average)
+multiply = _function_form(Multiply)
+maximum = _function_form(Maximum)
+minimum = _function_form(Minimum)
 
 
 def concatenate(inputs: Tree, axis: int = -1, **kwargs: Any) -> Tree:

@@ -112,6 +112,7 @@ class BatchNormalization(_Affine):
     """
 
     mixes_steps = False
+    _OWN_SETTINGS = ("momentum", "moving_mean_initializer", "moving_variance_initializer", "synchronized")
 
     def __init__(
         self,
@@ -132,19 +133,8 @@ class BatchNormalization(_Affine):
         synchronized: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            _one_axis(axis),
-            epsilon,
-            center,
-            scale,
-            beta_initializer,
-            gamma_initializer,
-            beta_regularizer,
-            gamma_regularizer,
-            beta_constraint,
-            gamma_constraint,
-            **kwargs,
-        )
+        axis = _one_axis(axis)
+        super().__init__(**arguments.passed_on(locals(), *self._OWN_SETTINGS))
         self.synchronized = bool(synchronized)
         self.momentum = arguments.number("momentum", momentum, 0, 1)
         self.moving_mean_initializer = initializers.get(moving_mean_initializer)
@@ -164,11 +154,8 @@ class BatchNormalization(_Affine):
 
         def converted(tensor: Tensor) -> Tensor:
             new = fn(tensor)
-            return (
-                tensor.to(new.device, torch.float32)
-                if id(tensor) in statistics and new.itemsize == 2
-                else new
-            )
+            would_round = id(tensor) in statistics and new.itemsize == 2
+            return tensor.to(new.device, torch.float32) if would_round else new
 
         return super()._apply(converted, recurse)
 
@@ -258,19 +245,8 @@ class GroupNormalization(_Affine):
         gamma_constraint: Identifier = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            _one_axis(axis),
-            epsilon,
-            center,
-            scale,
-            beta_initializer,
-            gamma_initializer,
-            beta_regularizer,
-            gamma_regularizer,
-            beta_constraint,
-            gamma_constraint,
-            **kwargs,
-        )
+        axis = _one_axis(axis)
+        super().__init__(**arguments.passed_on(locals(), "groups"))
         self.groups = -1 if groups == -1 else arguments.integer("groups", groups)
 
     def build(self, input_shape: Shape) -> None:

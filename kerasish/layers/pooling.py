@@ -127,9 +127,8 @@ class _GlobalPooling(Spatial):
         count = is_real.expand(sizes).sum(axes, self.keepdims)
         if self._averages:
             wide = torch.promote_types(x.dtype, torch.float32)
-            return (torch.where(is_real, x, 0).sum(axes, self.keepdims, dtype=wide) / count.clamp_min(1)).to(
-                x.dtype
-            )
+            total = torch.where(is_real, x, 0).sum(axes, self.keepdims, dtype=wide)
+            return (total / count.clamp_min(1)).to(x.dtype)
         return torch.where(count > 0, torch.where(is_real, x, -math.inf).amax(axes, self.keepdims), 0)
 
     def _aligned(self, mask: Tensor | None, x: Tensor) -> Tensor | None:
@@ -188,17 +187,3 @@ class GlobalAveragePooling3D(_GlobalPooling):
 
     rank = 3
     _averages = True
-
-
-MaxPool1D = MaxPooling1D
-MaxPool2D = MaxPooling2D
-MaxPool3D = MaxPooling3D
-AvgPool1D = AveragePooling1D
-AvgPool2D = AveragePooling2D
-AvgPool3D = AveragePooling3D
-GlobalMaxPool1D = GlobalMaxPooling1D
-GlobalMaxPool2D = GlobalMaxPooling2D
-GlobalMaxPool3D = GlobalMaxPooling3D
-GlobalAvgPool1D = GlobalAveragePooling1D
-GlobalAvgPool2D = GlobalAveragePooling2D
-GlobalAvgPool3D = GlobalAveragePooling3D

@@ -83,9 +83,8 @@ class Spatial(Layer):
             and not self.kerasish_class.runs_user_code
         )
         real = masks.real_in(self.checked(args[0])) if is_same else None
-        if real is None or any(
-            self.output_size(*pair) > 1 for pair in enumerate(strides)
-        ):  # It is transposed.
+        is_transposed = real is not None and any(self.output_size(*pair) > 1 for pair in enumerate(strides))
+        if real is None or is_transposed:
             return run(args, kwargs, is_followed)
         x, before = args[0], real
         pairs = zip(self.spatial_axes, strides, strict=True)

@@ -202,9 +202,8 @@ class LatencyEncoder(_Encoder):
 
     def call(self, inputs: Tensor) -> Tensor:
         values = widened(inputs).detach().clamp(0, 1).unsqueeze(1)
-        return (((1 - values) * (self.steps - 1)).round() == self._times(inputs)) * values.ceil().to(
-            inputs.dtype
-        )
+        spike_times = ((1 - values) * (self.steps - 1)).round()
+        return (spike_times == self._times(inputs)) * values.ceil().to(inputs.dtype)
 
 
 @register("layers")

@@ -1,7 +1,7 @@
 """Keras's tensor functions, with NumPy's semantics.
 
 They take tensors, arrays, Python numbers and symbolic tensors. A Python number adopts the type of the tensor
-beside it, and a 64-bit tensor is never narrowed.
+beside it, and a 64-bit tensor is never cast down.
 """
 
 from kerasish.ops import image, linalg, nn

@@ -35,8 +35,8 @@ def as_tensor(value: Operand, device: torch.device | None = None) -> Tensor:
         return torch.full((), value, dtype=kind, device=device or config.default_device())
     array = np.asarray(value)
     if isinstance(value, (list, tuple, range)) and array.dtype == np.int64:
-        narrow = array.astype(np.int32)
-        array = narrow if np.array_equal(narrow, array) else array
+        as_int32 = array.astype(np.int32)
+        array = as_int32 if np.array_equal(as_int32, array) else array
     return to_tensor(array, None, device)
 
 
@@ -157,3 +157,16 @@ def operation(
 
     public.__name__ = public.__qualname__ = name or function.__name__
     return registry.register(family)(public)
+
+
+def unary(
+    name: str, kernel: Callable[[Tensor], Tensor], takes: Any = Floats, doc: str | None = None
+) -> Callable[..., Tensor]:
+    """Make an operation of a kernel that takes one tensor and no settings."""
+
+    def function(x: takes) -> Tensor:
+        return kernel(x)
+
+    function.__doc__ = doc or f"Return `{name}` of each element."
+    function.__module__ = "kerasish.ops"  # Where pickle will find it.
+    return operation(function, name)

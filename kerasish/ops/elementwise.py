@@ -1,21 +1,13 @@
 """Functions of single elements, with NumPy's broadcasting."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from kerasish.core.tensors import as_float64
-from kerasish.ops.dispatch import Floats, Operand, as_floats, operation, promoted
-
-
-def _unary(name: str, kernel: Callable[[Tensor], Tensor], takes: Any = Floats) -> Callable[..., Tensor]:
-    def function(x: takes) -> Tensor:
-        return kernel(x)
-
-    function.__doc__ = f"Return `{name}` of each element."
-    return operation(function, name)
+from kerasish.ops import dispatch
+from kerasish.ops.dispatch import Operand, as_floats, operation, promoted
 
 
 def _binary(name: str, kernel: Callable[..., Tensor], floats: bool = False) -> Callable[..., Tensor]:
@@ -32,39 +24,39 @@ def _binary(name: str, kernel: Callable[..., Tensor], floats: bool = False) -> C
     return operation(function, name)
 
 
-abs = absolute = _unary("absolute", torch.abs, Tensor)
-negative = _unary("negative", torch.neg, Tensor)
-sign = _unary("sign", torch.sign, Tensor)
-square = _unary("square", torch.square, Tensor)
-logical_not = _unary("logical_not", torch.logical_not, Tensor)
-isfinite = _unary("isfinite", torch.isfinite, Tensor)
-isinf = _unary("isinf", torch.isinf, Tensor)
-isnan = _unary("isnan", torch.isnan, Tensor)
-trunc = _unary("trunc", torch.trunc, Tensor)
-ceil = _unary("ceil", torch.ceil)
-floor = _unary("floor", torch.floor)
-reciprocal = _unary("reciprocal", torch.reciprocal)
-sqrt = _unary("sqrt", torch.sqrt)
-rsqrt = _unary("rsqrt", torch.rsqrt)
-exp = _unary("exp", torch.exp)
-expm1 = _unary("expm1", torch.expm1)
-log = _unary("log", torch.log)
-log1p = _unary("log1p", torch.log1p)
-log2 = _unary("log2", torch.log2)
-log10 = _unary("log10", torch.log10)
-sin = _unary("sin", torch.sin)
-cos = _unary("cos", torch.cos)
-tan = _unary("tan", torch.tan)
-sinh = _unary("sinh", torch.sinh)
-cosh = _unary("cosh", torch.cosh)
-arcsin = _unary("arcsin", torch.asin)
-arccos = _unary("arccos", torch.acos)
-arctan = _unary("arctan", torch.atan)
-arcsinh = _unary("arcsinh", torch.asinh)
-arccosh = _unary("arccosh", torch.acosh)
-arctanh = _unary("arctanh", torch.atanh)
-erf = _unary("erf", torch.erf)
-erfinv = _unary("erfinv", torch.erfinv)
+abs = absolute = dispatch.unary("absolute", torch.abs, Tensor)
+negative = dispatch.unary("negative", torch.neg, Tensor)
+sign = dispatch.unary("sign", torch.sign, Tensor)
+square = dispatch.unary("square", torch.square, Tensor)
+logical_not = dispatch.unary("logical_not", torch.logical_not, Tensor)
+isfinite = dispatch.unary("isfinite", torch.isfinite, Tensor)
+isinf = dispatch.unary("isinf", torch.isinf, Tensor)
+isnan = dispatch.unary("isnan", torch.isnan, Tensor)
+trunc = dispatch.unary("trunc", torch.trunc, Tensor)
+ceil = dispatch.unary("ceil", torch.ceil)
+floor = dispatch.unary("floor", torch.floor)
+reciprocal = dispatch.unary("reciprocal", torch.reciprocal)
+sqrt = dispatch.unary("sqrt", torch.sqrt)
+rsqrt = dispatch.unary("rsqrt", torch.rsqrt)
+exp = dispatch.unary("exp", torch.exp)
+expm1 = dispatch.unary("expm1", torch.expm1)
+log = dispatch.unary("log", torch.log)
+log1p = dispatch.unary("log1p", torch.log1p)
+log2 = dispatch.unary("log2", torch.log2)
+log10 = dispatch.unary("log10", torch.log10)
+sin = dispatch.unary("sin", torch.sin)
+cos = dispatch.unary("cos", torch.cos)
+tan = dispatch.unary("tan", torch.tan)
+sinh = dispatch.unary("sinh", torch.sinh)
+cosh = dispatch.unary("cosh", torch.cosh)
+arcsin = dispatch.unary("arcsin", torch.asin)
+arccos = dispatch.unary("arccos", torch.acos)
+arctan = dispatch.unary("arctan", torch.atan)
+arcsinh = dispatch.unary("arcsinh", torch.asinh)
+arccosh = dispatch.unary("arccosh", torch.acosh)
+arctanh = dispatch.unary("arctanh", torch.atanh)
+erf = dispatch.unary("erf", torch.erf)
+erfinv = dispatch.unary("erfinv", torch.erfinv)
 
 add = _binary("add", torch.add)
 subtract = _binary("subtract", torch.sub)

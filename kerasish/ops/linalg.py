@@ -99,11 +99,9 @@ def qr(x: Floats, mode: str = "reduced") -> tuple[Tensor, Tensor]:
 @operation
 def svd(x: Floats, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """Return u, s and vh such that x = u @ diag(s) @ vh, or only s."""
-    return (
-        tuple(torch.linalg.svd(x, full_matrices))
-        if compute_uv
-        else torch.linalg.svdvals(off_mps(x)).to(x.device)
-    )
+    if compute_uv:
+        return tuple(torch.linalg.svd(x, full_matrices))
+    return torch.linalg.svdvals(off_mps(x)).to(x.device)
 
 
 def _transform(kernel: Callable[[Tensor], Tensor], parts: Sequence[Operand]) -> tuple[Tensor, Tensor]:

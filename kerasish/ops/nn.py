@@ -160,9 +160,8 @@ def categorical_crossentropy(
 ) -> Tensor:
     """-sum(y log p) along an axis."""
     output, are_logits = _source(output, from_logits, "softmax", axis)
-    return -(target * crossentropy.floored(crossentropy.log_probabilities(output, are_logits, axis))).sum(
-        axis
-    )
+    logs = crossentropy.log_probabilities(output, are_logits, axis)
+    return -(target * crossentropy.floored(logs)).sum(axis)
 
 
 @operation

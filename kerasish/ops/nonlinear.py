@@ -7,6 +7,7 @@ from torch.nn import functional
 from kerasish import fusion
 from kerasish.core import propagation, tags
 from kerasish.core.tensors import widened
+from kerasish.ops import dispatch
 from kerasish.ops.dispatch import Axes, Floats, axes_of, operation
 
 
@@ -75,12 +76,6 @@ def leaky_relu(x: Floats, negative_slope: float = 0.2) -> Tensor:
 
 
 @operation
-def relu6(x: Tensor) -> Tensor:
-    """clip(x, 0, 6)."""
-    return functional.relu6(x)
-
-
-@operation
 def elu(x: Floats, alpha: float = 1.0) -> Tensor:
     """x above 0, and alpha * (exp(x) - 1) below."""
     return functional.elu(x, alpha)
@@ -93,21 +88,9 @@ def celu(x: Floats, alpha: float = 1.0) -> Tensor:
 
 
 @operation
-def selu(x: Floats) -> Tensor:
-    """1.0507 * elu(x, 1.6733), which keeps a mean of 0 and a variance of 1."""
-    return torch.selu(x)
-
-
-@operation
 def gelu(x: Floats, approximate: bool = True) -> Tensor:
     """x * P(N(0, 1) <= x), or its approximation by tanh."""
     return functional.gelu(x, approximate="tanh" if approximate else "none")
-
-
-@operation
-def silu(x: Floats) -> Tensor:
-    """x * sigmoid(x), also called swish."""
-    return functional.silu(x)
 
 
 @operation
@@ -116,12 +99,6 @@ def glu(x: Floats, axis: int = -1) -> Tensor:
     if x.shape[axis] % 2:
         raise ValueError(f"glu halves axis {axis}, so its size must be even, but got shape {tuple(x.shape)}.")
     return functional.glu(x, axis)
-
-
-@operation
-def softplus(x: Floats) -> Tensor:
-    """log(1 + exp(x))."""
-    return functional.softplus(x)
 
 
 @operation
@@ -137,18 +114,6 @@ def sparse_plus(x: Floats) -> Tensor:
 
 
 @operation
-def softsign(x: Floats) -> Tensor:
-    """x / (1 + |x|)."""
-    return functional.softsign(x)
-
-
-@operation
-def log_sigmoid(x: Floats) -> Tensor:
-    """log(sigmoid(x)), without underflow."""
-    return functional.logsigmoid(x)
-
-
-@operation
 def hard_sigmoid(x: Floats) -> Tensor:
     """clip(x / 6 + 1 / 2, 0, 1)."""
     # torch's kernel has no second derivative.
@@ -159,24 +124,6 @@ def hard_sigmoid(x: Floats) -> Tensor:
 def sparse_sigmoid(x: Floats) -> Tensor:
     """clip((x + 1) / 2, 0, 1)."""
     return (functional.hardtanh(x) + 1) / 2
-
-
-@operation
-def hard_silu(x: Floats) -> Tensor:
-    """x * hard_sigmoid(x), also called hard_swish."""
-    return functional.hardswish(x)
-
-
-@operation
-def hard_tanh(x: Tensor) -> Tensor:
-    """clip(x, -1, 1)."""
-    return functional.hardtanh(x)
-
-
-@operation
-def tanh_shrink(x: Floats) -> Tensor:
-    """x - tanh(x)."""
-    return functional.tanhshrink(x)
 
 
 @operation
@@ -197,5 +144,18 @@ def threshold(x: Floats, threshold: float, default_value: float) -> Tensor:
     return functional.threshold(x, threshold, default_value)
 
 
+relu6 = dispatch.unary("relu6", functional.relu6, Tensor, doc="clip(x, 0, 6).")
+selu = dispatch.unary(
+    "selu", torch.selu, doc="1.0507 * elu(x, 1.6733), which keeps a mean of 0 and a variance of 1."
+)
+silu = dispatch.unary("silu", functional.silu, doc="x * sigmoid(x), also called swish.")
+softplus = dispatch.unary("softplus", functional.softplus, doc="log(1 + exp(x)).")
+softsign = dispatch.unary("softsign", functional.softsign, doc="x / (1 + |x|).")
+log_sigmoid = dispatch.unary("log_sigmoid", functional.logsigmoid, doc="log(sigmoid(x)), without underflow.")
+hard_silu = dispatch.unary(
+    "hard_silu", functional.hardswish, doc="x * hard_sigmoid(x), also called hard_swish."
+)
+hard_tanh = dispatch.unary("hard_tanh", functional.hardtanh, Tensor, doc="clip(x, -1, 1).")
+tanh_shrink = dispatch.unary("tanh_shrink", functional.tanhshrink, doc="x - tanh(x).")
 swish = silu
 hard_swish = hard_silu

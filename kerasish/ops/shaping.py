@@ -83,11 +83,9 @@ def broadcast_to(x: Tensor, shape: Sequence[int | None]) -> Tensor:
 def concatenate(xs: Sequence[Operand], axis: int | None = 0) -> Tensor:
     """Join tensors along one of their axes. None flattens them first."""
     parts = promoted(*xs)
-    return (
-        torch.cat([part.flatten() for part in parts])
-        if axis is None
-        else keeping_logits(torch.cat, parts, axis)
-    )
+    if axis is None:
+        return torch.cat([part.flatten() for part in parts])
+    return keeping_logits(torch.cat, parts, axis)
 
 
 @operation
@@ -125,11 +123,9 @@ def unstack(x: Tensor, num: int | None = None, axis: int = 0) -> list[Tensor]:
 @operation
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """Cut an axis into equal sections, or at the given indices."""
-    cuts = (
-        np.asarray(indices_or_sections).tolist()
-        if hasattr(indices_or_sections, "dtype")
-        else indices_or_sections
-    )
+    cuts = indices_or_sections
+    if hasattr(cuts, "dtype"):
+        cuts = np.asarray(cuts).tolist()
     if isinstance(cuts, int) and (cuts < 1 or x.shape[axis] % cuts):
         raise ValueError(f"Axis {axis} of shape {tuple(x.shape)} does not split into {cuts} equal sections.")
     return list(x.tensor_split(cuts, axis))

@@ -119,7 +119,7 @@ class Layer(Configurable, nn.Module):
         vars(self)["kerasish_state"] = LayerState(
             trainable=bool(trainable),
             placement=torch.empty(0, dtype=kind, device=device_for(kind, config.default_device())),
-            half_dtype=policy.narrow if self.may_mix else None,
+            half_dtype=policy.half_dtype if self.may_mix else None,
             declared_shape=input_shape if input_dim is None else (input_dim,),
             initial_weights=weights,
         )

@@ -33,11 +33,6 @@ def _factor(name: str, value: Factor, *interval: Any) -> Factor:
 
 
 class _Augmentation(RandomImageLayer):
-    def __init__(self, seed: int | None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.seed = seed
-        self.seed_generator = random.SeedGenerator(seed)
-
     def augment(self, batch: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -116,15 +111,13 @@ class _Recolouring(_Augmentation):
         is_scaled = batch.frac().any() or (most <= 1 and len(batch) > 1)  # One image of bytes may be black.
         is_small = max(-least, most) <= max(-low, high) / 64 and is_scaled
         self._range_fits = not (is_cut or (is_small and self._adds_share_of_range))
-        self._complaint = (
-            None
-            if self._range_fits
-            else (
+        self._complaint = None
+        if not self._range_fits:
+            self._complaint = (
                 f"Layer '{self.name}' ({type(self).__name__}) has value_range={self.value_range}, but its images run "
                 f"from {least:.3g} to {most:.3g}, so it would spoil them. Give it their range, such as "
                 "value_range=(0, 1) or (-1, 1), or put it before the scaling."
             )
-        )
 
 
 def _are_copies(batch: Tensor) -> bool:

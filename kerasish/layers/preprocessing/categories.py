@@ -104,9 +104,8 @@ class TextLookup(Lookup):
         self._table = {token.encode(): index for token, index in self._known_tokens().items()}
 
     def _indices(self, keys: Iterable[bytes]) -> np.ndarray:
-        if (
-            self.num_oov_indices or context.probed_buffers is not None
-        ):  # Shapes are probed with empty strings.
+        # Shapes are probed with empty strings.
+        if self.num_oov_indices or context.probed_buffers is not None:
             found = map(self._table.get, keys, itertools.repeat(max(len(self._special_tokens()) - 1, 0)))
             return np.fromiter(found, np.int64)
         try:

@@ -61,8 +61,12 @@ class ImageLayer(Layer):
 class RandomImageLayer(ImageLayer):
     """Acts in training, and also when it is called outside a network without `training`."""
 
-    seed: int | None
     _worker_seed: int | None = None
+
+    def __init__(self, seed: int | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.seed = seed
+        self.seed_generator = random.SeedGenerator(seed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not (kwargs or self.training or context.mode is False or is_symbolic(args[0])):
@@ -78,8 +82,8 @@ class RandomImageLayer(ImageLayer):
 
 
 class _ToSize(ImageLayer):
-    def __init__(self, height: int, width: int, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, height: int, width: int, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
         self.height, self.width = arguments.integer("height", height), arguments.integer("width", width)
 
     def _is_large_enough(self, batch: Tensor) -> bool:
@@ -141,9 +145,6 @@ class Resizing(_ToSize):
 class CenterCrop(_ToSize):
     """Keeps the middle `height` by `width` pixels. Of a smaller image it enlarges the most that fits."""
 
-    def __init__(self, height: int, width: int, data_format: str | None = None, **kwargs: Any) -> None:
-        super().__init__(height, width, data_format=data_format, **kwargs)
-
     def transform(self, batch: Tensor, training: bool) -> Tensor:
         if not self._is_large_enough(batch):
             return self._largest_window(batch)
@@ -161,9 +162,7 @@ class RandomCrop(RandomImageLayer, _ToSize):
     def __init__(
         self, height: int, width: int, seed: int | None = None, data_format: str | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(height, width, data_format=data_format, **kwargs)
-        self.seed = seed
-        self.seed_generator = random.SeedGenerator(seed)
+        super().__init__(**arguments.passed_on(locals()))
 
     def transform(self, batch: Tensor, training: bool) -> Tensor:
         if not (training and self._is_large_enough(batch)):

@@ -180,9 +180,8 @@ class Lookup(Adaptable):
                     f"`idf_weights` must be a finite number for each of the {len(given)} tokens, but has "
                     f"shape {weights.shape}."
                 )
-            idf_weights = [float(weights.mean())] * (
-                len(special) + len(tokens) - len(given)
-            ) + weights.tolist()
+            left_out = len(special) + len(tokens) - len(given)
+            idf_weights = [float(weights.mean())] * left_out + weights.tolist()
         self._install(tokens, idf_weights)
 
     def _read(self, path: PathLike) -> list[Any]:
@@ -319,12 +318,10 @@ class Lookup(Adaptable):
         if "vocabulary.json" in files:
             tokens = json.loads(files["vocabulary.json"])
         elif "vocabulary.txt" in files:
-            tokens = self._parse(files["vocabulary.txt"].decode().replace("\r\n", "\n"))
+            text = files["vocabulary.txt"].decode().replace("\r\n", "\n")
+            tokens = list(map(self._token_type, text.split("\n"))) if text else []
         else:
             return
         if tokens != self._special_tokens():
             idf_weights = vars(self).pop("_stored_idf", self.idf_weights)
             self.set_vocabulary(tokens, idf_weights and idf_weights[: len(tokens)])
-
-    def _parse(self, text: str) -> list[Any]:
-        return list(map(self._token_type, text.split("\n"))) if text else []

@@ -21,12 +21,6 @@ DropoutMasks: TypeAlias = tuple[Tensor | None, Tensor | None]
 _SATURATING = 3e4
 
 
-def passed_on(scope: dict[str, Any], *kept: str) -> dict[str, Any]:
-    """Return a constructor's arguments, given its `locals()`, without those that it keeps to itself."""
-    skipped = ("self", "kwargs", "__class__", *kept)
-    return {name: value for name, value in scope.items() if name not in skipped} | scope["kwargs"]
-
-
 class Cell(Layer):
     """A cell in two parts: `project` takes all steps' inputs at once, and `recurrence` goes step by step."""
 
@@ -222,7 +216,7 @@ class LSTMCell(Cell):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed_on(locals(), "recurrent_activation", "unit_forget_bias"))
+        super().__init__(**arguments.passed_on(locals(), "recurrent_activation", "unit_forget_bias"))
         self.recurrent_activation = activations.get(recurrent_activation)
         self.unit_forget_bias = unit_forget_bias
 
@@ -296,7 +290,7 @@ class GRUCell(Cell):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**passed_on(locals(), "recurrent_activation", "reset_after"))
+        super().__init__(**arguments.passed_on(locals(), "recurrent_activation", "reset_after"))
         self.recurrent_activation = activations.get(recurrent_activation)
         self.reset_after = reset_after
 

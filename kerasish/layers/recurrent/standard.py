@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from kerasish.core import arguments
 from kerasish.core.names import snake_case
 from kerasish.core.registry import Identifier, register
-from kerasish.layers.recurrent.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell, passed_on
+from kerasish.layers.recurrent.cells import Cell, GRUCell, LSTMCell, SimpleRNNCell
 from kerasish.layers.recurrent.rnn import RNN
 
 Kind = TypeVar("Kind", bound=type[RNN])
@@ -24,7 +24,7 @@ _NOT_FOR_THE_CELL = (
 
 def around_cell(kind: type[Cell], scope: dict[str, Any], **extra: Any) -> dict[str, Any]:
     """Turn a layer's constructor arguments, given its `locals()`, into those of `RNN`."""
-    settings = passed_on(scope | {"kwargs": extra}, *_NOT_FOR_THE_CELL)
+    settings = arguments.passed_on(scope | {"kwargs": extra}, *_NOT_FOR_THE_CELL)
     cell = kind(**settings, dtype=scope["kwargs"].get("dtype"), name=snake_case(kind.__name__))
     options = {name: scope[name] for name in _NOT_FOR_THE_CELL if name in scope and name != "use_cudnn"}
     return {"cell": cell} | options | scope["kwargs"]
