@@ -72,8 +72,11 @@ class Assembly:
             x = kind(name=f"{self.pooling}_pool" if names_pooling else None)(x)
         sources = _inputs_of(images)
         model = Model(sources[0] if len(sources) == 1 else sources, x, name=name)
-        if self.weights is not None:
-            model.load_weights(_fetch(*published) if published and self._is_pretrained else self.weights)
+        if published and self._is_pretrained:
+            path, file_hash = published
+            model.load_weights(get_file(origin=BASE_URL + path, file_hash=file_hash, cache_subdir="models"))
+        elif self.weights is not None:
+            model.load_weights(self.weights)
         return model
 
     @property
@@ -130,10 +133,6 @@ class Assembly:
                 "them, or pass `include_top=False`."
             )
         return shape
-
-
-def _fetch(path: str, file_hash: str | None) -> str:
-    return get_file(origin=BASE_URL + path, file_hash=file_hash, cache_subdir="models")
 
 
 def _inputs_of(tensor: KerasTensor) -> list[KerasTensor]:

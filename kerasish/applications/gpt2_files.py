@@ -53,9 +53,8 @@ def folder_of(name_or_folder: PathLike, revision: str | None) -> Path:
 
     def download(*patterns: str) -> Path:
         with blaming(f"{name_or_folder} from the hub"):
-            return Path(
-                hub.snapshot_download(name_or_folder, revision=revision, allow_patterns=list(patterns))
-            )
+            folder = hub.snapshot_download(name_or_folder, revision=revision, allow_patterns=list(patterns))
+        return Path(folder)
 
     # The config comes first, so that a model of another kind is refused before its weights are fetched.
     read_settings(download("config.json"))
@@ -69,9 +68,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
         if given.get(key, value) != value:
             raise ValueError(f"GPT2 needs {key}={value!r}, but the config in {folder} has {given[key]!r}.")
     name = arguments.one_of("activation_function", given.get("activation_function", "gelu_new"), _ACTIVATIONS)
-    return {ours: given.get(*theirs) for ours, theirs in _SETTINGS.items()} | {
-        "activation": _ACTIVATIONS[name]
-    }
+    settings = {ours: given.get(*theirs) for ours, theirs in _SETTINGS.items()}
+    return settings | {"activation": _ACTIVATIONS[name]}
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:

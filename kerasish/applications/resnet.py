@@ -1,6 +1,6 @@
 """Residual networks: ResNet50 as Keras defines it, and ResNet18 as torchvision does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kerasish import layers
@@ -35,7 +35,7 @@ def ResNet50(
     name: str = "resnet50",
 ) -> Model:
     """He's network of 16 blocks with three convolutions each. Give it `resnet.preprocess_input(x)`."""
-    body = _body(_keras_convolution, (3, 4, 6, 3), [(1, 1), (1, 3), (4, 1)])
+    body = _body((3, 4, 6, 3), [(1, 1), (1, 3), (4, 1)], {"epsilon": 1.001e-5})
     assembly = Assembly(
         include_top, weights, input_tensor, input_shape, pooling, classes, classifier_activation
     )
@@ -53,36 +53,26 @@ def ResNet18(
     name: str = "resnet18",
 ) -> Model:
     """He's network of 8 blocks with two convolutions each: 11,689,512 trainable parameters."""
-    body = _body(_torch_convolution, (2, 2, 2, 2), [(1, 3), (1, 3)])
+    norm = {"momentum": 0.9, "epsilon": 1e-5}
+    body = _body((2, 2, 2, 2), [(1, 3), (1, 3)], norm, use_bias=False, kernel_initializer="he_normal")
     assembly = Assembly(
         include_top, weights, input_tensor, input_shape, pooling, classes, classifier_activation
     )
     return assembly.model(name, body, _neck, smallest=1, names_pooling=True)
 
 
-def _keras_convolution(x: KerasTensor, filters: int, size: int, stride: int, name: str) -> KerasTensor:
-    x = _convolved(x, filters, size, stride, name)
-    return layers.BatchNormalization(channel_axis(), epsilon=1.001e-5, name=f"{name}_bn")(x)
+def _body(depths: Sequence[int], branch: list[tuple[int, int]], norm: dict[str, Any], **conv: Any) -> Stage:
+    """`branch` gives each convolution of a block its multiple of the stage's width, and its size.
 
+    `norm` and `conv` are the settings of every BatchNormalization and Conv2D.
+    """
 
-def _torch_convolution(x: KerasTensor, filters: int, size: int, stride: int, name: str) -> KerasTensor:
-    x = _convolved(x, filters, size, stride, name, use_bias=False, kernel_initializer="he_normal")
-    return layers.BatchNormalization(channel_axis(), momentum=0.9, epsilon=1e-5, name=f"{name}_bn")(x)
-
-
-def _convolved(
-    x: KerasTensor, filters: int, size: int, stride: int, name: str, **options: Any
-) -> KerasTensor:
-    if size > 1 and stride > 1:  # "same" would pad one side more than the other.
-        x = layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x)
-    padding = "same" if size > 1 and stride == 1 else "valid"
-    return layers.Conv2D(filters, size, stride, padding, name=f"{name}_conv", **options)(x)
-
-
-def _body(
-    convolve: Callable[..., KerasTensor], depths: Sequence[int], branch: list[tuple[int, int]]
-) -> Stage:
-    """`branch` gives each convolution of a block its multiple of the stage's width, and its size."""
+    def convolve(x: KerasTensor, filters: int, size: int, stride: int, name: str) -> KerasTensor:
+        if size > 1 and stride > 1:  # "same" would pad one side more than the other.
+            x = layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x)
+        padding = "same" if size > 1 and stride == 1 else "valid"
+        x = layers.Conv2D(filters, size, stride, padding, name=f"{name}_conv", **conv)(x)
+        return layers.BatchNormalization(channel_axis(), name=f"{name}_bn", **norm)(x)
 
     def block(inputs: KerasTensor, width: int, stride: int, name: str) -> KerasTensor:
         x, shortcut, filters = inputs, inputs, branch[-1][0] * width
@@ -99,9 +89,8 @@ def _body(
         x = layers.MaxPooling2D(3, 2, name="pool1_pool")(layers.ZeroPadding2D(1, name="pool1_pad")(x))
         for stage, depth in enumerate(depths):
             for index in range(depth):
-                x = block(
-                    x, 64 * 2**stage, 2 if stage and not index else 1, f"conv{stage + 2}_block{index + 1}"
-                )
+                stride = 2 if stage and not index else 1
+                x = block(x, 64 * 2**stage, stride, f"conv{stage + 2}_block{index + 1}")
         return x
 
     return body

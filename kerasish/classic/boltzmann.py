@@ -50,10 +50,8 @@ class Machine(NamedTuple):
 
     def free_energy(self, visible: Tensor) -> Tensor:
         """Return -log Σ_h exp(-E(v, h))."""
-        return (
-            logsigmoid(-torch.addmm(self.hidden_bias, visible, self.kernel)).sum(1)
-            - visible @ self.visible_bias
-        )
+        inputs = torch.addmm(self.hidden_bias, visible, self.kernel)
+        return logsigmoid(-inputs).sum(1) - visible @ self.visible_bias
 
     def log_partition(self) -> Tensor:
         """Return log Σ exp(-E), by a sum over every state of the smaller side."""

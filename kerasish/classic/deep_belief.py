@@ -96,12 +96,9 @@ class DBN(BoltzmannStack):
 
     def to_sequential(self, *head: nn.Module) -> Sequential:
         """Return a sigmoid Dense layer with a copy of each machine's weights, followed by the layers of `head`."""
-        machines, kind = self.machines, self.dtype
-        model = self._empty_sequential()
-        for units, machine in zip(self.units, machines, strict=True):
-            model.add(
-                layers.Dense(units, "sigmoid", dtype=kind, weights=[machine.kernel, machine.hidden_bias])
-            )
+        machines, model = self.machines, self._empty_sequential()
+        for units, (kernel, _, bias) in zip(self.units, machines, strict=True):
+            model.add(layers.Dense(units, "sigmoid", dtype=self.dtype, weights=[kernel, bias]))
         model.to(self.device, self.torch_dtype)
         for layer in head:
             model.add(layer)

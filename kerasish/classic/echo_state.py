@@ -26,7 +26,7 @@ def _for_products(matrix: Tensor) -> Tensor:
         return matrix.contiguous()
     with threads.ignoring_warnings("Sparse "):
         sparse = matrix.contiguous().to_sparse_csr()
-        # torch would otherwise narrow the indices at every product.
+        # torch would otherwise convert the indices to int32 at every product.
         indices = sparse.crow_indices().int(), sparse.col_indices().int()
         return torch.sparse_csr_tensor(*indices, sparse.values(), matrix.shape, check_invariants=False)
 

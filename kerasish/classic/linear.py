@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kerasish import activations
+from kerasish.callbacks import LambdaCallback
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.network import LearningRate, Network
@@ -69,18 +70,13 @@ class OneLayer(Network):
 
     step_rows = 2048
     learning_rate = LearningRate()
+    kernel: Tensor
     bias: Tensor | None
 
     def __init__(self, learning_rate: float, initial_kernel: npt.ArrayLike | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.learning_rate = learning_rate
         self.initial_kernel = inputs.numbers("initial_kernel", initial_kernel)
-
-    def _add_weights(
-        self, units: int, use_bias: bool = False, initial_bias: npt.ArrayLike | None = None
-    ) -> None:
-        self.kernel = self._add_starting_at(self.initial_kernel, (self.features, units), "kernel")
-        self.bias = self._add_starting_at(initial_bias, (units,), "bias") if use_bias else None
 
     def _add_starting_at(self, values: npt.ArrayLike | None, shape: tuple[int, ...], name: str) -> Tensor:
         weight = self.add_weight(shape, "zeros", name=name)
@@ -99,7 +95,7 @@ class OneLayer(Network):
     def trace(self, x: Any, y: Any = None) -> Trace:
         """Learn as `partial_fit` does, and return the weights after each row."""
         seen = []
-        self._pass(x, y, step_rows=1, after_step=lambda: seen.append(self.get_weights()))
+        self._pass(x, y, 1, LambdaCallback(on_train_batch_end=lambda *_: seen.append(self.get_weights())))
         kernels, *biases = map(np.stack, zip(*seen, strict=True))
         return Trace(kernels, biases[0] if biases else None)
 
@@ -109,16 +105,20 @@ class BiasedLayer(OneLayer):
 
     def __init__(
         self,
-        learning_rate: float,
-        use_bias: bool,
-        initial_kernel: npt.ArrayLike | None,
-        initial_bias: npt.ArrayLike | None,
+        learning_rate: float = 0.01,
+        use_bias: bool = True,
+        initial_kernel: npt.ArrayLike | None = None,
+        initial_bias: npt.ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, initial_kernel, **kwargs)
         self.use_bias, self.initial_bias = bool(use_bias), inputs.numbers("initial_bias", initial_bias)
         if initial_bias is not None and not use_bias:
             raise ValueError("`initial_bias` needs `use_bias=True`.")
+
+    def _add_weights(self, units: int) -> None:
+        self.kernel = self._add_starting_at(self.initial_kernel, (self.features, units), "kernel")
+        self.bias = self._add_starting_at(self.initial_bias, (units,), "bias") if self.use_bias else None
 
 
 @registry.register("classic")
@@ -132,18 +132,8 @@ class Adaline(BiasedLayer):
 
     targets = "required"
 
-    def __init__(
-        self,
-        learning_rate: float = 0.01,
-        use_bias: bool = True,
-        initial_kernel: npt.ArrayLike | None = None,
-        initial_bias: npt.ArrayLike | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(learning_rate, use_bias, initial_kernel, initial_bias, **kwargs)
-
     def build(self) -> None:
-        self._add_weights(self.outputs, self.use_bias, self.initial_bias)
+        self._add_weights(self.outputs)
 
     def begin_fit(self, x: Tensor, y: Tensor, epochs: int | None) -> None:
         longest = float(torch.linalg.vector_norm(x, dim=1).max()) ** 2 + self.use_bias
@@ -217,7 +207,8 @@ class Hebb(OneLayer):
     def build(self) -> None:
         if self.rule == "supervised" and self.units not in (None, self.outputs):
             raise ValueError(f"`units` is {self.units}, but each row of y has {self.outputs} values.")
-        self._add_weights(self.units or self.outputs)
+        shape = self.features, self.units or self.outputs
+        self.kernel, self.bias = self._add_starting_at(self.initial_kernel, shape, "kernel"), None
 
     def start(self, x: Tensor, y: Tensor | None) -> None:
         if self.initial_kernel is None and y is None:

@@ -84,6 +84,9 @@ class _Memory(Network):
     def _add_patterns(self, width: int) -> Tensor:
         return self.add_weight((0, width), "zeros", trainable=False, name="patterns")
 
+    def _as_x(self, states: Tensor) -> Tensor:
+        return self.unflattened(_from_bipolar(states, self.coding), self.input_shape)
+
     def _keep(self, kept: Tensor, new: Tensor, coding: Coding | None) -> Tensor:
         self.resize(kept, torch.cat([kept, _to_bipolar(new, coding)]))
         return kept.detach()
@@ -162,19 +165,16 @@ class _AutoAssociator(_Memory):
     def _energy(self, states: Tensor) -> Tensor:
         return -((states @ self.kernel.double() / 2 + self.bias.double()) * states).sum(1)
 
-    def _answer(self, states: Tensor) -> Tensor:
-        return self.unflattened(_from_bipolar(states, self.coding), self.input_shape)
-
     @torch.no_grad()
     def call(self, x: Tensor) -> Tensor:
         *_, states = self._relax(_to_bipolar(x, self.coding))
-        return self._answer(states)
+        return self._as_x(states)
 
     @torch.no_grad()
     def trajectory(self, x: Any) -> np.ndarray:
         """Return the cues, and then their states after each step of recall, along a new first axis."""
         steps = self._relax(_to_bipolar(self.read(x), self.coding))
-        return to_numpy(torch.stack([self._answer(states) for states in steps]))
+        return to_numpy(torch.stack([self._as_x(states) for states in steps]))
 
     def energy(self, x: Any) -> np.ndarray:
         """Return the energy of each state, which recall never raises."""
@@ -347,9 +347,6 @@ class BAM(_Memory):
 
     def _as_y(self, states: Tensor) -> Tensor:
         return self.unflattened(_from_bipolar(states, self.partner_coding), self.target_shape)
-
-    def _as_x(self, states: Tensor) -> Tensor:
-        return self.unflattened(_from_bipolar(states, self.coding), self.input_shape)
 
     def call(self, x: Tensor) -> Tensor:
         return self._as_y(self._recall(_to_bipolar(x, self.coding), *self._kernels()))

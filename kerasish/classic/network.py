@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kerasish import processes
-from kerasish.callbacks import BackupAndRestore, Callback, CallbackList, History, LambdaCallback, ProgressBar
+from kerasish.callbacks import BackupAndRestore, Callback, CallbackList, History, ProgressBar
 from kerasish.callbacks.base import Logs
 from kerasish.classic import inputs
 from kerasish.classic.inputs import Pair
@@ -309,12 +309,10 @@ class Network(Layer, is_plain_module=True):
         """Add these rows to what was learnt, in one silent pass in their order, and return its logs."""
         return self._pass(x, y, self.step_rows)
 
-    def _pass(
-        self, x: Any, y: Any, step_rows: int | None, after_step: Callable[[], None] | None = None
-    ) -> Logs:
+    def _pass(self, x: Any, y: Any, step_rows: int | None, callback: Callback | None = None) -> Logs:
         if not self.incremental:
             raise TypeError(f"{type(self).__name__} learns from all its data at once. Pass it all to `fit`.")
-        hooks = CallbackList(after_step and LambdaCallback(on_train_batch_end=lambda *_: after_step()))
+        hooks = CallbackList(callback)
         self._require_trainable(hooks)
         with self.kerasish_run.without_epochs(self), self.snapshot().on_error(), torch.no_grad():
             (x, y), _ = self._begin(x, y, None)
@@ -438,14 +436,10 @@ class Network(Layer, is_plain_module=True):
         settings = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in config.items() if key != "name")
         lines = [f'{type(self).__name__}: "{self.name}"', *textwrap.wrap(settings, line_length or 100)]
         if self.built:
-            rows = [
-                (name, str(tuple(weight.shape)), f"{weight.numel():,}")
-                for name, weight in (*self.named_parameters(), *self.named_buffers())
-            ]
-            lines += [
-                *summary.table([("Weight", "Shape", "Params"), *rows], line_length),
-                *summary.totals(self),
-            ]
+            named = *self.named_parameters(), *self.named_buffers()
+            rows = [(name, str(tuple(weight.shape)), f"{weight.numel():,}") for name, weight in named]
+            lines += summary.table([("Weight", "Shape", "Params"), *rows], line_length)
+            lines += summary.totals(self)
         else:
             lines.append("It has no weights yet: call `fit`.")
         for line in lines:

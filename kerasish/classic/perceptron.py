@@ -50,7 +50,7 @@ class Perceptron(BiasedLayer):
                 f"A Perceptron needs at least two classes, but has only {self.classes}. "
                 "If later data brings the others, name them all with `classes=`."
             )
-        self._add_weights(1 if self.outputs == 2 else self.outputs, self.use_bias, self.initial_bias)
+        self._add_weights(1 if self.outputs == 2 else self.outputs)
 
     def _signs(self, y: Tensor) -> Tensor:
         units = torch.arange(self.outputs, device=y.device)[-self.kernel.shape[1] :]

@@ -51,9 +51,8 @@ def widen(model: Model, layer: Layer | str, units: int, seed: int | None = None)
     copied = random.shuffle(living, seed=stream).repeat(added // len(living) + 1)[:added]
     sources = torch.cat([torch.arange(wiring.units, device=device), copied])
     parts = random.uniform((units,), 0.2, 1, kind, stream, device=device)
-    return rewired(
-        model, wiring, sources, parts / parts.new_zeros(units).index_add(0, sources, parts)[sources]
-    )
+    totals = parts.new_zeros(units).index_add(0, sources, parts)
+    return rewired(model, wiring, sources, parts / totals[sources])
 
 
 def prune(
@@ -73,9 +72,8 @@ def prune(
     if arguments.one_of("of", of, ("weights", "units")) == "weights":
         chosen = synapses_of(model, layers)
         for group in [chosen] if pooled else [[one] for one in chosen]:
-            hold_weights(
-                group, _strongest(flat([one.kernel.detach() for one in group]), living(group), share)
-            )
+            weights = flat([one.kernel.detach() for one in group])
+            hold_weights(group, _strongest(weights, living(group), share))
     elif pooled:
         raise ValueError("Units are ranked within each layer, so `pooled` applies only to weights.")
     else:
@@ -86,8 +84,7 @@ def prune(
 
 
 def _strengths(wiring: Wiring) -> Tensor:
-    outgoing = torch.cat([wiring.outgoing(reader) for reader in wiring.readers], 1)
-    return wiring.layer.kernel.detach().flatten(0, -2).norm(dim=0) * outgoing.norm(dim=1)
+    return wiring.layer.kernel.detach().flatten(0, -2).norm(dim=0) * wiring.outgoing().norm(dim=1)
 
 
 def _strongest(scores: Tensor, mask: Tensor, share: float) -> Tensor:

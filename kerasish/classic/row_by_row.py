@@ -39,9 +39,8 @@ def correct_errors(
     )
     rates = np.array([rate, 0 if bias is None else rate], rows.dtype)
     loop = _Loop(_KINDS[rows.dtype.name], features, units, is_threshold)
-    (loop.run if compiler.HAS_COMPILER and _is_sound(loop) else loop.interpret)(
-        rows, errors, weights, offsets, rates
-    )
+    run = loop.run if compiler.HAS_COMPILER and _is_sound(loop) else loop.interpret
+    run(rows, errors, weights, offsets, rates)
     kernel.copy_(torch.from_numpy(weights).T)
     if bias is not None:
         bias.copy_(torch.from_numpy(offsets))

@@ -3,7 +3,7 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kerasish import activations, layers
 from kerasish.constraints import Pruned
-from kerasish.core import registry, tree
+from kerasish.core import registry
 from kerasish.core.owned import graph_of
 from kerasish.core.tree import as_list
 from kerasish.layers.base.symbolic import Node
@@ -47,14 +47,14 @@ class Wiring:
     def units(self) -> int:
         return self.layer.kernel.shape[-1]
 
-    def outgoing(self, reader: Synapses) -> Tensor:
-        """Return a reader's kernel with one row for each unit."""
-        return reader.kernel.detach().unflatten(-2, (-1, self.units)).movedim(-2, 0).flatten(1)
+    def outgoing(self, view: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+        """Return the readers' kernels, or another `view` of them, side by side with one row for each unit."""
+        kernels = [view(reader.kernel).unflatten(-2, (-1, self.units)) for reader in self.readers]
+        return torch.cat([kernel.movedim(-2, 0).flatten(1) for kernel in kernels], 1)
 
     def living(self) -> Tensor:
         """Return whether each unit has an outgoing weight that is not held at zero."""
-        masks = [alive(reader.kernel).unflatten(-2, (-1, self.units)) for reader in self.readers]
-        return torch.cat([mask.movedim(-2, 0).flatten(1) for mask in masks], 1).any(1)
+        return self.outgoing(alive).any(1)
 
 
 def alive(weight: Any) -> Tensor:
@@ -101,12 +101,6 @@ def synapses_of(model: Model, wanted: Chosen = None) -> list[Synapses]:
     return list(dict.fromkeys(chosen))
 
 
-def _calls(model: Model) -> Iterator[tuple[Model, Node]]:
-    for part in model.modules():
-        if isinstance(part, Model) and graph_of(part) is not None:
-            yield from ((part, node) for node in graph_of(part).nodes)
-
-
 def _is_by_unit(layer: nn.Module, rank: int) -> bool:
     """Whether the layer has its units on the last axis, and each output depends on one of them alone."""
     activation = getattr(layer, "activation", activations.linear)
@@ -125,7 +119,7 @@ def _reads_last_axis(layer: nn.Module) -> bool:
 
 def wiring_of(model: Model, layer: Synapses) -> Wiring:
     """Follow a layer's units to the kernels that read them, or say why they cannot be told apart."""
-    calls = list(_calls(model))
+    calls = [(part, node) for part in model.modules() if graph_of(part) for node in graph_of(part).nodes]
     uses = collections.Counter(node.operation for _, node in calls if isinstance(node.operation, nn.Module))
 
     def require(condition: bool, reason: str) -> None:
@@ -147,7 +141,7 @@ def wiring_of(model: Model, layer: Synapses) -> Wiring:
         require(uses[operation] == 1, f"'{node.name}' is used more than once")
         (wiring.readers if reads else wiring.between if node is not first else []).append(operation)
         if not reads:
-            require(not any(node.outputs is out for out in tree.flatten(owner.outputs)), "they are outputs")
+            require(not any(node.outputs is out for out in graph_of(owner).flat_outputs), "they are outputs")
             pending += [later for _, later in calls if any(x is node.outputs for x in later.inputs)]
     return wiring
 

@@ -89,10 +89,8 @@ def has_custom_objects() -> bool:
 
 
 def _custom(*names: str | None) -> Any:
-    tables = (_scoped.get() or {}, _registered_by_users)
-    return next(
-        (table[name] for table in tables for name in names if name is not None and name in table), None
-    )
+    tables: tuple[Mapping[Any, Any], ...] = (_scoped.get() or {}, _registered_by_users)
+    return next((table[name] for table in tables for name in names if name in table), None)
 
 
 def lookup(family: str, name: str) -> Any:
@@ -243,11 +241,8 @@ def _instance_record(value: Any) -> Record:
     kind = type(value)
     config = serialize(value.get_config())
     if kind in _family_of:
-        record = _record(
-            kind, kind.__name__, keras_settings.for_any_keras(_family_of[kind], kind, config), None
-        )
-    else:
-        record = _record(kind, kind.__name__, config, get_registered_name(kind))
+        config = keras_settings.for_any_keras(_family_of[kind], kind, config)
+    record = _record(kind, kind.__name__, config, None if kind in _family_of else get_registered_name(kind))
     if shapes := getattr(value, "get_build_config", lambda: None)():
         record["build_config"] = serialize(shapes)
     return record
@@ -257,9 +252,8 @@ def _torch_record(module: torch.nn.Module) -> Record:
     record = _record(module, "__torch_module__", type(module).__name__, get_registered_name(type(module)))
     record.update({key: serialize(vars(module)[key]) for key in ("name", "trainable") if key in vars(module)})
     types = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}
-    record.update(
-        settings=_torch_settings(module), dtype=dtype_name(types.pop()) if len(types) == 1 else None
-    )
+    record["settings"] = _torch_settings(module)
+    record["dtype"] = dtype_name(types.pop()) if len(types) == 1 else None
     return record
 
 
@@ -351,17 +345,17 @@ def _function(name: str, family: str, may_be_builtin: bool) -> Any:
 def _torch_module(record: dict[str, Any], source: Any) -> torch.nn.Module:
     kind, name = record["config"], record.get("name")
     template = source if source is not None else _custom(name, record["registered_name"], kind)
-    mend = (
+    hint = (
         f"Pass `custom_objects={{{name or kind!r}: ...}}` with an instance of it, or a function without "
         "arguments that makes one."
     )
     wanted = f"{kind}({record.get('settings') or ''})"
     if template is None:
-        raise ValueError(f"This model holds the torch module {wanted}. {mend}")
+        raise ValueError(f"This model holds the torch module {wanted}. {hint}")
     module = copy.deepcopy(template) if isinstance(template, torch.nn.Module) else template()
     settings = _torch_settings(module)
     if None not in (settings, record.get("settings")) and wanted != f"{type(module).__name__}({settings})":
-        raise ValueError(f"This model holds the torch module {wanted}, but was given {module}. {mend}")
+        raise ValueError(f"This model holds the torch module {wanted}, but was given {module}. {hint}")
     vars(module).update({key: record[key] for key in ("name", "trainable") if key in record})
     return module.to(torch_dtype(record["dtype"])) if record.get("dtype") else module
 

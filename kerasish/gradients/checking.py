@@ -75,11 +75,9 @@ class GradientReport:
 
     def _conclusions(self) -> Iterator[str]:
         for name, row in self.faults.items():
-            how = (
-                "NaN or infinite"
-                if row.differences is None
-                else f"{row.autograd:.6g}, not {row.differences:.6g}"
-            )
+            how = "NaN or infinite"
+            if row.differences is not None:
+                how = f"{row.autograd:.6g}, not {row.differences:.6g}"
             where = name if name == THE_LOSS else f"layer '{name}'"
             yield f"At fault: {where}. A derivative for {row.name} comes out as {how}."
         if self.ok:
@@ -275,12 +273,10 @@ def _calls(run: Function, names: dict[nn.Module, str]) -> dict[nn.Module, list[C
         args, kwargs = tree.map_structure(as_leaf, (args, kwargs))
         calls.setdefault(module, [])[1:] = [Call(args, kwargs, Snapshot(module))]
 
-    hooks = [module.register_forward_pre_hook(keep, with_kwargs=True, prepend=True) for module in names]
-    try:
+    with contextlib.ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True, prepend=True))
         run()
-    finally:
-        for hook in hooks:
-            hook.remove()
     return calls
 
 
@@ -293,11 +289,8 @@ def _layer_faults(
     for module in sorted(calls, key=lambda module: len(list(module.modules()))):
         if faults.keys().isdisjoint(module.modules()):
             judged = {weight for child in calls if child is not module for weight in child.parameters(False)}
-            weights = {
-                name: weight
-                for name, weight in _named_weights(module, names).items()
-                if weight.requires_grad and weight not in judged
-            }
+            named = _named_weights(module, names)
+            weights = {name: w for name, w in named.items() if w.requires_grad and w not in judged}
             for call in calls[module]:
                 if fault := _fault_in(module, call, weights, generator):
                     faults[module] = fault

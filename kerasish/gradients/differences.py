@@ -4,7 +4,6 @@ Moving all of a tensor's elements at once tests all of its gradient in four eval
 with a bound on its own error, so that neither a kink nor rounding is taken for a fault.
 """
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -184,16 +183,12 @@ def _signed_noise(like: Tensor, generator: torch.Generator) -> Tensor:
     return noise + torch.where(noise < 0, -0.5, 0.5)
 
 
-@contextlib.contextmanager
-def _nudged(tensors: Sequence[Tensor], generator: torch.Generator) -> Iterator[None]:
+@torch.no_grad()
+def _nudge(tensors: Sequence[Tensor], generator: torch.Generator) -> None:
     """Move off kinks and ties: towards zero, and up from zero, which keeps to the usual domains."""
-    with Rollback() as rollback:
-        rollback.keep_tensors(tensors)
-        with torch.no_grad():
-            for tensor in tensors:
-                share = NUDGE * (0.1 + 0.9 * _noise(tensor, generator))
-                tensor.copy_(torch.where(tensor == 0, share, tensor * (1 - share)))
-        yield
+    for tensor in tensors:
+        share = NUDGE * (0.1 + 0.9 * _noise(tensor, generator))
+        tensor.copy_(torch.where(tensor == 0, share, tensor * (1 - share)))
 
 
 def gradients_of(total: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -218,7 +213,9 @@ def compare(
     found: dict[str, Comparison] = {}
     pending = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
     for nudge in ((), *nudges):
-        with _nudged(nudge, generator):
+        with Rollback() as rollback:
+            rollback.keep_tensors(nudge)
+            _nudge(nudge, generator)
             values = function()
             if nudge and not values.isfinite().all():
                 continue
@@ -259,9 +256,8 @@ def _judge(
     shape, direction = prober.tensor.shape, shown.direction
     index = _index(direction != 0, shape) if direction.count_nonzero() == 1 else None
     length = float(direction.sum() if index is not None else direction.norm()) or 1.0
-    comparison = Comparison(
-        name, tuple(shape), verdict, index, shown.autograd / length, shown.difference.slope / length
-    )
+    slopes = shown.autograd / length, shown.difference.slope / length
+    comparison = Comparison(name, tuple(shape), verdict, index, *slopes)
     if verdict in ("ok", "wrong"):
         comparison.error = shown.gap / shown.size
     if by_hand is not None:

@@ -1,5 +1,6 @@
 """How much gradient reaches each layer, and which units let none through."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable
@@ -92,15 +93,8 @@ class GradientFlow:
 
     def __repr__(self) -> str:
         titles = ("Layer", "Weights' gradient", "Output's gradient", "Saturated", "Dead")
-        cells = [
-            (
-                row.name,
-                cell(row.gradient, ".2e"),
-                f"{row.delta:.2e}",
-                *(cell(s, ".0%") for s in (row.saturated, row.dead)),
-            )
-            for row in self.layers
-        ]
+        forms = ("s", ".2e", ".2e", ".0%", ".0%")
+        cells = [list(map(cell, dataclasses.astuple(row), forms)) for row in self.layers]
         first, last = _trained(self)[0].name, _trained(self)[-1].name
         finding = f"'{first}' gets {self.ratio:.2g} times the gradient that '{last}' gets."
         if self.loss == 0:
@@ -177,20 +171,15 @@ def _measure(batch: Batch, training: bool) -> GradientFlow:
             mask = tags.get_mask(tree.flatten(args)[0]) if args else None
             values.setdefault(layer, []).append(_by_unit(layer, tensor.detach(), mask))
 
-    hooks = [layer.register_forward_hook(keep) for layer in _leaves(model)]
-    try:
-        with batch.differentiating(training):
-            total = batch.loss()
-            watched = [t for tensors in outputs.values() for t in tensors if t.requires_grad]
-            # A cross-entropy starts from the logits, and passes the probabilities by.
-            logits = {t: found.scores for t in watched if (found := tags.get_logits(t))}
-            sources = [*watched, *logits.values(), *model.trainable_weights]
-            norms = {
-                t: as_float64(g).norm() for t, g in zip(sources, gradients_of(total, sources), strict=True)
-            }
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with contextlib.ExitStack() as hooks, batch.differentiating(training):
+        for layer in _leaves(model):
+            hooks.enter_context(layer.register_forward_hook(keep))
+        total = batch.loss()
+        watched = [t for tensors in outputs.values() for t in tensors if t.requires_grad]
+        # A cross-entropy starts from the logits, and passes the probabilities by.
+        logits = {t: found.scores for t in watched if (found := tags.get_logits(t))}
+        sources = [*watched, *logits.values(), *model.trainable_weights]
+        norms = {t: as_float64(g).norm() for t, g in zip(sources, gradients_of(total, sources), strict=True)}
     norms |= {tensor: norms[scores] for tensor, scores in logits.items() if norms[tensor] == 0}
 
     def norm(tensors: Iterable[Tensor]) -> float | None:
@@ -211,10 +200,8 @@ def _measure(batch: Batch, training: bool) -> GradientFlow:
 def _leaves(module: nn.Module) -> list[nn.Module]:
     """The layers that a user thinks of: models and users' blocks are opened, built-in layers are not."""
     children = list(layers_in(module))
-    is_whole = isinstance(module, nn.MultiheadAttention) or (
-        is_builtin(module) and not isinstance(module, Model)
-    )
-    if is_whole or not children:
+    is_our_layer = is_builtin(module) and not isinstance(module, Model)
+    if is_our_layer or isinstance(module, nn.MultiheadAttention) or not children:
         return [module]
     own = [module] if list(module.parameters(recurse=False)) else []
     return list(dict.fromkeys([*(leaf for child in children for leaf in _leaves(child)), *own]))
@@ -268,21 +255,11 @@ class GradientFlowHistory(Callback):
             self.flows[epoch + 1] = _measure(self._batch, True)
 
     def __str__(self) -> str:
-        def most(flow: GradientFlow, state: str) -> str:
-            shares = [getattr(row, state) for row in flow.layers]
-            return cell(max((share for share in shares if share is not None), default=None), ".0%")
-
-        cells = [
-            (
-                str(epoch),
-                f"{flow.loss:.4g}",
-                f"{flow.ratio:.1e}",
-                most(flow, "saturated"),
-                most(flow, "dead"),
-                flow.verdict,
-            )
-            for epoch, flow in self.flows.items()
-        ]
+        cells = []
+        for epoch, flow in self.flows.items():
+            shares = [[getattr(row, state) for row in flow.layers] for state in ("saturated", "dead")]
+            most = [cell(max((s for s in column if s is not None), default=None), ".0%") for column in shares]
+            cells.append((str(epoch), f"{flow.loss:.4g}", f"{flow.ratio:.1e}", *most, flow.verdict))
         titles = ("Epoch", "Loss", "First / last", "Most saturated", "Most dead", "Verdict")
         return table(titles, cells) if cells else "Nothing is recorded yet."
 

@@ -134,9 +134,8 @@ def hessian(
         "`hessian`", sum(map(torch.numel, weights)), limit, "Freeze some layers", matrices=2
     )
     with batch.differentiating(training), unfused():
-        return to_numpy(
-            curvature.gradient_and_hessian(batch.loss(), weights, curvature.chunk_for(batch.x))[1]
-        )
+        _, matrix = curvature.gradient_and_hessian(batch.loss(), weights, curvature.chunk_for(batch.x))
+    return to_numpy(matrix)
 
 
 def _trainable(model: Model) -> list[Tensor]:

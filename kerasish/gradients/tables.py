@@ -11,6 +11,6 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(line.rstrip() for line in (head, "-" * len(head), *lines))
 
 
-def cell(value: float | None, form: str) -> str:
-    """Format a number, or leave the cell empty."""
+def cell(value: float | str | None, form: str) -> str:
+    """Format a value, or leave the cell empty."""
     return "" if value is None else format(value, form)

@@ -5,7 +5,7 @@ import builtins
 import collections
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import TypeVar
 
@@ -29,6 +29,11 @@ def names_bound(tree: ast.AST) -> collections.Counter[str]:
     return bound
 
 
+def strings_in(nodes: Iterable[ast.AST | None]) -> set[str]:
+    """Return the text of each of these nodes that is a string."""
+    return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+
+
 def imports_in(tree: ast.AST) -> Iterator[tuple[str, str]]:
     """Yield each name that an import binds, with the path that it stands for."""
     for node in ast.walk(tree):
@@ -48,7 +53,7 @@ class Bindings:
         self.tree = tree
         self._nodes = list(ast.walk(tree))
         self.read, self.bound = names_read(tree), names_bound(tree)
-        self.strings = {node.value for node in self.all(ast.Constant) if isinstance(node.value, str)}
+        self.strings = strings_in(self._nodes)
         self.attributes = {node.attr for node in self.all(ast.Attribute)}
         self.functions = {node.name: node for node in self.all(ast.FunctionDef)}
         self.values: dict[str, list[ast.expr]] = collections.defaultdict(list)
@@ -79,6 +84,10 @@ class Bindings:
         """Return every node of one kind."""
         return [node for node in self._nodes if isinstance(node, kind)]
 
+    def holding(self, test: Callable[[ast.expr], object]) -> set[str]:
+        """Return the targets of assignments whose every value passes a test."""
+        return {name for name, values in self.values.items() if all(map(test, values))}
+
     def from_stars(self, wanted: set[str]) -> dict[str, str]:
         """Return the paths of those names that a star import from Keras provides."""
         stars = [star for star in self.stars if names.is_under(names.rerooted(star), "keras")]
@@ -87,7 +96,7 @@ class Bindings:
             is_free = name not in self.bound and len(stars) == len(self.stars)
             for star in stars:
                 path, home = f"{star}.{name}", names.today(star)
-                new = names.today(path) or ""
+                new = names.new_path(path)
                 is_member = callable(names.find(new)) and (is_free or new.rpartition(".")[0] == home)
                 is_dataset = home == "datasets" and isinstance(names.find(new), ModuleType)
                 if new in table.HELPERS or is_member or (is_dataset and name not in self.bound):
@@ -109,8 +118,11 @@ class Bindings:
 
     def callee(self, node: ast.AST) -> str:
         """Return today's path of what a call calls, or ""."""
-        path = self.old_path(node.func) if isinstance(node, ast.Call) else None
-        return (path and names.today(path)) or ""
+        return names.new_path(self.old_path(node.func)) if isinstance(node, ast.Call) else ""
+
+    def calls_under(self, path: str) -> list[ast.Call]:
+        """Return the calls of what is now at this path, or inside it."""
+        return [call for call in self.all(ast.Call) if names.is_under(self.callee(call), path)]
 
     def method_calls(self, *methods: str) -> Iterator[tuple[ast.expr, ast.Call]]:
         """Yield the receiver and the call, for each call of one of these methods."""

@@ -72,21 +72,17 @@ def _rewritten(context: Context, originals: Modules) -> Modules:
     return modules
 
 
+def _is_skipped(folder: Path) -> bool:
+    return folder.name.startswith(".") or folder.name in _SKIPPED_FOLDERS or (folder / "pyvenv.cfg").exists()
+
+
 def _files(paths: Sequence[Path]) -> Iterator[Path]:
     """Each named file, and the scripts and notebooks in each folder, outside environments and links."""
     for path in paths:
         if not path.is_dir():
             yield path
         for folder, folders, files in os.walk(path):
-            folders[:] = sorted(
-                name
-                for name in folders
-                if not (
-                    name.startswith(".")
-                    or name in _SKIPPED_FOLDERS
-                    or Path(folder, name, "pyvenv.cfg").exists()
-                )
-            )
+            folders[:] = sorted(name for name in folders if not _is_skipped(Path(folder, name)))
             found = (Path(folder, name) for name in sorted(files) if name.lower().endswith((".py", ".ipynb")))
             yield from (file for file in found if file.is_file() and not file.is_symlink())
 

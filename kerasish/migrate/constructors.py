@@ -26,8 +26,8 @@ def translate_keywords(context: Context, call: Call, new: str) -> None:
 def check_keywords(context: Context, call: Call, new: str) -> None:
     """Note the keywords that kerasish would refuse."""
     known = names.keywords_of(names.find(f"Model{new}" if new.startswith(".") else new))
-    for keyword in call.keywords if known is not None else ():
-        if keyword not in (known or ()):
+    for keyword in call.keywords:
+        if known is not None and keyword not in known:
             context.leave(f"`{new.rpartition('.')[2]}` has no argument `{keyword}`.")
 
 
@@ -52,12 +52,11 @@ def translate(context: Context, call: Call, old: str, new: str) -> cst.BaseExpre
             if call.get(keyword, position) is None:
                 pin(context, call, keyword, table.OLD_L1_L2)
     elif new == "callbacks.ModelCheckpoint":
-        only_weights = call.get("save_weights_only", 4)
-        if only_weights is not None and value_of(only_weights) is syntax.UNKNOWN:
+        only_weights = value_of(call.get("save_weights_only", 4) or cst.Name("False"))
+        if only_weights is syntax.UNKNOWN:
             context.leave("`filepath` must end in '.weights.h5' with `save_weights_only`, else in '.keras'.")
         else:
-            is_weights = only_weights is not None and value_of(only_weights)
-            ending = file_names.WEIGHTS if is_weights else file_names.MODEL
+            ending = file_names.WEIGHTS if only_weights else file_names.MODEL
             file_names.writing(context, call, ending, makes_folder=True)
     elif name == "save_model":
         file_names.writing(context, call, file_names.MODEL, 1)
@@ -174,18 +173,14 @@ def _kernel_size(context: Context, call: Call, name: str, old: str) -> None:
     keywords = table.KERNEL_SIDES[re.findall("[23]D", name)[0]]
     if all(map(call.get, keywords)):
         position = None
-        sides = [call.get(keywords[0]), *map(call.pop, keywords[1:])]
+        sides = [*filter(None, [call.get(keywords[0]), *map(call.pop, keywords[1:])])]
         call.rename(keywords[0], "kernel_size")
     else:
         position, sides = 1, [*call.positional[1 : 1 + len(keywords)]]
         old_keywords = table.KEYWORDS[r"layers\..*"].keys() & set(call.keywords)
         is_sure = "Deconv" in old or "Atrous" in old or old_keywords or call.get("strides")
         is_old = is_sure or (context.era == "2" and not call.get("padding"))
-        if (
-            len(sides) < len(keywords)
-            or not is_old
-            or context.survey.may_be_tuple(syntax.plain_code(sides[1]))
-        ):
+        if len(sides) < len(keywords) or not is_old or context.survey.may_be_tuple(syntax.plain(sides[1])):
             return
         if not is_sure:
             context.mention(
@@ -196,7 +191,7 @@ def _kernel_size(context: Context, call: Call, name: str, old: str) -> None:
         for _ in keywords[1:]:
             call.pop("", 2)
     template = f"({', '.join(f'{{{index}}}' for index in range(len(sides)))})"
-    call.set("kernel_size", context.build(template, *filter(None, sides)), position)
+    call.set("kernel_size", context.build(template, *sides), position)
 
 
 def _merge(context: Context, call: Call, old: str) -> cst.BaseExpression:

@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,13 @@ import libcst as cst
 from kerasish.migrate import names, syntax
 from kerasish.migrate.bindings import imports_in, names_read
 from kerasish.migrate.survey import Survey
+
+_MODULES = {"keras": "kerasish", "torch": "torch", "math": "math", "contextlib": "contextlib"}
+# helpers.py is read, and never imported. Each helper stands after those that it needs.
+HELPER_SOURCE = Path(__file__).with_name("helpers.py").read_text(encoding="utf-8")
+_STATEMENTS = ast.parse(HELPER_SOURCE).body
+HELPER_NODES = {node.name: node for node in _STATEMENTS if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+_HELPER_IMPORTS = {name: ast.unparse(node) for node in _STATEMENTS for name, _ in imports_in(node)}
 
 
 class Note(NamedTuple):
@@ -58,9 +64,8 @@ class Context:
         if module not in self.modules:
             self.needed_at.add(self.place)
             usual = "keras" if module == "kerasish" else module
-            is_same = (
-                names.today(self.survey.paths.get(usual, "")) == "" and usual not in self.survey.doubtful
-            )
+            path = self.survey.paths.get(usual, "")
+            is_same = names.today(path) == "" and usual not in self.survey.doubtful
             is_same |= usual not in self.survey.bound and (usual, module) in imports_in(self.survey.tree)
             name = self.modules[module] = usual if is_same else self._unused(usual)
             self.imports[f"import {module}" + (f" as {name}" if name != module else "")] = None
@@ -71,49 +76,18 @@ class Context:
         if name not in self.helpers:
             self.needed_at.add(self.place)
             self.helpers[name] = local or self._unused(name)
-            for needed in sorted(names_read(helper_nodes()[name])):
-                if needed in helper_nodes():
+            for needed in sorted(names_read(HELPER_NODES[name])):
+                if needed in HELPER_NODES:
                     self.helper(needed)
-                elif needed in _helper_imports():
-                    self.imports[_helper_imports()[needed]] = None
+                elif needed in _HELPER_IMPORTS:
+                    self.imports[_HELPER_IMPORTS[needed]] = None
         return self.helpers[name]
 
     def build(self, template: str, *parts: cst.BaseExpression) -> cst.BaseExpression:
         """Fill in an expression: `{keras}` and `{math}` are modules or helpers, `{0}` and `{1}` the parts."""
         fields = {
             field: self.module(_MODULES[field]) if field in _MODULES else self.helper(field)
-            for field in (*_MODULES, *helper_nodes())
+            for field in (*_MODULES, *HELPER_NODES)
             if f"{{{field}}}" in template
         }
         return syntax.build(template.format(*(f"_{index}" for index in range(len(parts))), **fields), *parts)
-
-    def is_model(self, node: cst.BaseExpression) -> bool:
-        """Whether an expression is known to be a Keras model."""
-        return syntax.dotted(node) in self.survey.models
-
-
-_MODULES = {"keras": "kerasish", "torch": "torch", "math": "math", "contextlib": "contextlib"}
-
-
-@functools.cache
-def helper_source() -> str:
-    """Return the text of helpers.py, which is never imported."""
-    return Path(__file__).with_name("helpers.py").read_text(encoding="utf-8")
-
-
-@functools.cache
-def helper_nodes() -> dict[str, ast.FunctionDef | ast.ClassDef]:
-    """Return the helpers by name, each after those that it needs."""
-    body = ast.parse(helper_source()).body
-    return {node.name: node for node in body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
-
-
-@functools.cache
-def _helper_imports() -> dict[str, str]:
-    body = ast.parse(helper_source()).body
-    return {
-        name: ast.unparse(node)
-        for node in body
-        if isinstance(node, ast.Import)
-        for name, _ in imports_in(node)
-    }

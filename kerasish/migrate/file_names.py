@@ -9,13 +9,9 @@ from kerasish.migrate.syntax import Call
 MODEL, WEIGHTS = ".keras", ".weights.h5"
 
 
-def endings(context: Context, path: cst.BaseExpression) -> set[str]:
-    """Return the texts that a file name may end in, where "" is any."""
-    return context.survey.endings(syntax.plain(path))
-
-
 def _is_current(context: Context, path: cst.BaseExpression, *allowed: str) -> bool:
-    return all(text.endswith(allowed) or (not text and context.era == "3") for text in endings(context, path))
+    endings = context.survey.endings(syntax.plain(path))
+    return all(text.endswith(allowed) or (not text and context.era == "3") for text in endings)
 
 
 def _endings_kept(context: Context) -> set[str]:

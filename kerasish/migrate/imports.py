@@ -9,7 +9,7 @@ import libcst as cst
 
 from kerasish.migrate import names, syntax, table
 from kerasish.migrate.bindings import imports_in
-from kerasish.migrate.context import Context, helper_nodes, helper_source
+from kerasish.migrate.context import HELPER_NODES, HELPER_SOURCE, Context
 
 _ROOM = cst.Expr(cst.Name("__additions__"))
 
@@ -33,16 +33,11 @@ class Imports(cst.CSTTransformer):
         if isinstance(updated_node, (cst.Module, cst.IndentedBlock, cst.SimpleStatementSuite)):
             return syntax.tidied(updated_node)
         if isinstance(updated_node, cst.SimpleStatementLine) and len(original_node.body) == 1:
-            comments = (
-                syntax.comments_in(original_node.body[0]) if updated_node.body != original_node.body else []
-            )
-            lost = [] if not comments or "#" in syntax.code(updated_node.body[0]) else comments
-            first = updated_node.with_changes(
-                body=updated_node.body[:1], leading_lines=[*updated_node.leading_lines, *lost]
-            )
-            return cst.FlattenSentinel(
-                [first, *(cst.SimpleStatementLine([one]) for one in updated_node.body[1:])]
-            )
+            first, *others = updated_node.body
+            keeps_comments = updated_node.body == original_node.body or "#" in syntax.code(first)
+            lost = [] if keeps_comments else syntax.comments_in(original_node.body[0])
+            line = updated_node.with_changes(body=[first], leading_lines=[*updated_node.leading_lines, *lost])
+            return cst.FlattenSentinel([line, *(cst.SimpleStatementLine([one]) for one in others)])
         return updated_node
 
     def _translated(self, node: cst.Import | cst.ImportFrom) -> Any:
@@ -59,16 +54,13 @@ class Imports(cst.CSTTransformer):
             elif target := self._target(name, path):
                 targets.append((name, target))
         modules = {path.rpartition(".")[0] for _, path in targets}
-        is_same = [path.rpartition(".")[2] for _, path in targets] == [
-            alias.name for alias in statement.names
-        ]
+        members = [alias.name for alias in statement.names]
+        is_same = [path.rpartition(".")[2] for _, path in targets] == members
         if isinstance(node, cst.ImportFrom) and is_same and len(modules) == 1 and "" not in modules:
             return node.with_changes(module=syntax.build(modules.pop()))
-        if targets == bindings and not any("keras" in alias.name for alias in statement.names):
+        if targets == bindings and not any("keras" in member for member in members):
             return node
-        lines = [
-            cst.ensure_type(cst.parse_statement(line), cst.SimpleStatementLine) for line in _spelled(targets)
-        ]
+        lines: list[Any] = list(map(cst.parse_statement, _spelled(targets)))
         return cst.FlattenSentinel([line.body[0] for line in lines] or [syntax.REMOVED])
 
     def _star(self, module: str) -> list[tuple[str, str]]:
@@ -137,8 +129,8 @@ def with_additions(context: Context, module: cst.Module) -> cst.Module:
     lines = [_first_code(line) for line in body]
     index = lines.index(syntax.code(_ROOM))
     texts = [text for text in sorted(context.imports) if text not in lines[:index]]
-    source = helper_source().splitlines()
-    for name, node in helper_nodes().items():
+    source = HELPER_SOURCE.splitlines()
+    for name, node in HELPER_NODES.items():
         if name in context.helpers:
             first = min(part.lineno for part in [node, *node.decorator_list])
             text = "\n".join(["", "", *source[first - 1 : node.end_lineno]])
@@ -146,9 +138,7 @@ def with_additions(context: Context, module: cst.Module) -> cst.Module:
     after = body[index + 1 :]
     if context.helpers and after:
         comments = itertools.dropwhile(lambda line: not line.comment, after[0].leading_lines)
-        after[0] = after[0].with_changes(
-            leading_lines=[cst.EmptyLine(False), cst.EmptyLine(False), *comments]
-        )
+        after[0] = after[0].with_changes(leading_lines=[*[cst.EmptyLine(False)] * 2, *comments])
     emptied = body[index].with_changes(body=[syntax.REMOVED])
     added = [cst.parse_statement(text + "\n") for text in texts]
     return syntax.tidied(module.with_changes(body=[*body[:index], emptied, *added, *after]))

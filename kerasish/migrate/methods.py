@@ -17,11 +17,11 @@ _CHECKED = ("compile", "fit", "evaluate", "predict", "summary", "save", "save_we
 def translate(context: Context, call: Call, method: cst.Attribute) -> cst.BaseExpression:
     """Return what takes the place of a call of a method."""
     name, receiver, survey = method.attr.value, method.value, context.survey
+    old, is_model = name, syntax.dotted(receiver) in survey.models
     if name in table.OLD_METHODS and any(name in one.functions for one in (survey, *context.others)):
-        is_model = context.is_model(receiver) and name not in survey.functions
-        if not is_model and not (name == "reset_states" and name in survey.overrides):
+        is_inherited = is_model and name not in survey.functions
+        if not is_inherited and not (name == "reset_states" and name in survey.overrides):
             return call.node()  # The program's own method of that name.
-    old, is_model = name, context.is_model(receiver)
     if name in table.GENERATOR_METHODS:
         name, parameters = table.GENERATOR_METHODS[name]
         call.name_positional(parameters.split(), 1)
@@ -30,7 +30,7 @@ def translate(context: Context, call: Call, method: cst.Attribute) -> cst.BaseEx
     call.function = method.with_changes(attr=cst.Name(name))
     if name == "save" and not is_model:
         path = call.get("filepath", 0)
-        endings = file_names.endings(context, path) if path else {""}
+        endings = survey.endings(syntax.plain(path)) if path else {""}
         is_model = all(text.endswith((".h5", ".hdf5")) for text in endings) and len(call.positional) == 1
         if not is_model:
             return call.node()
@@ -41,9 +41,8 @@ def translate(context: Context, call: Call, method: cst.Attribute) -> cst.BaseEx
     if is_loop:
         _steps(context, call)
         if value_of(call.get("class_weight")) in ("auto", "balanced"):
-            context.mention(
-                f"Dropped `class_weight={syntax.plain_code(call.pop('class_weight'))}`, which did nothing."
-            )
+            weighting = syntax.plain_code(call.pop("class_weight"))
+            context.mention(f"Dropped `class_weight={weighting}`, which did nothing.")
         if call.get("validation_split") and isinstance(call.get("validation_data"), (cst.Tuple, cst.List)):
             call.pop("validation_split")
             context.mention("Dropped `validation_split`, which Keras ignores beside `validation_data`.")
@@ -103,10 +102,8 @@ def attribute(context: Context, node: cst.Attribute) -> cst.BaseExpression:
     if name not in ("lr", "input_shape", "output_shape", *table.ATTRIBUTES):
         return node
     holder = syntax.plain_code(node.value)
-    made_by = map(survey.callee, survey.values.get(holder, []))
-    if name == "lr" and (
-        holder.endswith(".optimizer") or any(path.startswith("optimizers.") for path in made_by)
-    ):
+    is_optimizer = any(survey.callee(one).startswith("optimizers.") for one in survey.values.get(holder, []))
+    if name == "lr" and (holder.endswith(".optimizer") or is_optimizer):
         return node.with_changes(attr=cst.Name("learning_rate"))
     if name in ("input_shape", "output_shape") and f"{holder}.{name}" not in survey.values:
         is_layer = holder in survey.layers or survey.makes_layer(syntax.plain(node.value))

@@ -64,6 +64,11 @@ def today(path: str) -> str | None:
     return new
 
 
+def new_path(path: str | None) -> str:
+    """Return `today(path)`, or "" if there is no path or it leads to another package."""
+    return today(path or "") or ""
+
+
 def is_missing(new: str) -> bool:
     """Whether kerasish lacks a module or a member of one. What an object holds is not looked at."""
     parent = new.rpartition(".")[0]

@@ -46,6 +46,8 @@ class Rewriter(cst.CSTTransformer):
             self.locals.pop()
         if isinstance(original_node, cst.BaseSmallStatement) and self._is_set_up(original_node):
             return syntax.REMOVED
+        if not (self.survey.uses_keras or isinstance(original_node, (cst.Attribute, cst.Call))):
+            return updated_node  # Only these two have rules for a file that does not use Keras itself.
         result = super().on_leave(original_node, updated_node)
         if isinstance(original_node, (cst.Call, cst.Name)) and self._is_output_for_numpy(original_node):
             result = self.context.build("{keras}.ops.convert_to_numpy({0})", updated_node)
@@ -71,7 +73,7 @@ class Rewriter(cst.CSTTransformer):
         for name, path in imports_in(ast.parse(syntax.code(node))):
             if (package := path.partition(".")[0]) in names.OLD_ROOTS:
                 self.context.imported_at.setdefault(path, self.context.place)
-            elif package == "kerasish" and name != "*" and names.is_missing(new := names.today(path) or ""):
+            elif package == "kerasish" and name != "*" and names.is_missing(new := names.new_path(path)):
                 self.context.leave(f"kerasish has no `{new}`{names.advice(new)}.")
             elif package in table.DEPENDENTS:
                 self.context.leave(f"`{package}` works with real Keras or TensorFlow, not with kerasish.")
@@ -87,14 +89,20 @@ class Rewriter(cst.CSTTransformer):
     def _path(self, node: cst.CSTNode) -> str | None:
         """The old path that a dotted name stands for here."""
         name = dotted(node)
-        return (
-            None
-            if any(name.partition(".")[0] in scope for scope in self.locals)
-            else self.survey.resolve(name)
-        )
+        is_local = any(name.partition(".")[0] in scope for scope in self.locals)
+        return None if is_local else self.survey.resolve(name)
+
+    def _new_path(self, node: cst.CSTNode) -> str:
+        return names.new_path(self._path(node))
 
     def _enclosing(self, kind: type | tuple[type, ...]) -> Any:
         return syntax.innermost(self.parents, kind)
+
+    @property
+    def _function(self) -> str:
+        """The name of the function that the present node is in, or ""."""
+        function = self._enclosing(cst.FunctionDef)
+        return function.name.value if function else ""
 
     def _is_callee(self, node: cst.CSTNode) -> bool:
         return isinstance(self.parents[-1], cst.Call) and self.parents[-1].func is node
@@ -113,12 +121,11 @@ class Rewriter(cst.CSTTransformer):
         return methods.attribute(self.context, updated_node)
 
     def _is_watched(self, name: str) -> bool:
-        function = self._enclosing(cst.FunctionDef)
-        return bool(function) and name in self.survey.tensor_functions.get(function.name.value, ())
+        return name in self.survey.tensor_functions.get(self._function, ())
 
     def _respelled(self, node: cst.Attribute, path: str) -> cst.BaseExpression:
         context, root = self.context, dotted(node).partition(".")[0]
-        new, base = names.today(path) or "", names.today(self.survey.paths[root]) or ""
+        new, base = names.new_path(path), names.new_path(self.survey.paths[root])
         is_sure = root not in self.survey.doubtful
         is_replaced = self._is_callee(node) and (new in table.CALLS or path.endswith((".merge", ".Merge")))
         if is_replaced and self.survey.uses_keras:
@@ -146,27 +153,26 @@ class Rewriter(cst.CSTTransformer):
     def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:
         name, parent = original_node.value, self.parents[-1]
         is_label = any(getattr(parent, field, None) is original_node for field in ("attr", "keyword", "name"))
-        if is_label or not self.survey.uses_keras:
+        if is_label:
             return updated_node
         if name in self.survey.lost_with_stars and self._is_callee(original_node):
             self.context.leave(f"kerasish has no `{name}`.")
         if self._is_watched(name):
             return updated_node if name in self.locals[-1] else syntax.build(f"{name}.latest")
-        template = table.VALUES.get(names.today(self._path(original_node) or "") or "")
+        template = table.VALUES.get(self._new_path(original_node))
         is_import = name not in self.survey.doubtful and name not in self.survey.bound
         return self.context.build(template) if template and is_import else updated_node
 
     def leave_SimpleString(self, original_node: cst.SimpleString, updated_node: cst.SimpleString) -> Any:
-        old = original_node.raw_value
-        new = strings.translate(self.context, old, self.parents) if self.survey.uses_keras else old
-        return updated_node if new == old else syntax.retyped(updated_node, new)
+        new = strings.translate(self.context, original_node.raw_value, self.parents)
+        return updated_node if new == original_node.raw_value else syntax.retyped(updated_node, new)
 
     # Calls ----------------------------------------------------------------------------------------------------
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.BaseExpression:
         context, call, old = self.context, Call(updated_node), self._path(original_node.func)
-        new = names.today(old or "")
-        if old and new is not None:
+        if old:
+            new = names.new_path(old)
             is_old = self.survey.uses_keras and not names.is_under(old, "kerasish")
             result = self._keras_call(call, old, new) if is_old else updated_node
             if isinstance(result, cst.Call) and result.func is updated_node.func:
@@ -181,7 +187,7 @@ class Rewriter(cst.CSTTransformer):
             return updated_node
         name = dotted(function).rpartition(".")[2]
         if name == "partial" and call.positional and (old := self._path(original_node.args[0].value)):
-            constructors.translate_keywords(context, call, names.today(old) or "")
+            constructors.translate_keywords(context, call, names.new_path(old))
         elif name in ("exists", "isfile"):
             file_names.testing(context, call)
         elif name == "dict" and self.survey.used & table.HELPERS.keys():
@@ -191,8 +197,7 @@ class Rewriter(cst.CSTTransformer):
         elif isinstance(function, cst.Attribute):
             owner = self._enclosing(cst.ClassDef)
             if syntax.code(function).endswith(").__init__") and owner and owner.bases:
-                base = self._path(owner.bases[0].value)
-                constructors.translate_keywords(context, call, names.today(base or "") or "")
+                constructors.translate_keywords(context, call, self._new_path(owner.bases[0].value))
             return methods.translate(context, call, function)
         return call.node()
 
@@ -203,9 +208,8 @@ class Rewriter(cst.CSTTransformer):
             self.context.leave(f"The code behind `%{found[1]}` is in a string, and was not rewritten.")
 
     def _keras_call(self, call: Call, old: str, new: str) -> cst.BaseExpression:
-        if table.VALUES.get(new, "").endswith("set_random_seed") and self._enclosing(
-            (cst.FunctionDef, cst.For)
-        ):
+        may_repeat = self._enclosing((cst.FunctionDef, cst.For))
+        if may_repeat and table.VALUES.get(new, "").endswith("set_random_seed"):
             self.context.mention(
                 "This now seeds NumPy's and Python's generators too, each time that it runs."
             )
@@ -249,40 +253,35 @@ class Rewriter(cst.CSTTransformer):
             case cst.Expr(value=cst.Call(func=cst.Attribute(value=model, attr=cst.Name("add")))):
                 siblings = self._enclosing((cst.Module, cst.IndentedBlock)).body
                 before = siblings[max(siblings.index(original_node) - 1, 0)]
-                line: Any = cst.SimpleStatementLine(
-                    [cst.Expr(syntax.build("_0.add(_1)", model, self._take_input() or model))]
-                )
+                adding = syntax.build("_0.add(_1)", model, self._take_input() or model)
+                line: Any = cst.SimpleStatementLine([cst.Expr(adding)])
                 if "Sequential()" not in syntax.code(before):  # Keras heeded only the first layer's.
                     line = cst.If(syntax.build("not _0.layers", model), cst.IndentedBlock([line]))
                 line = line.with_changes(leading_lines=updated_node.leading_lines)
                 return cst.FlattenSentinel([line, updated_node.with_changes(leading_lines=[])])
             case cst.Assign(value=cst.Call(func=cst.Name() | cst.Attribute() as made)):
-                if names.is_under(names.today(self._path(made) or "") or "", "layers"):
-                    self.context.leave(
-                        f"Start this layer's model with `{syntax.code(self._take_input() or made)}`."
-                    )
+                if names.is_under(self._new_path(made), "layers"):
+                    first = syntax.code(self._take_input() or made)
+                    self.context.leave(f"Start this layer's model with `{first}`.")
         self.batch_shape = None
         return updated_node
 
     def leave_Expr(self, original_node: cst.Expr, updated_node: cst.Expr) -> cst.BaseSmallStatement:
         match updated_node.value:
             case cst.Call(func=cst.Attribute(value=model, attr=cst.Name("add_loss")), args=[loss]):
-                function = self._enclosing(cst.FunctionDef)
-                if not self.survey.uses_keras or (
-                    function and function.name.value in self.survey.tensor_functions
-                ):
+                if self._function in self.survey.tensor_functions:
                     return updated_node
                 is_variable = dotted(model) in self.survey.values and not isinstance(loss.value, cst.Lambda)
                 if is_variable and isinstance(model, cst.BaseAssignTargetExpression):
                     value = self.context.build("{with_loss}({0}, {1})", model, loss.value)
                     return cst.Assign([cst.AssignTarget(model)], value, updated_node.semicolon)
-                if dotted(model) != "self" or (function and function.name.value in ("__init__", "build")):
+                if dotted(model) != "self" or self._function in ("__init__", "build"):
                     self.context.leave("`add_loss` works only on real tensors, inside a layer's `call`.")
         return updated_node
 
     def leave_Assign(self, original_node: cst.Assign, updated_node: cst.Assign) -> cst.Assign:
         target = dotted(original_node.targets[0].target)
-        if self.survey.uses_keras and any(target in read for read in self.survey.tensor_functions.values()):
+        if any(target in read for read in self.survey.tensor_functions.values()):
             self.context.mention(
                 f"A function reads `{target}` from outside: it now gets its layer's last output."
             )
@@ -291,12 +290,8 @@ class Rewriter(cst.CSTTransformer):
 
     def leave_AugAssign(self, original_node: cst.AugAssign, updated_node: cst.AugAssign) -> Any:
         """TensorFlow made a new tensor for `x -= y`, where torch would change the one that `x` names."""
-        function, target = self._enclosing(cst.FunctionDef), updated_node.target
-        is_tensor_code = function and function.name.value in self.survey.tensor_functions
-        is_number = isinstance(target, cst.Name) and not isinstance(
-            updated_node.value, (cst.List, cst.ListComp)
-        )
-        if not (self.survey.uses_keras and is_tensor_code and is_number):
+        target, is_list = updated_node.target, isinstance(updated_node.value, (cst.List, cst.ListComp))
+        if self._function not in self.survey.tensor_functions or not isinstance(target, cst.Name) or is_list:
             return updated_node
         operator = syntax.code(updated_node.operator).strip().removesuffix("=")
         value = syntax.build(f"_0 {operator} _1", target, syntax.atom(updated_node.value))
@@ -304,15 +299,15 @@ class Rewriter(cst.CSTTransformer):
 
     def leave_Lambda(self, original_node: cst.Lambda, updated_node: cst.Lambda) -> cst.Lambda:
         keyword = getattr(self.parents[-1], "keyword", None)
-        if self.survey.uses_keras and keyword and re.fullmatch(table.INITIALIZER_KEYWORDS, keyword.value):
+        if keyword and re.fullmatch(table.INITIALIZER_KEYWORDS, keyword.value):
             return updated_node.with_changes(params=constructors.with_dtype(updated_node.params))
         return updated_node
 
     def leave_FunctionDef(self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef) -> Any:
         name = original_node.name.value
-        if self.survey.uses_keras and name in self.survey.initializers:
+        if name in self.survey.initializers:
             return updated_node.with_changes(params=constructors.with_dtype(updated_node.params))
-        if self.survey.uses_keras and name in self.survey.overrides:
+        if name in self.survey.overrides:
             if name in table.GONE_METHODS:
                 self.context.leave(f"Nothing calls `{name}`: {table.GONE_METHODS[name]}.")
             elif name in table.OVERRIDES and table.OVERRIDES[name] not in self.survey.overrides:

@@ -15,9 +15,8 @@ def translate(context: Context, text: str, parents: Sequence[cst.CSTNode]) -> st
     argument, assignment = syntax.innermost(parents, cst.Arg), syntax.innermost(parents, cst.Assign)
     keyword = argument.keyword.value if argument and argument.keyword else ""
     callee = syntax.dotted(syntax.innermost(parents, cst.Call).func) if argument and len(text) < 200 else ""
-    if keyword in ("metrics", "weighted_metrics") or (
-        assignment and not argument and "metric" in syntax.dotted(assignment.targets[0].target).lower()
-    ):
+    target = syntax.dotted(assignment.targets[0].target) if assignment and not argument else ""
+    if keyword in ("metrics", "weighted_metrics") or "metric" in target.lower():
         return _shared_spelling(context, table.OLD_METRICS.get(text, text))
     if keyword == "loss" or (not keyword and callee.endswith(".compile")):
         return table.OLD_LOSSES.get(text, text)
@@ -29,9 +28,8 @@ def translate(context: Context, text: str, parents: Sequence[cst.CSTNode]) -> st
         return "epochs"
     if text == "hard_sigmoid" and context.era != "3":
         context.mention(table.HARD_SIGMOID)
-    is_passed_on = parents[-1] is argument and not re.search(
-        r"\b(load|save)|exists|isfile|Checkpoint", callee
-    )
+    is_handled = re.search(r"\b(load|save)|exists|isfile|Checkpoint", callee)
+    is_passed_on = parents[-1] is argument and not is_handled
     return context.saved_as.get(text, text) if is_passed_on and text.endswith((".h5", ".hdf5")) else text
 
 

@@ -56,12 +56,11 @@ def atom(node: cst.BaseExpression) -> cst.BaseExpression:
 
 def build(template: str, *parts: cst.BaseExpression) -> cst.BaseExpression:
     """Parse an expression in which `_0`, `_1` and so on stand for `parts`."""
+    fields = {f"_{index}": part for index, part in enumerate(parts)}
 
     class Fill(cst.CSTTransformer):
         def leave_Name(self, original_node: cst.Name, updated_node: cst.Name) -> cst.BaseExpression:
-            return {f"_{index}": part for index, part in enumerate(parts)}.get(
-                updated_node.value, updated_node
-            )
+            return fields.get(updated_node.value, updated_node)
 
     return cast(cst.BaseExpression, cst.parse_expression(template).visit(Fill()))
 
@@ -95,10 +94,9 @@ class Call:
 
     def _index(self, keyword: str, position: int | None) -> int | None:
         for index, arg in enumerate(self.args):
-            is_placed = index == position and not any(
-                one.star or one.keyword for one in self.args[: index + 1]
-            )
-            if is_placed or (arg.keyword and arg.keyword.value == keyword):
+            if arg.keyword and arg.keyword.value == keyword:
+                return index
+            if index == position and not any(one.star or one.keyword for one in self.args[: index + 1]):
                 return index
         return None
 
@@ -119,10 +117,8 @@ class Call:
     def rename(self, keyword: str, new: str, position: int | None = None) -> None:
         """Give an argument another keyword, or its first."""
         if (index := self._index(keyword, position)) is not None:
-            arg = self.args[index]
-            self.args[index] = arg.with_changes(
-                keyword=cst.Name(new), equal=arg.equal if arg.keyword else TIGHT
-            )
+            equal = self.args[index].equal if self.args[index].keyword else TIGHT
+            self.args[index] = self.args[index].with_changes(keyword=cst.Name(new), equal=equal)
 
     def name_positional(self, names: Sequence[str], start: int) -> None:
         """Give keywords to the positional arguments from `start` on, if there are enough `names`."""

@@ -145,17 +145,17 @@ VALUES = {
 }
 
 # Code to put in place of a whole call. `{0}` is its first argument.
-_CARDS = '[f"cuda:{{index}}" for index in range({torch}.cuda.device_count())]'
+_GPUS = '[f"cuda:{{index}}" for index in range({torch}.cuda.device_count())]'
 CALLS = {
     "backend.image_dim_ordering": '("th" if {keras}.config.image_data_format() == "channels_first" else "tf")',
     "backend.set_image_dim_ordering": '{keras}.config.set_image_data_format({{"th": "channels_first", '
     '"tf": "channels_last"}}[{0}])',
-    "backend._get_available_gpus": _CARDS,
-    "tensorflow.config.list_physical_devices": _CARDS,
-    "tensorflow.config.list_logical_devices": _CARDS,
-    "tensorflow.config.experimental.list_physical_devices": _CARDS,
-    "tensorflow.config.experimental.list_logical_devices": _CARDS,
-    "tensorflow.python.client.device_lib.list_local_devices": _CARDS,
+    "backend._get_available_gpus": _GPUS,
+    "tensorflow.config.list_physical_devices": _GPUS,
+    "tensorflow.config.list_logical_devices": _GPUS,
+    "tensorflow.config.experimental.list_physical_devices": _GPUS,
+    "tensorflow.config.experimental.list_logical_devices": _GPUS,
+    "tensorflow.python.client.device_lib.list_local_devices": _GPUS,
     "tensorflow.config.experimental.enable_op_determinism": "{torch}.use_deterministic_algorithms(True, "
     "warn_only=True)",
     "tensorflow.config.threading.set_intra_op_parallelism_threads": "{torch}.set_num_threads({0})",

@@ -78,9 +78,8 @@ class Estimator(BaseEstimator):
             if self.model_kwargs:
                 raise ValueError("`model_kwargs` needs a function as `model`, but got a ready model.")
             optimizer = self.model.optimizer
-            has_learnt = self.model.history is not None or (
-                optimizer is not None and int(optimizer.iterations)
-            )
+            has_stepped = optimizer is not None and int(optimizer.iterations) > 0
+            has_learnt = self.model.history is not None or has_stepped
             model = copy.deepcopy(self.model)
         else:
             model = self.model(X=X, y=y, **(self.model_kwargs or {}))

@@ -23,11 +23,9 @@ class _Mode(TorchFunctionMode):
         if follower is None or name in rules.IGNORED:
             return function(*args, **kwargs)
         is_masked = follower.has_masks and any(map(tags.is_padded, tree.flatten((args, kwargs))))
-        if not (is_masked or name in logits.KEEPING or follower.steps_taken):
-            return function(*args, **kwargs)
-        if (
-            torch_private.may_be_recomputed()
-        ):  # That happens during the backward pass, where nothing follows it.
+        has_work = is_masked or name in logits.KEEPING or follower.steps_taken
+        # Recomputing happens during the backward pass, where nothing follows it.
+        if not has_work or torch_private.may_be_recomputed():
             return function(*args, **kwargs)
         call = Call(function, name, args, kwargs, follower.fills)
         _state.follower = None
@@ -75,11 +73,7 @@ class _Follower:
             for out in outs:
                 self.steps_taken += 1
                 out._last_step = self.steps_taken, mask
-        elif (
-            call.name in JOINS
-            and (looped := _mask_of_loop(first)) is not None
-            and looped.ndim == 2 <= result.ndim
-        ):
+        elif call.name in JOINS and (looped := _mask_of_loop(first)) is not None and result.ndim >= 2:
             axis = call.join_axis(result.ndim)
             for mask in (looped, masks.derived(looped.T, looped)):
                 if axis < 2 and mask.shape == result.shape[:2] and len(first or ()) == mask.shape[axis]:
@@ -110,7 +104,8 @@ def _mask_of_loop(parts: Any) -> Tensor | None:
     if len(steps) < 2 or len(steps) < len(parts):
         return None
     moves = {(a[0] < b[0]) - (a[0] > b[0]) for a, b in itertools.pairwise(steps)}
-    return steps[-1][1] if moves in ({1}, {-1}) else None
+    mask = steps[-1][1]
+    return mask if mask.ndim == 2 and moves in ({1}, {-1}) else None
 
 
 class _State(threading.local):

@@ -127,8 +127,6 @@ def of_windows(real: Tensor, axis: int, width: int, stride: int = 1) -> Tensor:
         steps = torch.nn.functional.pad(steps, (1 - width, 1 - width))
     span = max(width, 2 - width)
     count = steps.shape[-1] - span + 1
-    counts = sum(
-        (steps[..., i : i + count : stride].int() for i in range(1, span)), steps[..., :count:stride].int()
-    )
+    counts = functools.reduce(torch.add, (steps[..., i : i + count : stride].int() for i in range(span)))
     is_real = counts > 0 if width <= 1 else counts == counts.amax(-1, keepdim=True).clamp(min=1)
     return is_real.movedim(-1, axis)

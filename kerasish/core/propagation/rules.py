@@ -254,17 +254,15 @@ def _top_steps(call: Call, x: Tensor, real: Tensor) -> Any:
 
 def _moment(call: Call, x: Tensor, real: Tensor, axes: tuple[int, ...]) -> Any:
     cells = math.prod([x.shape[axis] for axis in axes])
-    count = real.expand([full if i in axes else real.shape[i] for i, full in enumerate(x.shape)]).sum(
-        axes, True
-    )
+    spread = [full if axis in axes else real.shape[axis] for axis, full in enumerate(x.shape)]
+    count = real.expand(spread).sum(axes, True)
     if call.name == "mean":
         result, share = call.run(filled(x, real)), cells / count.clamp(min=1)
     else:
         result = call.run(filled(x, real, (filled(x, real).sum(axes, True) / count.clamp(min=1)).to(x.dtype)))
         correction = int(call.argument(2, "unbiased correction", True))
-        share = ((cells - correction) / (count - correction).clamp(min=1)) ** (
-            0.5 if "std" in call.name else 1
-        )
+        power = 0.5 if "std" in call.name else 1
+        share = ((cells - correction) / (count - correction).clamp(min=1)) ** power
     first, *mean = tree.flatten(result)
     first = (first * (share if first.ndim == x.ndim else share.squeeze(axes))).to(first.dtype)
     return (first, *mean) if mean else first
