@@ -58,7 +58,7 @@ def is_ours(value):
 
 def is_public(name):
     """Whether the name is meant for users."""
-    return not name.startswith("_") and name not in INTERNAL
+    return not name.startswith(("_", "kerasish_")) and name not in INTERNAL
 
 
 def public_objects(module):
