@@ -16,7 +16,7 @@ from kerasish.core.registry import Identifier, register
 from kerasish.core.tensors import Shape
 from kerasish.core.tree import Tree
 from kerasish.layers import KeyValueCache
-from kerasish.layers.base import allocation, building, calling
+from kerasish.layers.base import allocation, building, forward_pass
 from kerasish.models import Model
 
 
@@ -137,7 +137,7 @@ class GPT2(Model):
         """
         self.require_rank(np.shape(ids), 2)
         x = self.input_dropout(self.positions(self.tokens(ids), start=start))
-        x = x if mask is None else tags.with_mask(x, calling.as_extras(self, mask).bool())
+        x = x if mask is None else tags.with_mask(x, forward_pass.as_extras(self, mask).bool())
         for number, block in enumerate(self.blocks):
             x = block(x, cache=caches[number] if caches else None)
         return self.final_norm(x)

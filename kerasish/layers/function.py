@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from kerasish.core import signatures, tree
 from kerasish.core.registry import register
 from kerasish.core.tree import Tree
-from kerasish.layers.base import calling, shape_inference, torch_modules
+from kerasish.layers.base import forward_pass, shape_inference, torch_modules
 from kerasish.layers.base.context import context
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import map_shapes
@@ -112,8 +112,8 @@ class Lambda(_Wrapper):
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:
         if callable(self.mask):
             return self.mask(inputs, previous_mask)
-        mask = torch.tensor(self.mask) if calling.is_written_out(self.mask) else self.mask
-        return previous_mask if mask is None else calling.as_extras(self, mask)
+        mask = torch.tensor(self.mask) if forward_pass.is_written_out(self.mask) else self.mask
+        return previous_mask if mask is None else forward_pass.as_extras(self, mask)
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         if self.output_shape is None:

@@ -11,7 +11,7 @@ from kerasish import initializers, ops, processes
 from kerasish.core import arguments, tags
 from kerasish.core.registry import Identifier, register
 from kerasish.core.tensors import Shape, widened
-from kerasish.layers.base import calling
+from kerasish.layers.base import forward_pass
 from kerasish.layers.base.broadcasting import padding_mask, stored_axes
 from kerasish.layers.base.layer import Elementwise
 from kerasish.ops.dispatch import Axes, axes_of
@@ -32,7 +32,7 @@ class _Normalization(Elementwise):
         if not self.autocast:
             return super().kerasish_convert_input(value)
         is_half = isinstance(value, Tensor) and value.dtype is self.kerasish_state.half_dtype
-        return calling.as_input(value, widened(self.kerasish_state.placement), not is_half, True)
+        return forward_pass.as_input(value, widened(self.kerasish_state.placement), not is_half, True)
 
     def _rounded(self, outputs: Tensor) -> Tensor:
         dtype = self.kerasish_state.half_dtype or self.kerasish_state.placement.dtype

@@ -22,7 +22,7 @@ from kerasish.core.owned import state_of
 from kerasish.core.registry import is_builtin, register
 from kerasish.core.tree import Tree
 from kerasish.data import unpack_x_y_sample_weight
-from kerasish.layers.base import calling, masking, modes, symbolic, torch_modules, tracking
+from kerasish.layers.base import forward_pass, masking, modes, symbolic, torch_modules, tracking
 from kerasish.layers.base.attributes import replaceable
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import shapes_of
@@ -284,7 +284,7 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         training: bool = True,
     ) -> Tensor:
         """Return the loss of a batch: the compiled losses plus `losses`. Override it to train on another."""
-        y, y_pred, sample_weight = calling.as_extras(self, (y, y_pred, sample_weight))
+        y, y_pred, sample_weight = forward_pass.as_extras(self, (y, y_pred, sample_weight))
         step = self.kerasish_trainer.step
         step.check_labels_if_own(y, y_pred, "train_step", "test_step", "compute_loss")
         measurement = step.compiled_loss(y, y_pred, sample_weight)
@@ -595,7 +595,7 @@ def _switched_to(model: Model, training: bool) -> contextlib.AbstractContextMana
 
 def _batch_in(model: Model, data: Tree) -> Tree:
     x, y, sample_weight = unpack_x_y_sample_weight(data)
-    return x, *calling.as_extras(model, (y, sample_weight))
+    return x, *forward_pass.as_extras(model, (y, sample_weight))
 
 
 def _as_result(logs: Logs, return_dict: bool) -> Any:

@@ -14,7 +14,7 @@ from torch import nn
 from kerasish.core import tree
 from kerasish.core.owned import step_of
 from kerasish.core.tree import Tree
-from kerasish.layers.base import calling, masking, modes, symbolic, torch_modules
+from kerasish.layers.base import forward_pass, masking, modes, symbolic, torch_modules
 from kerasish.layers.base.attributes import NoGraphError
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import shapes_of
@@ -125,7 +125,7 @@ class Topology:
         layer: Any = model._modules[key]  # Not `node.operation`: torch's tools replace children by key.
         if model.training in node.harmless_modes:
             return masking.call_layer(layer, *args, **kwargs)
-        outputs, is_harmless = calling.call_on_copies(layer, args, kwargs)
+        outputs, is_harmless = forward_pass.call_on_copies(layer, args, kwargs)
         if is_harmless and not torch.compiler.is_compiling():
             node.harmless_modes.add(model.training)
         return outputs

@@ -15,7 +15,7 @@ from kerasish.core.owned import graph_of, state_of
 from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import dtype_name, to_numpy, torch_dtype
 from kerasish.core.tree import Tree
-from kerasish.layers.base import calling, shape_inference
+from kerasish.layers.base import forward_pass, shape_inference
 from kerasish.layers.base.shapes import shapes_of
 from kerasish.layers.base.spec import Spec
 from kerasish.training.user_code import overrides
@@ -84,7 +84,7 @@ def _signature(model: Any, given: Tree) -> Tree:
 def _as_spec(leaf: Any, model: Any) -> Spec:
     if isinstance(leaf, Spec):
         return leaf
-    example = calling.as_input(leaf, model.kerasish_state.placement, floats=True, integers=False)
+    example = forward_pass.as_input(leaf, model.kerasish_state.placement, floats=True, integers=False)
     if not getattr(example, "ndim", 0):
         raise TypeError(f"`input_signature` holds Inputs, arrays or tensors, but got {leaf!r}.")
     dtype = dtype_name(example.dtype) if torch.is_tensor(example) else "string"

@@ -31,8 +31,8 @@ from kerasish.training import dataset_checks, inference
 from kerasish.training.checks import DataChecks, on_device
 from kerasish.training.columns import known_columns, note_columns
 from kerasish.training.distributed import parallel
+from kerasish.training.epochs import Fit
 from kerasish.training.feed import Feed, Position, RunState
-from kerasish.training.fit import Fit
 from kerasish.training.guards import guard_for
 from kerasish.training.inference import Evaluation
 from kerasish.training.jit.jit import Jit

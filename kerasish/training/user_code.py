@@ -9,7 +9,7 @@ from kerasish.core.registry import is_builtin
 from kerasish.core.tags import copied
 from kerasish.core.tree import Tree
 from kerasish.data import pack_x_y_sample_weight
-from kerasish.layers.base.calling import may_write
+from kerasish.layers.base.forward_pass import may_write
 from kerasish.layers.base.torch_modules import all_modules
 
 

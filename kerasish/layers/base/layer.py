@@ -22,7 +22,7 @@ from kerasish.layers.base import (
     allocation,
     attributes,
     building,
-    calling,
+    forward_pass,
     modes,
     precision,
     shape_inference,
@@ -30,7 +30,7 @@ from kerasish.layers.base import (
     symbolic,
     torch_modules,
     tracking,
-    weights,
+    variable_tables,
 )
 from kerasish.layers.base.attributes import NoGraphError, replaceable
 from kerasish.layers.base.context import context
@@ -151,9 +151,9 @@ class Layer(Configurable, nn.Module):
                 and not (self._modules and (context.mode is not None or definition.runs_user_code))
                 and not tags.is_padded(inputs)
             ):
-                return propagation.apart(calling.call_in_full, self, args, kwargs)
+                return propagation.apart(forward_pass.call_in_full, self, args, kwargs)
             if self._modules:
-                return propagation.apart(calling.call_container, self, inputs)
+                return propagation.apart(forward_pass.call_container, self, inputs)
             if definition.runs_user_code:
                 follows_masks = "literal" not in self.mask_rules
                 kwargs = {"training": self.training}
@@ -162,7 +162,7 @@ class Layer(Configurable, nn.Module):
                 return torch_private.call_module(self, inputs, training=self.training)
             return torch_private.call_module(self, inputs)
         except Exception as error:
-            calling.explain(self, error, args)
+            forward_pass.explain(self, error, args)
             raise
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -266,7 +266,7 @@ class Layer(Configurable, nn.Module):
         """
         attributes.require_initialized(self)
         fusion.refuse_recording("a weight is made")
-        sizes = weights.checked_shape(self, shape, name)
+        sizes = variable_tables.checked_shape(self, shape, name)
         allocation.claim(self.name, sizes)
         kind = self.torch_dtype if dtype is None else torch_dtype(dtype)
         name = name or f"variable_{len(self._parameters) + len(self._buffers)}"
@@ -275,11 +275,11 @@ class Layer(Configurable, nn.Module):
             value = torch.empty_permuted(sizes, order, dtype=kind, device=self.device)
             weight = Variable(value, trainable, name, copy=False)
             weight.path = f"{self.name}/{weight.name}"
-            weights.initialize(weight, initializer)
+            variable_tables.initialize(weight, initializer)
         weight.regularizer = regularizers.get(regularizer)
         weight.constraint = constraints.get(constraint)
         weight.trainable = weight.trainable and self.kerasish_state.trainable
-        weights.register_unnamed(self, weight)
+        variable_tables.register_unnamed(self, weight)
         return weight
 
     @property
@@ -504,7 +504,7 @@ class Layer(Configurable, nn.Module):
         if half_dtype and self.only_moves and getattr(value, "dtype", None) is not half_dtype:
             half_dtype = None
         casts_integers = self.autocast and self.casts_integers
-        return calling.as_input(value, placement, self.autocast, casts_integers, half_dtype)
+        return forward_pass.as_input(value, placement, self.autocast, casts_integers, half_dtype)
 
     def kerasish_run_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_followed: bool) -> Tree:
         """Run `call` and torch's hooks. With `is_followed`, masks are carried through its operations."""
@@ -546,7 +546,7 @@ class Layer(Configurable, nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        weights.prepare_state_dict(self, state_dict, prefix, local_metadata)
+        variable_tables.prepare_state_dict(self, state_dict, prefix, local_metadata)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
     def _replicate_for_data_parallel(self) -> Self:
@@ -587,7 +587,7 @@ class Layer(Configurable, nn.Module):
             if key in (listed := self.kerasish_state.listed_weights):  # This is no stand-in.
                 self.kerasish_state.listed_weights = {name: listed[name] for name in listed if name != key}
         if isinstance(value, Variable):
-            return weights.register(self, key, value)
+            return variable_tables.register(self, key, value)
         if isinstance(value, nn.Module):
             tracking.register_containers(self)  # Children stay in the order in which they were made.
             tracking.adopt(self, value)

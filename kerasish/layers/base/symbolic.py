@@ -12,7 +12,7 @@ from kerasish import ops
 from kerasish.core import tree
 from kerasish.core.owned import state_of
 from kerasish.core.tree import Tree
-from kerasish.layers.base import module_calls, shape_inference, torch_modules
+from kerasish.layers.base import module_hook, shape_inference, torch_modules
 from kerasish.layers.base.masking import call_function
 from kerasish.layers.base.shapes import map_shapes
 from kerasish.layers.base.spec import Spec
@@ -23,7 +23,7 @@ class KerasTensor(Spec):
 
     __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
     # Only on those that are handed out. See `handed_out`.
-    listener: module_calls.Listener | None = None
+    listener: module_hook.Listener | None = None
 
     def __init__(self, spec: Spec, node: "Node | None" = None, index: int = 0) -> None:
         super().__init__(spec.shape, spec.dtype, spec.mask_rank)
@@ -221,7 +221,7 @@ def handed_out(tensors: Tree) -> Tree:
         if not is_symbolic(tensor) or tensor.node is None:
             return tensor
         twin = (KerasTensor if tensor.remake is None else _Object)(tensor, tensor.node, tensor.index)
-        twin.listener = module_calls.listener(_record)
+        twin.listener = module_hook.listener(_record)
         return _twins.setdefault((id(tensor.node), tensor.index), twin)
 
     return tree.map_structure(twin_of, tensors)
