@@ -173,7 +173,10 @@ def function_of(kind: type[BuiltinLoss], *aliases: str, is_metric: bool = True) 
     settings = inspect.Signature([p for key, p in own if key not in ("self", "reduction", "name", "dtype")])
 
     def function(y_true: npt.ArrayLike, y_pred: npt.ArrayLike, *args: Any, **kwargs: Any) -> Tensor:
-        given = settings.bind(*args, **kwargs).arguments if args or kwargs else {}
+        try:
+            given = settings.bind(*args, **kwargs).arguments if args or kwargs else {}
+        except TypeError as error:
+            raise TypeError(f"`{function.__qualname__}`: {error}.") from None
         return kind(**given).each(y_true, y_pred)
 
     signature = inspect.signature(function)
