@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kerasish.compiler.graph import Call, Operand
+from kerasish.compiler.graph import Call, Operand, map_operands
 from kerasish.core import torch_private, tree
 
 
@@ -27,15 +27,10 @@ _known: dict[Any, Binding] = {}
 def bind(call: Call) -> Binding:
     """Return the fastest function that runs exactly this call's kernel."""
     leaves = tree.flatten((call.args, call.kwargs, call.results))
-    key = (
-        call.op,
-        tuple(call.kwargs),
-        tuple(leaf.shape == () if isinstance(leaf, Operand) else type(leaf) for leaf in leaves),
-    )
-    if key not in _known:
-        _known[key] = next(
-            (found for found in _candidates(call) if _reaches_kernel(found, call)), Binding(call.op)
-        )
+    kinds = tuple(leaf.shape == () if isinstance(leaf, Operand) else type(leaf) for leaf in leaves)
+    if (key := (call.op, tuple(call.kwargs), kinds)) not in _known:
+        fitting = (binding for binding in _candidates(call) if _reaches_kernel(binding, call))
+        _known[key] = next(fitting, Binding(call.op))
     return _known[key]
 
 
@@ -60,7 +55,7 @@ class _StopAtKernel(torch_private.DispatchMode):
 
 
 def _reaches_kernel(binding: Binding, call: Call) -> bool:
-    args, kwargs, results = tree.map_structure(_placeholder, (call.args, call.kwargs, call.results))
+    args, kwargs, results = map_operands(_placeholder, (call.args, call.kwargs, call.results))
     out = {binding.out_keyword: results} if binding.out_keyword else {}
     try:
         with _StopAtKernel():
@@ -81,10 +76,8 @@ def _reaches_kernel(binding: Binding, call: Call) -> bool:
     return same_kernel and len(seen) == len(sent) and all(map(_is_same, seen, sent))
 
 
-def _placeholder(value: object) -> Any:
-    if not isinstance(value, Operand):
-        return value
-    return torch.empty((), dtype=value.dtype, device=value.memory.device).expand(value.shape)
+def _placeholder(operand: Operand) -> Tensor:
+    return torch.empty((), dtype=operand.dtype, device=operand.memory.device).expand(operand.shape)
 
 
 def _is_same(first: object, second: object) -> bool:

@@ -4,7 +4,6 @@ Each takes its kernel's arguments, and returns NotImplemented for those that the
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,12 +17,8 @@ _NONE, _MEAN = 0, 1  # aten's numbers for a loss's reduction.
 _LARGE_SUM = 2**16
 
 
-def _decomposes(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def enter(function: Callable[..., Any]) -> Callable[..., Any]:
-        DECOMPOSITIONS.update(dict.fromkeys(names, function))
-        return function
-
-    return enter
+def _decomposes(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: DECOMPOSITIONS.setdefault(name, function)
 
 
 def _axes(x: Tensor, dim: Sequence[int] | None) -> list[int]:
@@ -145,24 +140,16 @@ def _squared_error_backward(gradient: Tensor, x: Tensor, y: Tensor, reduction: i
     return (x - y) * (2 / x.numel() if reduction == _MEAN else 2) * gradient
 
 
-def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
-    mean = x.mean(axes, keepdim=True)
-    return mean, ((x - mean) ** 2).mean(axes, keepdim=True)
-
-
-def _normalized(x: Tensor, mean: Tensor, scale: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
-    y = (x - mean) * scale
-    y = y if gamma is None else y * gamma
-    return y if beta is None else y + beta
-
-
 @_decomposes("native_layer_norm")
 def _layer_norm(
     x: Tensor, shape: Sequence[int], gamma: Tensor | None, beta: Tensor | None, epsilon: float
 ) -> Any:
-    mean, variance = _moments(x, list(range(-len(shape), 0)))
-    scale = (variance + epsilon).rsqrt()
-    return _normalized(x, mean, scale, gamma, beta), mean, scale
+    axes = list(range(-len(shape), 0))
+    mean = x.mean(axes, keepdim=True)
+    scale = (((x - mean) ** 2).mean(axes, keepdim=True) + epsilon).rsqrt()
+    y = (x - mean) * scale
+    y = y if gamma is None else y * gamma
+    return y if beta is None else y + beta, mean, scale
 
 
 @_decomposes("native_layer_norm_backward")
@@ -234,25 +221,18 @@ def _embedding_backward(
 def _cells(x: Tensor, size: Sequence[int], stride: Sequence[int], *rest: Any) -> Tensor | None:
     """View images as (batch, channels, row, cell's row, column, cell's column) for small windows side by side."""
     padding, dilation, ceil_mode = rest + ((0,), (1,), False)[len(rest) :]
-    is_plain = (
-        not any(padding) and set(dilation) == {1} and not ceil_mode and list(stride or size) == list(size)
-    )
-    if not (
-        is_plain
-        and x.ndim == 4
-        and len(size) == 2
-        and 1 < math.prod(size) <= 9
-        and x.stride(1) == 1 < x.shape[1]
-    ):
+    is_plain = not any(padding) and set(dilation) == {1} and not ceil_mode
+    are_small_tiles = list(stride or size) == list(size) and len(size) == 2 and 1 < math.prod(size) <= 9
+    is_channels_last = x.ndim == 4 and x.stride(1) == 1 < x.shape[1]
+    if not (is_plain and are_small_tiles and is_channels_last):
         return None
     rows, columns = x.shape[2] // size[0], x.shape[3] // size[1]
     return x[:, :, : rows * size[0], : columns * size[1]].unflatten(3, (columns, -1)).unflatten(2, (rows, -1))
 
 
 def _each_cell(cells: Tensor) -> list[Tensor]:
-    return [
-        cells[:, :, :, row, :, column] for row, column in itertools.product(*map(range, cells.shape[3::2]))
-    ]
+    rows, columns = cells.shape[3::2]
+    return [cells[:, :, :, row, :, column] for row in range(rows) for column in range(columns)]
 
 
 @_decomposes("max_pool2d_with_indices")
@@ -273,10 +253,8 @@ def _max_pool_backward(
     if cells is None:
         return NotImplemented
     result = torch.empty_like(x)
-    for margin in (
-        result[:, :, gradient.shape[2] * size[0] :],
-        result[:, :, :, gradient.shape[3] * size[1] :],
-    ):
+    height, width = gradient.shape[2] * size[0], gradient.shape[3] * size[1]
+    for margin in (result[:, :, height:], result[:, :, :, width:]):
         if margin.numel():
             margin.zero_()
     targets = _cells(result, size, stride)

@@ -95,6 +95,16 @@ def operands_in(value: tree.Tree) -> list[Operand]:
     return [leaf for leaf in tree.flatten(value) if isinstance(leaf, Operand)]
 
 
+def map_operands(change: Callable[[Operand], Any], value: tree.Tree) -> tree.Tree:
+    """Apply `change` to the operands among the leaves of `value`."""
+    return tree.map_structure(lambda leaf: change(leaf) if isinstance(leaf, Operand) else leaf, value)
+
+
+def same_strides(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two sets of strides lay out this shape alike. That of an axis of length one has no effect."""
+    return all(size <= 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
 @dataclass(eq=False)
 class Call:
     """One aten operation. It fills `results`, which are fresh memory, and changes `changes` in place."""
@@ -122,15 +132,15 @@ class Call:
         return [*operands_in(self.results), *self.changes]
 
     def with_operands(self, change: Callable[[Operand], Operand]) -> "Call":
-        parts = self.args, self.kwargs, self.results, self.changes
-        return Call(
-            self.op,
-            *tree.map_structure(lambda leaf: change(leaf) if isinstance(leaf, Operand) else leaf, parts),
-        )
+        return Call(self.op, *map_operands(change, (self.args, self.kwargs, self.results, self.changes)))
 
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        return [arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, torch.Generator)]
 
     @property
     def work(self) -> int:
@@ -139,9 +149,8 @@ class Call:
         if name in ("mm", "addmm", "bmm", "baddbmm"):
             return tensors[-2].numel * tensors[-1].shape[-1]
         is_heavy = any(word in name for word in ("convolution", "rnn", "attention"))
-        return max((operand.numel for operand in (*tensors, *self.writes)), default=0) * (
-            128 if is_heavy else 16
-        )
+        largest = max((operand.numel for operand in (*tensors, *self.writes)), default=0)
+        return largest * (128 if is_heavy else 16)
 
 
 @dataclass

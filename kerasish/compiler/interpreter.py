@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kerasish.compiler.graph import Call, Memory, Operand
+from kerasish.compiler.graph import Call, Memory, Operand, map_operands, same_strides
 from kerasish.core import tree
 from kerasish.fusion import Unrecordable
 
@@ -24,14 +24,12 @@ def tensor_of(operand: Operand, blocks: dict[Memory, Tensor]) -> Tensor:
 
 def run_call(call: Call, blocks: dict[Memory, Tensor], expiring: Sequence[Memory] = ()) -> None:
     """Run a call on `blocks`, add its results to them, and drop those that nothing needs any more."""
-    args, kwargs = tree.map_structure(
-        lambda leaf: tensor_of(leaf, blocks) if isinstance(leaf, Operand) else leaf, (call.args, call.kwargs)
-    )
+    args, kwargs = map_operands(lambda operand: tensor_of(operand, blocks), (call.args, call.kwargs))
     results = call.op(*args, **kwargs)
     for operand, result in zip(tree.flatten(call.results), tree.flatten(results), strict=False):
         if operand is not None:
-            axes = zip(operand.shape, operand.stride, result.stride(), strict=True)
-            if result.storage_offset() != operand.offset or any(n > 1 and a != b for n, a, b in axes):
+            has_strides = same_strides(operand.shape, operand.stride, result.stride())
+            if result.storage_offset() != operand.offset or not has_strides:
                 raise Unrecordable(f"{call.op} chose another layout")
             blocks[operand.memory] = result.as_strided((0,), (1,), 0)
     for memory in expiring:

@@ -57,23 +57,17 @@ class Program:
                 calls = _reading_in_place(copies_in, calls, survivors) + copies_out
                 _write(writer, calls, survivors | set(passed), set(), native)
             else:
-                writer.lines += [
-                    f"{writer.expression(op)}.copy_({name})"
-                    for op, name in zip(recording.inputs, names, strict=False)
-                ]
+                for op, name in zip(recording.inputs, names, strict=False):
+                    writer.lines.append(f"{writer.expression(op)}.copy_({name})")
                 _write(writer, calls, survivors | inputs, inputs, native)
-                writer.lines += [
-                    f"{name}.copy_({writer.expression(op)})"
-                    for op, name in zip(kept, names[len(copies_in) :], strict=True)
-                ]
+                for op, name in zip(kept, names[len(copies_in) :], strict=True):
+                    writer.lines.append(f"{name}.copy_({writer.expression(op)})")
             writer.lines.append(f"hand_on({writer.expression(list(handed_on))})")
             self._stacks = [
                 torch.empty((self.group_size, *op.shape), dtype=op.dtype, device=op.memory.device)
                 for op in kept
             ]
-            self._slots = [
-                self._slices(stack.flatten(), self.group_size, stack.shape[1:]) for stack in self._stacks
-            ]
+            self._slots = [self._slices(x.flatten(), self.group_size, x.shape[1:]) for x in self._stacks]
         self._inputs = recording.inputs
         head = f"def run(steps, hand_on):\n    for {', '.join(names)}, in steps:"
         self.source = "\n        ".join([head, *writer.lines])
@@ -124,9 +118,8 @@ def _reading_in_place(copies: list[Call], calls: list[Call], survivors: set[Memo
         return dataclasses.replace(operand, memory=inputs[operand.memory]) if is_moved else operand
 
     changed = {call: call.with_operands(in_place) for call in readers}
-    return [copy for copy in copies if copy.uses[0].memory in needed] + [
-        changed.get(call, call) for call in calls
-    ]
+    still_made = [copy for copy in copies if copy.uses[0].memory in needed]
+    return still_made + [changed.get(call, call) for call in calls]
 
 
 def _write(

@@ -30,9 +30,7 @@ def split_constants(calls: list[Call], inputs: set[Memory]) -> tuple[list[Call],
     for call in calls:
         written = {operand.memory for operand in call.writes}
         owns_results = all(writers[m] == 1 and not m.is_external and m not in inputs for m in written)
-        reads_constants = all(
-            operand.memory in constants or operand.memory in written for operand in call.uses
-        )
+        reads_constants = {operand.memory for operand in call.uses} - written <= constants
         if written and owns_results and reads_constants and not call.is_random:
             constants |= written
             once.append(call)
@@ -67,9 +65,8 @@ def with_addends(calls: list[Call], survivors: set[Memory]) -> list[Call]:
                 same_layout = call.results.with_layout(term.shape, term.stride) == call.results
                 if term in products and same_layout and addend.dtype is term.dtype:
                     replaced[products[term]] = None
-                    replaced[call] = Call(
-                        torch.ops.aten.addmm.default, (addend, *products[term].args), {}, call.results
-                    )
+                    args = addend, *products[term].args
+                    replaced[call] = Call(torch.ops.aten.addmm.default, args, results=call.results)
                     break
     return [new for call in calls if (new := replaced.get(call, call)) is not None]
 
@@ -87,9 +84,7 @@ def without_copies(
             users[operand.memory].append(call)
         for out in call.writes:
             writers[out.memory].append(index)
-    assembled = {
-        memory for memory in writers if _is_assembled(memory, [calls[index] for index in writers[memory]])
-    } - inputs
+    assembled = {m for m in writers.keys() - inputs if _is_assembled(m, [calls[i] for i in writers[m]])}
     moved: dict[Operand, Operand] = {}
     dropped = set()
     for index, call in reversed(list(enumerate(calls))):
@@ -97,13 +92,8 @@ def without_copies(
             continue
         target, source = moved.get(call.uses[0], call.uses[0]), call.uses[1]
         made_by = writers.get(source.memory)
-        if (
-            source in moved
-            or source.memory in fixed
-            or source.memory.is_external
-            or not made_by
-            or made_by[-1] >= index
-        ):
+        is_movable = not (source in moved or source.memory in fixed or source.memory.is_external)
+        if not (is_movable and made_by and made_by[-1] < index):
             continue
         if source.numel * source.dtype.itemsize != source.memory.size or not source.numel:
             continue
@@ -111,13 +101,9 @@ def without_copies(
         if None not in places.values() and all(map(takes_any_strides, users[source.memory])):
             moved |= {operand: place for operand, place in places.items() if place is not None}
             dropped.add(call)
-    return [
-        call.with_operands(lambda op: moved.get(op, op))
-        if any(op in moved for op in (*call.uses, *call.writes))
-        else call
-        for call in calls
-        if call not in dropped
-    ]
+    affected = {call for operand in moved for call in users[operand.memory]}
+    changed = {call: call.with_operands(lambda op: moved.get(op, op)) for call in affected}
+    return [changed.get(call, call) for call in calls if call not in dropped]
 
 
 def _is_assembled(memory: Memory, writers: list[Call]) -> bool:
@@ -144,10 +130,8 @@ def _relocated(view: Operand, source: Operand, target: Operand) -> Operand | Non
     if not axes:
         return None
     reached = [view.offset // old % size for old, size, _ in axes]
-    offset, strides = (
-        target.offset + sum(start * new for start, (_, _, new) in zip(reached, axes, strict=True)),
-        [],
-    )
+    offset = target.offset + sum(start * new for start, (_, _, new) in zip(reached, axes, strict=True))
+    strides = []
     for size, stride in zip(view.shape, view.stride, strict=True):
         axis = max((axis for axis, (old, _, _) in enumerate(axes) if stride % old == 0))
         step = stride // axes[axis][0]

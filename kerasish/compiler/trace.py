@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kerasish import fusion, random
 from kerasish.compiler.decompose import DECOMPOSITIONS
-from kerasish.compiler.graph import Call, Memory, Operand, Recording, operands_in
+from kerasish.compiler.graph import Call, Memory, Operand, Recording, operands_in, same_strides
 from kerasish.compiler.reorder import PoolBeforeRelu
 from kerasish.core import gpu, threads, torch_private, tree
 from kerasish.core.rollback import Rollback
@@ -39,6 +39,7 @@ MOST_CALLS = 40_000
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _FILLS_WITH_LAST_ARGUMENT = {"full", "full_like", "new_full", "scalar_tensor"}
+_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = {"clone", "_to_copy"}
 # Arguments that an operation changes although its schema does not say so.
 _UNDECLARED_CHANGES = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4)}
@@ -74,9 +75,7 @@ def record(
         with fusion.recording(), _announced, recorder, reordering, _NoEscape():
             outputs = function(*inputs)
         state, drawn_to = list(recorder.state.values()), random.global_state(device)
-        results = [
-            leaf.detach().clone() for leaf in tree.flatten((outputs, state)) if isinstance(leaf, Tensor)
-        ]
+        results = [tensor.detach().clone() for tensor in _tensors_in((outputs, state))]
     finally:
         recorder.rollback.restore()
         if recorder.has_drawn:
@@ -95,7 +94,7 @@ class _NoEscape(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         read = _read_directly(name, [*args, *kwargs.values()])
-        if name in _ESCAPES or any(isinstance(leaf, Tensor) for leaf in tree.flatten(read)):
+        if name in _ESCAPES or _tensors_in(read):
             raise Unrecordable(f"{name} reads the values in a tensor")
         if torch_private.inside_func_transform():
             raise Unrecordable("torch.func wraps its tensors")
@@ -171,11 +170,9 @@ class _Recorder(torch_private.DispatchMode):
 
     def _operand(self, tensor: Tensor, is_external: bool = True) -> Operand:
         storage = tensor.untyped_storage()
-        key = torch_private.weak_key(storage)
-        if key not in self._memories:
-            self._memories[key] = Memory(
-                storage.nbytes(), tensor.device, storage if is_external else None, is_external
-            )
+        if (key := torch_private.weak_key(storage)) not in self._memories:
+            kept = storage if is_external else None
+            self._memories[key] = Memory(storage.nbytes(), tensor.device, kept, is_external)
         offset = int(tensor.storage_offset())
         return Operand(self._memories[key], offset, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
@@ -183,15 +180,10 @@ class _Recorder(torch_private.DispatchMode):
         return self._operand(tensor, is_external=False)
 
     def operands(self, value: tree.Tree) -> tree.Tree:
-        return tree.map_structure(
-            lambda leaf: self._operand(leaf) if isinstance(leaf, Tensor) else leaf, value
-        )
+        return tree.map_structure(lambda x: self._operand(x) if isinstance(x, Tensor) else x, value)
 
-    def _is_new(self, value: object) -> bool:
-        return (
-            isinstance(value, Tensor)
-            and torch_private.weak_key(value.untyped_storage()) not in self._memories
-        )
+    def _is_new(self, x: object) -> bool:
+        return isinstance(x, Tensor) and torch_private.weak_key(x.untyped_storage()) not in self._memories
 
     def __torch_dispatch__(self, op: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -206,9 +198,8 @@ class _Recorder(torch_private.DispatchMode):
             with self:
                 return composite(*args, **kwargs)
         if name == "set_" and len(args) > 1 and not args[0].numel() and not isinstance(args[1], Tensor):
-            return op(
-                *args, **kwargs
-            )  # Just a new window on a storage, which is how cuDNN finds its weights.
+            # Just a new window on a storage, which is how cuDNN finds its weights.
+            return op(*args, **kwargs)
         if obstacle := _obstacle(op, name, args):
             raise Unrecordable(obstacle)
         if not self._decompositions and _has_two_gradients(name, args):
@@ -223,13 +214,13 @@ class _Recorder(torch_private.DispatchMode):
             return result
         changed = _changed_tensors(op, name, args, kwargs)
         call = Call(op, self.operands(args), self.operands(kwargs), None, tuple(self.operands(changed)))
-        self.rollback.keep_generators(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
+        self.rollback.keep_generators(call.generators)
         for tensor, operand in zip(changed, call.changes, strict=True):
             if operand.memory.is_external and operand not in self.state:
                 self.state[operand] = tensor.data
                 self.rollback.keep_tensors([tensor.data])
         result = op(*args, **kwargs)
-        if not all(_is_plain(leaf) for leaf in tree.flatten(result) if isinstance(leaf, Tensor)):
+        if not all(map(_is_plain, _tensors_in(result))):
             raise Unrecordable(f"{op} makes a sparse or complex tensor")
         if tuple(self.operands(changed)) != call.changes:
             raise Unrecordable(f"{op} resizes a tensor")
@@ -263,10 +254,13 @@ class _Recorder(torch_private.DispatchMode):
 
 
 def _laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
-    axes = zip(model.shape, tensor.stride(), model.stride(), strict=True)
-    if tensor.dtype is model.dtype and all(size == 1 or own == other for size, own, other in axes):
+    if tensor.dtype is model.dtype and same_strides(model.shape, tensor.stride(), model.stride()):
         return tensor
     return tensor.new_empty_strided(model.shape, model.stride(), dtype=model.dtype).copy_(tensor)
+
+
+def _tensors_in(value: tree.Tree) -> list[Tensor]:
+    return [leaf for leaf in tree.flatten(value) if isinstance(leaf, Tensor)]
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -277,27 +271,22 @@ def _is_plain(tensor: Tensor) -> bool:
 def _changed_tensors(op: Operation, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     if torch.Tag.inplace_view in op.tags:
         return []
-    declared = [
-        args[i] if i < len(args) else kwargs.get(key) for i, key in torch_private.written_arguments(op)
-    ]
+    written = torch_private.written_arguments(op)
+    declared = [args[index] if index < len(args) else kwargs.get(key) for index, key in written]
     undeclared = [args[index] for index in _UNDECLARED_CHANGES.get(name, ())]
-    return [leaf for leaf in tree.flatten((declared, undeclared)) if isinstance(leaf, Tensor)]
+    return _tensors_in((declared, undeclared))
 
 
 def _obstacle(op: Operation, name: str, args: Sequence[Any]) -> str | None:
     if name == "index":  # Its tag fears a boolean index.
-        depends_on_values = any(
-            index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
-        )
+        depends_on_values = any(x.dtype in (torch.bool, torch.uint8) for x in _tensors_in(args[1]))
     else:
-        depends_on_values = (
-            torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
-        )
+        depends_on_values = not _DEPENDS_ON_VALUES.isdisjoint(op.tags)
     if depends_on_values or name == "_pack_padded_sequence":
         return f"{op} depends on the values in a tensor"
     if name in ("resize_", "resize_as_", "set_"):
         return f"{op} replaces a tensor's memory"
-    if not all(_is_plain(leaf) for leaf in tree.flatten(args) if isinstance(leaf, Tensor)):
+    if not all(map(_is_plain, _tensors_in(args))):
         return f"{op} takes a tensor of a special kind"
     return None
 

@@ -1,7 +1,6 @@
 """The safety net for machines that kerasish has never run on: a program must first repeat the recorded step."""
 
 import contextlib
-import functools
 import itertools
 import math
 import threading
@@ -102,8 +101,7 @@ def warn_of_fallback(error: CompileError) -> None:
 
 
 def _draws_globally(recording: Recording) -> bool:
-    drawn = ((*call.args, *call.kwargs.values()) for call in recording.calls if call.is_random)
-    return any(torch.Generator not in map(type, arguments) for arguments in drawn)
+    return any(call.is_random and not call.generators for call in recording.calls)
 
 
 def _lost_its_draws(recording: Recording, start: dict[str, Tensor]) -> bool:
@@ -112,19 +110,14 @@ def _lost_its_draws(recording: Recording, start: dict[str, Tensor]) -> bool:
         return False
     now = random.global_state(generator_device(recording.examples))
     # A program that drew nothing has no such excuse.
-    return not any(
-        all(states[kind].equal(now[kind]) for kind in now) for states in (recording.drawn_to, start)
-    )
+    return not any(all(old[kind].equal(now[kind]) for kind in now) for old in (recording.drawn_to, start))
 
 
 @contextlib.contextmanager
 def _trial(recording: Recording) -> Iterator[list[Tensor]]:
     """Run a step that draws what the recorded one drew and involves no other process, and undo it."""
-    arguments = (
-        leaf for call in recording.calls if call.is_random for leaf in (*call.args, *call.kwargs.values())
-    )
     with Rollback() as rollback, fusion.recording(), torch.no_grad():
-        rollback.keep_generators({leaf for leaf in arguments if isinstance(leaf, torch.Generator)})
+        rollback.keep_generators({each for call in recording.calls for each in call.generators})
         rollback.keep_draws(generator_device(recording.examples), may_hide_draws=_draws_globally(recording))
         yield rollback.keep_tensors(recording.state)
 
@@ -146,7 +139,7 @@ def _spread(recording: Recording, seed: int, sign: int) -> list[float]:
                     # A sum's error goes by its terms, and not by what is left when they cancel.
                     size = (result != 0) * (_length(result) / out.numel**0.5) if is_sum else result
                     result += noise * size * (sign * max(_NOISE, _precision(result)))
-        outputs = map(functools.partial(tensor_of, blocks=blocks), operands_in(recording.outputs))
+        outputs = [tensor_of(operand, blocks) for operand in operands_in(recording.outputs)]
         return list(map(_distance, [*outputs, *recording.state], recording.results))
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from kerasish.compiler import rewrite
 from kerasish.compiler.binding import bind
 from kerasish.compiler.cpu.ir import FAULT
 from kerasish.compiler.cpu.kernel import Kernel
-from kerasish.compiler.graph import Call, Memory, Operand, operands_in
+from kerasish.compiler.graph import Call, Memory, Operand, map_operands, operands_in
 from kerasish.core import tree
 from kerasish.fusion import Unrecordable
 
@@ -76,9 +77,7 @@ class Writer:
         return buffer.untyped_storage()
 
     def _real(self, value: tree.Tree) -> tree.Tree:
-        return tree.map_structure(
-            lambda leaf: leaf.on(self._storage(leaf.memory)) if isinstance(leaf, Operand) else leaf, value
-        )
+        return map_operands(lambda operand: operand.on(self._storage(operand.memory)), value)
 
     def expression(self, value: Any) -> str:
         """Return Python for an argument, whose operands become tensors."""
@@ -113,9 +112,8 @@ class Writer:
                 self._write_call(_with_tensor_scalar(item))
             for memory in expiring[item]:
                 if memory in self._locals:
-                    (self._after_launches if self._launches else self.lines).append(
-                        f"del {self._locals[memory][0]}"
-                    )
+                    lines = self._after_launches if self._launches else self.lines
+                    lines.append(f"del {self._locals[memory][0]}")
                 elif memory in self._buffers:
                     self._spare[memory.device, memory.size].append(self._buffers.pop(memory))
         self._end_launches()
@@ -129,9 +127,8 @@ class Writer:
             base, address = places[operand.memory]
             arguments += base, address + operand.offset * operand.dtype.itemsize
         # Blocks take turns in a buffer, so it is buffers that kernels compete for.
-        touched, written = (
-            {sum(places[op.memory]) for op in operands} for operands in (kernel.uses, kernel.writes)
-        )
+        touched = {sum(place) for place in places.values()}
+        written = {sum(places[operand.memory]) for operand in kernel.writes}
         self._launches.append(Launch(code, kernel.work, arguments, touched, written))
         if kernel.may_fault:
             self._after_launches.append(f"if bases[{FAULT}]: {self._name(_raise_fault, 'fault')}(bases)")
@@ -153,19 +150,15 @@ class Writer:
         if self._launches:
             from kerasish.compiler.cpu.runtime import Job
 
-            self.lines += [
-                f"{self._name(Job(self._launches, self.bases), 'kernels')}()",
-                *self._after_launches,
-            ]
+            job = self._name(Job(self._launches, self.bases), "kernels")
+            self.lines += [f"{job}()", *self._after_launches]
             self._launches, self._after_launches = [], []
 
     def _write_call(self, call: Call) -> None:
         function, out_keyword = bind(call)
         keywords = call.kwargs | ({out_keyword: call.results} if out_keyword else {})
-        arguments = [
-            *map(self.expression, call.args),
-            *(f"{k}={self.expression(v)}" for k, v in keywords.items()),
-        ]
+        arguments = [self.expression(value) for value in call.args]
+        arguments += [f"{key}={self.expression(value)}" for key, value in keywords.items()]
         if call.name in _NEED_GRAD_MODE:
             function = functools.partial(_with_grad_mode, function)
         line = f"{self._name(function, call.name)}({', '.join(arguments)})"
@@ -209,19 +202,13 @@ def _with_grad_mode(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 def _with_tensor_scalar(call: Call) -> Call:
     """Arithmetic wraps and converts a Python number at each call, which costs as much as a small kernel."""
-    name = call.name.removesuffix("_")
-    if (
-        name not in ("add", "sub", "mul", "div")
-        or len(call.args) != 2
-        or type(call.args[1]) not in (int, float)
-    ):
+    if call.name.removesuffix("_") not in ("add", "sub", "mul", "div") or len(call.args) != 2:
         return call
     tensor, number = call.args
-    if not isinstance(tensor, Operand) or tensor.dtype not in (torch.float32, torch.float64):
+    is_float = isinstance(tensor, Operand) and tensor.dtype in (torch.float32, torch.float64)
+    if not (is_float and type(number) in (int, float)):
         return call
     scalar = torch.tensor(number, dtype=tensor.dtype, device="cpu")
-    operand = Operand(
-        Memory(scalar.nbytes, scalar.device, scalar.untyped_storage(), True), 0, (), (), scalar.dtype
-    )
+    memory = Memory(scalar.nbytes, scalar.device, scalar.untyped_storage(), is_external=True)
     op = getattr(call.op.overloadpacket, "Tensor_mode" if "rounding_mode" in call.kwargs else "Tensor")
-    return Call(op, (tensor, operand), call.kwargs, call.results, call.changes)
+    return dataclasses.replace(call, op=op, args=(tensor, Operand(memory, 0, (), (), scalar.dtype)))

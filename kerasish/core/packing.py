@@ -22,13 +22,10 @@ def pack(value: object, arrays: dict[str, Any], folder: str = _FOLDER) -> Any:
         return value.item()
     if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
         arrays[path := f"{folder}{len(arrays)}"] = value
-        return (
-            {"tensor": path, "dtype": dtype_name(value.dtype)} if torch.is_tensor(value) else {"array": path}
-        )
+        is_tensor = isinstance(value, Tensor)
+        return {"tensor": path, "dtype": dtype_name(value.dtype)} if is_tensor else {"array": path}
     if isinstance(value, Mapping):
-        return {
-            "dict": [[pack(key, arrays, folder), pack(item, arrays, folder)] for key, item in value.items()]
-        }
+        return {"dict": pack([list(pair) for pair in value.items()], arrays, folder)}
     if isinstance(value, (list, tuple)):
         items = [pack(item, arrays, folder) for item in value]
         return items if isinstance(value, list) else {"tuple": items}

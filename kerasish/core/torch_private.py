@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -69,11 +69,6 @@ def scan(advance: Any, start: list[Tensor], sequences: list[Tensor]) -> tuple[li
     return scan(advance, start, sequences)
 
 
-def standard_gamma(alpha: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Draw from gamma distributions. torch's public class takes no generator."""
-    return torch._standard_gamma(alpha, generator)
-
-
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`scaled_dot_product_attention` from plain operations, for a mask of floats."""
     return torch._scaled_dot_product_attention_math(query, key, value, *args, **kwargs)[0]
@@ -84,6 +79,8 @@ def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
 
 
+# Draws from gamma distributions. torch's public class takes no generator.
+standard_gamma = torch._standard_gamma
 # Kernels that update a list of tensors in one call.
 foreach_abs_ = torch._foreach_abs_
 foreach_add_ = torch._foreach_add_
@@ -137,11 +134,8 @@ unrecorded = _disable_current_modes
 # Where torch keeps the compiled Python bindings of its kernels.
 BINDING_SPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
 COMPILED_MODULES = torch._C.__name__
-
-
-def weak_key(storage: torch.UntypedStorage) -> Hashable:
-    """Return a key that no other storage will ever have, without keeping this one's data alive."""
-    return StorageWeakRef(storage)
+# A key that no other storage will ever have, and that does not keep this one's data alive.
+weak_key = StorageWeakRef
 
 
 @functools.cache
@@ -247,18 +241,13 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def native_library() -> ctypes.CDLL:
-    """Return torch's compiled core, through which the symbols of its OpenMP library are found."""
-    return ctypes.CDLL(torch._C.__file__)
-
-
 @functools.cache
 def native_function(name: str) -> Any:
     """Return a C function of torch's OpenMP or MKL, or None if this build does not offer it."""
     if sys.platform == "win32":  # It does not look in the libraries that a library needs.
         with contextlib.suppress(OSError):
             return getattr(ctypes.CDLL("libiomp5md.dll"), name, None)
-    return getattr(native_library(), name, None)
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
 @functools.cache

@@ -44,13 +44,18 @@ class SecondOrder(Optimizer):
 
     needs_closure = takes_all_rows = True
 
-    def __init__(self, learning_rate: Rate, damping: float, max_weights: int, name: str | None) -> None:
+    def __init__(
+        self,
+        learning_rate: Rate = 1.0,
+        damping: float = 1.0,
+        max_weights: int = 5000,
+        name: str | None = None,
+    ) -> None:
         super().__init__(learning_rate, name=name)
         self.damping = arguments.number("damping", damping, LEAST_DAMPING, MOST_DAMPING)
         self.max_weights = arguments.integer("max_weights", max_weights)
-        self.current_damping = self.add_variable(
-            (), initializers.Constant(self.damping), "float64", "damping"
-        )
+        start = initializers.Constant(self.damping)
+        self.current_damping = self.add_variable((), start, "float64", "damping")
 
     def kerasish_rule(self, *args: Any, **kwargs: Any) -> None:
         raise self._needs_the_loss()
@@ -68,10 +73,8 @@ class SecondOrder(Optimizer):
         """Make one step on a `curvature.Surface`, and return the loss before it."""
         if not isinstance(closure, Surface):
             raise self._needs_the_loss()
-        count, advice = (
-            sum(map(Tensor.numel, weights)),
-            "Freeze some layers, use 'adam' or `torch.optim.LBFGS`",
-        )
+        count = sum(map(Tensor.numel, weights))
+        advice = "Freeze some layers, use 'adam' or `torch.optim.LBFGS`"
         curvature.require_room(type(self).__name__, count, self.max_weights, advice, matrices=3)
         update, start = self.kerasish_state.update_of(list(weights)), as_float64(flat(weights).detach())
 
@@ -198,15 +201,6 @@ class LevenbergMarquardt(SecondOrder):
         damping: Where the damping starts. It rises after a failed step and falls after a good one.
         max_weights: The most weights to take on. The Jacobian may hold ten times its square in numbers.
     """
-
-    def __init__(
-        self,
-        learning_rate: Rate = 1.0,
-        damping: float = 1.0,
-        max_weights: int = 5000,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(learning_rate, damping, max_weights, name)
 
     def _quadratic(self, surface: Surface) -> Quadratic:
         point, weights = surface.evaluate(), surface.weights

@@ -100,12 +100,10 @@ class OptimizerState:
             self.joined.setdefault(weight, updates)
 
     def decays(self, weight: Tensor) -> bool:
-        name = getattr(weight, "name", None) or getattr(
-            weight, "path", ""
-        )  # A torch module's has only a path.
-        return weight not in self.undecayed and not any(
-            re.search(each, name) for each in self.undecayed_names
-        )
+        # A torch module's weight has only a path.
+        name = getattr(weight, "name", None) or getattr(weight, "path", "")
+        is_named = any(re.search(pattern, name) for pattern in self.undecayed_names)
+        return not (is_named or weight in self.undecayed)
 
     def update_of(self, weights: list[Tensor]) -> Update:
         """Return the update of these weights as they now lie in memory."""

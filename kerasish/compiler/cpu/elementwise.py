@@ -19,44 +19,37 @@ _SQRT_HALF_BITS = 0x3F3504F3
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """The coefficients rise from the constant term."""
     *lower, highest = coefficients
-    return functools.reduce(
-        lambda value, c: x.intrinsic("fmuladd", value, c),
-        reversed(lower),
-        x.kernel.constant(highest, "float"),
-    )
+    return functools.reduce(x.multiply_add, reversed(lower), x.kernel.constant(highest, "float"))
 
 
 def _clamp(x: Vector, min: Value | None = None, max: Value | None = None) -> Vector:
     """NaN passes, from either side."""
     for limit, beyond in ((min, operator.lt), (max, operator.gt)):
         if limit is not None:
-            x = (
-                beyond(x, limit) | limit.differs(limit) if isinstance(limit, Vector) else beyond(x, limit)
-            ).where(limit, x)
+            is_cut = beyond(x, limit)
+            x = (is_cut | limit.differs(limit) if isinstance(limit, Vector) else is_cut).where(limit, x)
     return x
 
 
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     """Write x as n ln 2 + r with a small r, and return 2^(n - 1) and e^r - 1."""
     x = _clamp(x, -86.6, 89.0)
-    shifted = x.intrinsic("fmuladd", 1 / math.log(2), _ROUNDER)
+    shifted = x.multiply_add(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
-    r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, x))
+    r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
     half_power = (shifted.bits_as("i32") + 126).combine("", "shl", 23).bits_as("float")
-    return half_power, (r * r).intrinsic(
-        "fmuladd", _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r
-    )
+    return half_power, (r * r).multiply_add(_polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
 
 
 def _exp(x: Vector) -> Vector:
     half_power, rest = _exp_parts(x)
     # What would be nearly denormal is zero, since many CPUs are slow on denormal numbers.
-    return (x < -86.6).where(0.0, half_power.intrinsic("fmuladd", rest, half_power) * 2)
+    return (x < -86.6).where(0.0, half_power.multiply_add(rest, half_power) * 2)
 
 
 def _expm1(x: Vector) -> Vector:
     half_power, rest = _exp_parts(x)
-    return half_power.intrinsic("fmuladd", rest, half_power - 0.5) * 2
+    return half_power.multiply_add(rest, half_power - 0.5) * 2
 
 
 def _tanh(x: Vector) -> Vector:
@@ -71,8 +64,8 @@ def _log(x: Vector) -> Vector:
     exponent = (bits - _SQRT_HALF_BITS).combine("", "ashr", 23)
     m = (bits - exponent.combine("", "shl", 23)).bits_as("float")
     s, n = (m - 1) / (m + 1), exponent.to("float") - is_tiny.where(24.0, 0.0)
-    result = n * _LN2_HIGH + n.intrinsic(
-        "fmuladd", _LN2_LOW, s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])
+    result = n * _LN2_HIGH + n.multiply_add(
+        _LN2_LOW, s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])
     )
     return ((x > 0) & (x < math.inf)).where(result, x.equals(0).where(-math.inf, (x < 0).where(math.nan, x)))
 

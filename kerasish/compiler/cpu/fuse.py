@@ -5,7 +5,7 @@ import dataclasses
 
 from kerasish.compiler.cpu import conv, index_add, matmul
 from kerasish.compiler.cpu.kernel import Kernel
-from kerasish.compiler.cpu.loops import Loop
+from kerasish.compiler.cpu.loops import Loop, shared_blocks
 from kerasish.compiler.cpu.target import Target
 from kerasish.compiler.graph import Call, Memory, Operand, may_overlap
 
@@ -23,13 +23,9 @@ def schedule(calls: list[Call], survivors: set[Memory], target: Target) -> list[
         item = piece if isinstance(piece, Kernel) else _translated(piece)
         if not (isinstance(item, Loop) and _joins_earlier(item, items)):
             items.append(item)
-    read = survivors | {
-        op.memory for item in items for op in (item.loaded() if isinstance(item, Loop) else item.uses)
-    }
-    return [
-        item.kernel(lambda memory: memory in read or memory.is_external) if isinstance(item, Loop) else item
-        for item in items
-    ]
+    loads = (item.loaded() if isinstance(item, Loop) else item.uses for item in items)
+    read = survivors | {op.memory for operands in loads for op in operands}
+    return [item.kernel(read) if isinstance(item, Loop) else item for item in items]
 
 
 def _translated(call: Call) -> Item:
@@ -51,17 +47,8 @@ def _joins_earlier(loop: Loop, items: list[Item]) -> bool:
     for earlier in items[: -_REACH - 1 : -1]:
         if isinstance(earlier, Loop) and earlier.absorb(loop):
             return True
-        if _depends_on(loop, earlier):
+        if any(may_overlap(op, out) for op, out in shared_blocks(earlier, loop)):  # Then their order matters.
             return False
-    return False
-
-
-def _depends_on(later: Item, earlier: Item) -> bool:
-    """Whether the order of two items matters."""
-    for writer, other in ((earlier, later), (later, earlier)):
-        touched = [*other.uses, *other.writes]
-        if any(op.memory is out.memory and may_overlap(op, out) for out in writer.writes for op in touched):
-            return True
     return False
 
 

@@ -6,7 +6,7 @@ import torch
 
 from kerasish.compiler.cpu.ir import FAULT, STORED_AS, Function
 from kerasish.compiler.cpu.kernel import Kernel
-from kerasish.compiler.cpu.matmul import FLOAT, has_rows
+from kerasish.compiler.cpu.matmul import FLOAT, are_floats, has_rows
 from kerasish.compiler.graph import Call
 
 
@@ -15,10 +15,7 @@ def row_sum_kernel(call: Call) -> Kernel | None:
     if call.name != "index_add_" or call.kwargs or call.args[1] != 0:
         return None
     table, _, numbers, rows = call.args
-    if not all(
-        op.dtype is FLOAT and op.is_cpu and len(op.shape) == 2 and op.numel and has_rows(op)
-        for op in (table, rows)
-    ):
+    if not (are_floats([table, rows]) and all(len(op.shape) == 2 and has_rows(op) for op in (table, rows))):
         return None
     strides = table.stride[0], (*numbers.stride, 0)[0], rows.stride[0]
     recipe = _RowSum(table.shape[0], table.shape[1], rows.shape[0], numbers.dtype, strides)

@@ -47,7 +47,7 @@ class Vector:
         if kind == self.kind:
             return self
         if kind == "i1":
-            return self.compare("une", "ne", 0)
+            return self.differs(0)
         widens, is_unsigned = _BY_WIDTH.index(kind) > _BY_WIDTH.index(self.kind), self.kind in ("i1", "i8")
         if self.is_float:
             cast = "fpext" if widens else "fptrunc" if kind == "float" else "fptosi"
@@ -62,9 +62,8 @@ class Vector:
 
     def combine(self, on_floats: str, on_integers: str, other: Value, reflected: bool = False) -> "Vector":
         left, right = self.kernel.alike(*((other, self) if reflected else (self, other)))
-        return self.kernel.vector(
-            left.kind, f"{on_floats if left.is_float else on_integers} {left}, {right.text}"
-        )
+        operation = on_floats if left.is_float else on_integers
+        return self.kernel.vector(left.kind, f"{operation} {left}, {right.text}")
 
     def compare(self, on_floats: str, on_integers: str, other: Value) -> "Vector":
         left, right = self.kernel.alike(self, other, at_least="i32")
@@ -75,6 +74,9 @@ class Vector:
         values = self.kernel.alike(self, *others)
         kind = values[0].kind
         return self.kernel.vector(kind, self.kernel.call(self.kernel.type_of(kind), name, [kind], values))
+
+    def multiply_add(self, factor: Value, addend: Value) -> "Vector":
+        return self.intrinsic("fmuladd", factor, addend)
 
     def __add__(self, other: Value) -> "Vector":
         return self.combine("fadd", "add", other)
@@ -193,18 +195,10 @@ class Function:
             self.shares = whole + bool(rest)
         for start, stop, length in ((0, whole, size), (whole, whole + bool(rest), rest)):
             if start < stop:
-                bounds = (
-                    (self._bound("sgt", "%first", start), self._bound("slt", "%last", stop))
-                    if shared
-                    else (start, stop)
-                )
-                with self.loop(*bounds) as index:
-                    yield (
-                        index * size
-                        if isinstance(index, int)
-                        else self.value(f"mul nsw i64 {index}, {size}"),
-                        length,
-                    )
+                first = self._bound("sgt", "%first", start) if shared else start
+                last = self._bound("slt", "%last", stop) if shared else stop
+                with self.loop(first, last) as i:
+                    yield i * size if isinstance(i, int) else self.value(f"mul nsw i64 {i}, {size}"), length
 
     def grid(self, sizes: Sequence[int], shared: bool = False) -> Iterator[tuple[Index, ...]]:
         """Yield the indices inside nested loops, of which the outermost may be shared."""
@@ -216,9 +210,8 @@ class Function:
                 yield index, *others
 
     def _bound(self, test: str, name: str, limit: int) -> str:
-        return self.value(
-            f"select i1 {self.value(f'icmp {test} i64 {name}, {limit}')}, i64 {name}, i64 {limit}"
-        )
+        is_within = self.value(f"icmp {test} i64 {name}, {limit}")
+        return self.value(f"select i1 {is_within}, i64 {name}, i64 {limit}")
 
     def argument(self, position: int) -> str:
         slot, offset = (
@@ -263,9 +256,7 @@ class Function:
         """Bring vectors and Python numbers to the widest of their kinds."""
         kinds = [value.kind if isinstance(value, Vector) else _kind_of(value) for value in values]
         kind = max([at_least, *kinds], key=_BY_WIDTH.index)
-        return [
-            value.to(kind) if isinstance(value, Vector) else self.constant(value, kind) for value in values
-        ]
+        return [x.to(kind) if isinstance(x, Vector) else self.constant(x, kind) for x in values]
 
     def as_dtype(self, value: Value, dtype: torch.dtype) -> Vector:
         """Return what a tensor of this type would hold of `value`."""
@@ -280,21 +271,16 @@ class Function:
         kind = STORED_AS[dtype]
         whole, zeros = self.type_of(kind), Vector(self, kind, "zeroinitializer")
         if stride == 0:
-            first = self.vector(
-                kind, f"insertelement {zeros}, {kind} {self.value(f'load {kind}, ptr {pointer}')}, i32 0"
-            )
-            loaded = self.vector(
-                kind, f"shufflevector {first}, {zeros}, {self.type_of('i32')} zeroinitializer"
-            )
+            element = self.value(f"load {kind}, ptr {pointer}")
+            first = self.vector(kind, f"insertelement {zeros}, {kind} {element}, i32 0")
+            instruction = f"shufflevector {first}, {zeros}, {self.type_of('i32')} zeroinitializer"
         elif stride == 1 and count == self.lanes:
-            loaded = self.vector(kind, f"load {whole}, ptr {pointer}, align 1")
+            instruction = f"load {whole}, ptr {pointer}, align 1"
         else:
-            name, overload, place = self._scattered(pointer, kind, stride, "load", "gather")
-            loaded = self.vector(
-                kind,
-                self.call(whole, name, [kind, overload], [place, "i32 1", self.first_lanes(count), zeros]),
-            )
-        return loaded.to(_HELD_AS[dtype])
+            kinds, where = self._masked(pointer, kind, stride, count)
+            name = "masked.load" if stride == 1 else "masked.gather"
+            instruction = self.call(whole, name, kinds, [*where, zeros])
+        return self.vector(kind, instruction).to(_HELD_AS[dtype])
 
     def store(self, value: Vector, pointer: str, dtype: torch.dtype, stride: int, count: int) -> None:
         """Write `count` lanes."""
@@ -305,22 +291,17 @@ class Function:
         elif stride == 1 and count == self.lanes:
             self.do(f"store {value}, ptr {pointer}, align 1")
         else:
-            name, overload, place = self._scattered(pointer, kind, stride, "store", "scatter")
-            self.do(
-                self.call("void", name, [kind, overload], [value, place, "i32 1", self.first_lanes(count)])
-            )
+            kinds, where = self._masked(pointer, kind, stride, count)
+            name = "masked.store" if stride == 1 else "masked.scatter"
+            self.do(self.call("void", name, kinds, [value, *where]))
 
-    def _scattered(
-        self, pointer: str, kind: str, stride: int, adjacent: str, apart: str
-    ) -> tuple[str, str, str]:
-        if stride == 1:
-            return f"masked.{adjacent}", "p0", f"ptr {pointer}"
-        offsets = self.listed("i64", (lane * stride for lane in range(self.lanes)))
-        return (
-            f"masked.{apart}",
-            "ptr",
-            str(self.vector("ptr", f"getelementptr {kind}, ptr {pointer}, {offsets}")),
-        )
+    def _masked(self, pointer: str, kind: str, stride: int, count: int) -> tuple[list[str], list[str]]:
+        """Return a masked intrinsic's overloads, and its arguments for the addresses, alignment and lanes."""
+        overload, place = "p0", f"ptr {pointer}"
+        if stride != 1:
+            offsets = self.listed("i64", (lane * stride for lane in range(self.lanes)))
+            overload, place = "ptr", str(self.vector("ptr", f"getelementptr {kind}, {place}, {offsets}"))
+        return [kind, overload], [place, "i32 1", str(self.first_lanes(count))]
 
 
 class Register:
@@ -328,13 +309,12 @@ class Register:
 
     def __init__(self, initial: Vector) -> None:
         self._kernel, self._kind = initial.kernel, initial.kind
-        self._address = self._kernel.variable(self._kernel.type_of(self._kind))
+        self._type = self._kernel.type_of(self._kind)
+        self._address = self._kernel.variable(self._type)
         self.set(initial)
 
     def get(self) -> Vector:
-        return self._kernel.vector(
-            self._kind, f"load {self._kernel.type_of(self._kind)}, ptr {self._address}"
-        )
+        return self._kernel.vector(self._kind, f"load {self._type}, ptr {self._address}")
 
     def set(self, value: Vector) -> None:
         self._kernel.do(f"store {value}, ptr {self._address}")

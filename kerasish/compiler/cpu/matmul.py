@@ -21,13 +21,14 @@ _ROWS_TO_PACK_TWICE = 512
 _ROWS_TO_READ = 12
 
 
+def are_floats(operands: Sequence[Operand]) -> bool:
+    """Whether all are float32 tensors on the CPU, and none is empty."""
+    return all(op.dtype is FLOAT and op.numel and op.is_cpu for op in operands)
+
+
 def is_product(call: Call) -> bool:
     """Whether this is a product of float32 matrices, with nothing but a plain addend."""
-    return (
-        call.name in PRODUCTS
-        and not call.kwargs
-        and all(op.dtype is FLOAT and op.numel and op.is_cpu for op in call.uses)
-    )
+    return call.name in PRODUCTS and not call.kwargs and are_floats(call.uses)
 
 
 def has_rows(operand: Operand) -> bool:
@@ -37,13 +38,10 @@ def has_rows(operand: Operand) -> bool:
 
 def product_kernel(call: Call) -> Kernel | None:
     """Return the kernel for a product whose right operand and result have rows."""
-    if not is_product(call):
+    if not (is_product(call) and has_rows(call.args[-1]) and has_rows(call.results)):
         return None
     *addend, left, right = call.args
-    out = call.results
-    if not (has_rows(right) and has_rows(out)):
-        return None
-    return contraction(out, addend[0] if addend else None, left, right)
+    return contraction(call.results, addend[0] if addend else None, left, right)
 
 
 def contraction(out: Operand, addend: Operand | None, left: Operand, right: Operand) -> Kernel:
@@ -125,7 +123,7 @@ class _Product:
             for r, registers in enumerate(sums):
                 factor = column.load(f, r, (0, 1))
                 for register, vector in zip(registers, vectors, strict=True):
-                    register.set(factor.intrinsic("fmuladd", vector, register.get()))
+                    register.set(factor.multiply_add(vector, register.get()))
 
 
 Span = tuple[int, int]  # The first column of a vector, and how many of its lanes are in use.
@@ -143,9 +141,8 @@ class _Matrix(NamedTuple):
         return self.moved(f, (row, column), (self.row_stride, self.column_stride))
 
     def load(self, f: Function, row: int, span: Span) -> Vector:
-        return f.load(
-            self.at(f, row, span[0]).pointer, FLOAT, self.column_stride if span[1] > 1 else 0, span[1]
-        )
+        start, count = span
+        return f.load(self.at(f, row, start).pointer, FLOAT, self.column_stride if count > 1 else 0, count)
 
     def store(self, f: Function, value: Vector, row: int, span: Span) -> None:
         f.store(value, self.at(f, row, span[0]).pointer, FLOAT, self.column_stride, span[1])
@@ -153,11 +150,8 @@ class _Matrix(NamedTuple):
 
 def _even_size(total: int, most: int, least: int) -> int:
     """A tile size that leaves no short last tile, if there is one."""
-    return (
-        next((size for size in range(most, least - 1, -1) if total % size == 0), most)
-        if total > most
-        else total
-    )
+    divisors = (size for size in range(most, least - 1, -1) if total % size == 0)
+    return next(divisors, most) if total > most else total
 
 
 def _so_far(f: Function, tile: _Matrix, addend: _Matrix | None, level: Index, row: int, span: Span) -> Vector:
@@ -178,25 +172,16 @@ def _packed(f: Function, block: _Matrix, panel: _Matrix, levels: int, spans: Seq
 
 def transposition_kernel(call: Call) -> Kernel | None:
     """Return the kernel for a copy between tensors that are contiguous along different axes."""
-    if call.name != "copy_" or not all(
-        isinstance(arg, Operand) and arg.dtype is FLOAT and arg.is_cpu for arg in call.args[:2]
-    ):
+    if call.name != "copy_" or len(call.uses) != 2 or not are_floats(call.uses):
         return None
     target, source = call.args[0], call.args[1].expanded(call.args[0].shape)
     axes = [axis for axis in zip(target.shape, source.stride, target.stride, strict=True) if axis[0] != 1]
     read, written = ([axis for axis in axes if axis[side] == 1 and axis[0] >= 4] for side in (1, 2))
-    if (
-        len(read) != 1
-        or len(written) != 1
-        or read == written
-        or not target.numel
-        or may_overlap(source, target)
-    ):
+    if len(read) != 1 or len(written) != 1 or read == written or may_overlap(source, target):
         return None
     others = [axis for axis in axes if axis is not read[0] and axis is not written[0]]
-    return Kernel(
-        _Transposition((*others, written[0], read[0])), [source, target], [target], 16 * target.numel
-    )
+    recipe = _Transposition((*others, written[0], read[0]))
+    return Kernel(recipe, [source, target], [target], 16 * target.numel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,25 +195,17 @@ class _Transposition:
         lanes, pointers = f.lanes, [f.argument(0), f.argument(1)]
         zips = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, lanes // 2)]
         for indices in f.grid([size for size, _, _ in outer], shared=True):
-            source, target = (
-                f.at(
-                    pointers[side],
-                    "float",
-                    [(i, axis[side + 1]) for i, axis in zip(indices, outer, strict=True)],
-                )
-                for side in (0, 1)
-            )
+            source = _Matrix(pointers[0], row_stride, 1).moved(f, indices, [axis[1] for axis in outer])
+            target = _Matrix(pointers[1], column_stride, 1).moved(f, indices, [axis[2] for axis in outer])
             for column, width in f.tiles(columns, lanes, shared=not outer):
                 for row, height in f.tiles(rows, lanes):
-                    tile = _Matrix(source, row_stride, 1).at(f, row, column)
-                    vectors = [
-                        tile.load(f, r, (0, width)) if r < height else f.constant(0, "float")
-                        for r in range(lanes)
-                    ]
+                    tile = source.at(f, row, column)
+                    vectors = [tile.load(f, r, (0, width)) for r in range(height)]
+                    vectors += [f.constant(0, "float")] * (lanes - height)
                     # Interleaving the first half of the rows with the second, log2(lanes) times, transposes them.
                     for _ in range(int(math.log2(lanes))):
                         pairs = zip(vectors[: lanes // 2], vectors[lanes // 2 :], strict=True)
                         vectors = [f.shuffle(upper, lower, half) for upper, lower in pairs for half in zips]
-                    turned = _Matrix(target, column_stride, 1).at(f, column, row)
+                    turned = target.at(f, column, row)
                     for r in range(width):
                         turned.store(f, vectors[r], r, (0, height))

@@ -1,7 +1,6 @@
 """Run lists of compiled kernels with one call from Python, on torch's threads."""
 
 import collections
-import contextlib
 import ctypes
 import functools
 import re
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kerasish.compiler.cpu import llvm
 from kerasish.compiler.cpu.ir import FAULT
-from kerasish.core import torch_private
+from kerasish.core.torch_private import native_function
 
 # Threads share a kernel of at least this many multiplications, if large kernels give enough work to wake them.
 WORK_TO_SHARE = 2**17
@@ -137,20 +136,12 @@ class Walkers(NamedTuple):
     engine: Any
 
 
-def _openmp_library() -> ctypes.CDLL:
-    if "windows" in llvm.host().triple:  # There a library does not pass on the names of those that it needs.
-        with contextlib.suppress(OSError):
-            return ctypes.CDLL("libiomp5md.dll")
-    return torch_private.native_library()
-
-
 @functools.cache
 def walkers() -> Walkers:
     """Compile the walk through a job for the OpenMP library that torch has loaded."""
-    library = _openmp_library()
     needs = {openmp: re.findall(r"declare \w+ @(\w+)", source) for openmp, source in SOURCES.items()}
-    openmp = next(openmp for openmp, names in needs.items() if all(hasattr(library, name) for name in names))
-    engine = llvm.load(SOURCES[openmp], {name: getattr(library, name) for name in needs[openmp]})
+    openmp = next(openmp for openmp, names in needs.items() if all(map(native_function, names)))
+    engine = llvm.load(SOURCES[openmp], {name: native_function(name) for name in needs[openmp]})
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_size_t)
     alone, together = (prototype(engine.get_function_address(name)) for name in ("alone", "together"))
     return Walkers(alone, together, openmp, engine)
