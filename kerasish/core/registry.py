@@ -95,9 +95,22 @@ def _custom(*names: str | None) -> Any:
 
 def lookup(family: str, name: str) -> Any:
     """Return the class or function with this name. Case and underscores matter only to break a tie."""
-    if (custom := _custom(name)) is not None:
-        return custom
-    return _builtin(family, name)
+    return _custom_or_builtin(family, name, _custom(name))
+
+
+def _custom_or_builtin(family: str, name: str, custom: Any) -> Any:
+    """What is given for a torch module that is named "linear" or "relu" does not replace that activation."""
+    if custom is None:
+        return _builtin(family, name)
+    maker = getattr(custom, "func", custom)  # Of a `functools.partial`.
+    kind = maker if inspect.isclass(maker) else type(maker)
+    with contextlib.suppress(TypeError, ValueError):
+        if inspect.isfunction(maker):
+            inspect.signature(custom).bind()
+        elif not issubclass(kind, torch.nn.Module) or hasattr(kind, "get_config"):
+            return custom
+        return _builtin(family, name)
+    return custom
 
 
 def _builtin(family: str, name: str) -> Any:
@@ -213,6 +226,8 @@ def _serialize_object(value: Any) -> Any:
             record = _instance_record(value) if hasattr(kind, "get_config") else _torch_record(value)
             written.objects.append((value, record))
             first = written.shared.setdefault(id(value), record)
+            if first is record and not hasattr(kind, "get_config"):
+                _note_ties(value, record, written.shared.setdefault("parts", {}))
         if first is not record and isinstance(value, torch.nn.Module):
             first["shared_object_id"] = record["shared_object_id"] = id(value)
         return record
@@ -255,6 +270,31 @@ def _torch_record(module: torch.nn.Module) -> Record:
     record["settings"] = _torch_settings(module)
     record["dtype"] = dtype_name(types.pop()) if len(types) == 1 else None
     return record
+
+
+def parts_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module, its submodules and its weights under each of their paths. Its own path is empty."""
+    kinds = module.named_modules, module.named_parameters, module.named_buffers
+    return {path: part for named in kinds for path, part in named(remove_duplicate=False)}
+
+
+def _note_ties(module: torch.nn.Module, record: Record, homes: dict[int, tuple[Record, str]]) -> None:
+    for path, part in parts_of(module).items():
+        home, home_path = homes.setdefault(id(part), (record, path))
+        if home is not record:
+            home.setdefault("ties", {})[home_path] = record.setdefault("ties", {})[path] = id(part)
+
+
+def tied(module: torch.nn.Module, keys: Mapping[str, int], shared: dict[Any, Any]) -> torch.nn.Module:
+    """Return a module with the part that `shared` has for each path's key. It gains the parts that it lacks."""
+    parts = parts_of(module)
+    for path in sorted(keys.keys() & parts.keys()):
+        if (first := shared.setdefault(keys[path], parts[path])) is not parts[path]:
+            if not path:
+                return first
+            holder, _, name = path.rpartition(".")
+            setattr(module.get_submodule(holder), name, first)
+    return module
 
 
 def _torch_settings(module: torch.nn.Module) -> str | None:
@@ -334,8 +374,8 @@ def _unknown(kind: str, name: str) -> ValueError:
 
 def _function(name: str, family: str, may_be_builtin: bool) -> Any:
     found = torch_names.FUNCTIONS.get(name) or _custom(name, name.rpartition(">")[2])
-    if found is None and may_be_builtin:
-        found = _builtin(family, name)
+    if may_be_builtin and name not in torch_names.FUNCTIONS:
+        found = _custom_or_builtin(family, name, found)
     # A Lambda could call a layer's constructor with arguments of the file's choosing.
     if found is None or (inspect.isclass(found) and issubclass(found, torch.nn.Module) and is_builtin(found)):
         raise _unknown("function", name)
@@ -356,6 +396,8 @@ def _torch_module(record: dict[str, Any], source: Any) -> torch.nn.Module:
     settings = _torch_settings(module)
     if None not in (settings, record.get("settings")) and wanted != f"{type(module).__name__}({settings})":
         raise ValueError(f"This model holds the torch module {wanted}, but was given {module}. {hint}")
+    with session("read") as read:
+        module = tied(module, record.get("ties", {}), read.shared)
     vars(module).update({key: record[key] for key in ("name", "trainable") if key in record})
     return module.to(torch_dtype(record["dtype"])) if record.get("dtype") else module
 

@@ -27,13 +27,14 @@ def clone_model(
     With `recursive`, they apply inside nested models too. `input_tensors` replaces the Inputs.
     """
     clones: dict[nn.Module, nn.Module] = {}
+    shared: dict[int, Any] = {}
 
     def clone_layer(layer: nn.Module, function: Callable[[Any], nn.Module] | None) -> nn.Module:
         if layer not in clones:
             if isinstance(layer, Model) and _has_structure(layer) and (recursive or function is None):
                 clones[layer] = clone_graph(layer, None, function, call_function if recursive else None)
             else:
-                clones[layer] = (function or _fresh)(layer)
+                clones[layer] = function(layer) if function else _fresh_but_tied(layer, shared)
                 if type(clones[layer]) is type(layer):
                     _copy_all_mask_rules(layer, clones[layer])
         return clones[layer]
@@ -64,7 +65,9 @@ def clone_model(
 
             inputs = graph.from_fresh_inputs().inputs if inputs is None else inputs
             kind = Model if kind is None or isinstance(source, Sequential) else kind
-            twin = kind(inputs, graph.run(tree.flatten(symbolic.handed_out(inputs)), apply), name=source.name)
+            twin = kind(
+                inputs, graph.rebuild(tree.flatten(symbolic.handed_out(inputs)), apply), name=source.name
+            )
         else:
             raise ValueError(
                 f"Model '{source.name}' has no graph, so it can only be cloned without further arguments."
@@ -80,6 +83,13 @@ def clone_model(
 
 def _has_structure(model: Model) -> bool:
     return isinstance(model, Sequential) or graph_of(model) is not None
+
+
+def _fresh_but_tied(layer: nn.Module, shared: dict[int, Any]) -> nn.Module:
+    """What torch modules have in common, their clones have in common too."""
+    parts = registry.parts_of(layer)
+    keys = {path: id(part) for path, part in parts.items() if not is_layer(parts[path.rpartition(".")[0]])}
+    return registry.tied(_fresh(layer), keys, shared)
 
 
 def _fresh(layer: Any) -> Any:

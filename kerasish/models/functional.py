@@ -4,11 +4,12 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from kerasish.core import tree
 from kerasish.core.tree import Tree
-from kerasish.layers.base.symbolic import KerasTensor, Node, is_symbolic, originals
+from kerasish.layers.base.symbolic import KerasTensor, Node, is_symbolic, originals, stop_gradient_of
 from kerasish.layers.input import Input, InputLayer
 
 Apply = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tree]
@@ -102,6 +103,27 @@ class Graph:
             )
         return tree.pack_as(self.outputs, [values[slot] for slot in self._output_slots])
 
+    def rebuild(self, inputs: list[Any], apply: Apply) -> Tree:
+        """Like `run`, for an `apply` that adds new calls to a graph. Those stop gradients where ours do."""
+
+        def apply_alike(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+            outputs = apply(node, args, kwargs)
+            stop_gradient_of(outputs if node.stops_gradient else ())
+            return outputs
+
+        return self.run(inputs, apply_alike)
+
+    def settle_gradients(self) -> None:
+        """`no_grad` around some calls holds for good. Around the making of a model, or of all of it, it does not."""
+        sources = [tensor.node for tensor in self.flat_inputs if tensor.node]
+        holds = torch.is_grad_enabled() and not all(
+            node.made_without_grad for node in (*sources, *self.nodes)
+        )
+        for node in self.nodes:
+            node.stops_gradient |= holds and node.made_without_grad
+            node.made_without_grad = False
+
+    @torch.enable_grad()
     def from_fresh_inputs(self, apply: Apply | None = None) -> "Graph":
         """Return a copy that starts at new Inputs: of the same calls, or of what `apply` makes of each."""
         inputs = [
@@ -110,7 +132,7 @@ class Graph:
             )
             for tensor in self.flat_inputs
         ]
-        outputs = self.run(
+        outputs = self.rebuild(
             inputs,
             apply or (lambda node, args, kwargs: Node(node.operation, args, kwargs, node.outputs).outputs),
         )

@@ -65,6 +65,12 @@ def describe(graph: Graph, model: Layer) -> dict[str, Any]:
             record, call = operations.describe(operation, (first.args, first.kwargs), name)
             made = [call]
         record.update(name=name, inbound_nodes=[_node_record(call, history) for call in made])
+        for node, written in zip(
+            calls[operation] if isinstance(operation, nn.Module) else [first],
+            record["inbound_nodes"],
+            strict=False,
+        ):
+            written.update({"stops_gradient": True} if node.stops_gradient else {})
         records.append(record)
     endpoints = [tree.map_structure(endpoint, tensors) for tensors in (graph.inputs, graph.outputs)]
     return dict(zip(GRAPH_KEYS, (records, *endpoints), strict=True))
@@ -155,6 +161,7 @@ class _Reader:
             results = tree.map_structure(lambda result: ops.squeeze(result, 0), results)
         else:
             results = symbolic.trace(operation, *call)
+        symbolic.stop_gradient_of(results if node.get("stops_gradient") else ())
         self.results[name].append(in_keras_order(results))
         return True
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from kerasish.core import registry, tree
@@ -106,6 +107,7 @@ class Stack(Topology):
         # The symbolic input, then each layer's output, once the shape is known.
         self.stages: list[Tree] = []
 
+    @torch.enable_grad()  # Also for a graph that is cut out of the stack later.
     def add(self, model: Model, layer: nn.Module | KerasTensor) -> None:
         if isinstance(layer, InputLayer):
             layer = layer.output
@@ -142,6 +144,7 @@ class Stack(Topology):
         self.entrance = Graph(stages[0], list(filter(symbolic.is_symbolic, tree.flatten(stages[:2]))))
         self.connect(model, stages[0], stages[-1])
 
+    @torch.enable_grad()
     def build(self, model: Model, input_shape: Tree) -> None:
         if self.stages:
             return

@@ -69,6 +69,7 @@ class Topology:
 
     def hold(self, model: Model, graph: Graph) -> None:
         """Make a graph's layers the model's children."""
+        graph.settle_gradients()
         if not all(map(is_input, graph.flat_inputs)):
             graph = graph.from_fresh_inputs()
         layers = [node.operation for node in graph.operations if isinstance(node.operation, nn.Module)]
@@ -117,6 +118,9 @@ class Topology:
         return unwrapped(graph.run(values, functools.partial(self._apply_node, model)))
 
     def _apply_node(self, model: Model, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        if node.stops_gradient and torch.is_grad_enabled():
+            with torch.no_grad():
+                return self._apply_node(model, node, args, kwargs)
         key = (self.node_keys or {})[node]
         if isinstance(node.operation, MaskDropping):
             return node.operation(*args, **kwargs)

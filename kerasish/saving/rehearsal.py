@@ -63,10 +63,12 @@ def _outline(layout: Layout) -> dict[str, str]:
     """What is at each path."""
     outline = {path: type(module).__name__ for path, module in layout.modules.items()}
     homes: dict[int, str] = {}
-    for path, (_, members) in layout.groups.items():
+    groups = {path: members for path, (_, members) in layout.groups.items()}
+    groups |= {path: list(module.parameters()) for path, module in layout.torch_modules.items()}
+    for path, members in groups.items():
         for index, weight in enumerate(members):
             home = homes.setdefault(id(weight), place := f"{path}/vars/{index}")
-            shape = tuple(weight.shape)
+            shape = None if nn.parameter.is_lazy(weight) else tuple(weight.shape)
             outline[place] = f"a weight of shape {shape}" if home == place else f"tied to '{home}'"
     return outline
 

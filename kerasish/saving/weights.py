@@ -16,7 +16,7 @@ from kerasish.core import packing, registry
 from kerasish.core.owned import state_of
 from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import dtype_name, to_numpy, to_tensor, torch_dtype
-from kerasish.layers.base import building, torch_modules
+from kerasish.layers.base import building, modes, torch_modules
 from kerasish.layers.base.shapes import map_shapes
 from kerasish.saving import outlines
 from kerasish.saving.archive import Contents
@@ -42,6 +42,11 @@ def capture(layout: Layout) -> Contents:
         "frozen_torch_modules": [
             path for path, module in layout.torch_modules.items() if not vars(module).get("trainable", True)
         ],
+        "inner_flags": {
+            path: [bool(vars(part)["trainable"]), vars(part).get("kerasish_inherits", False)]
+            for path, part in layout.modules.items()
+            if "trainable" in vars(part) and path not in layout.torch_modules
+        },
         "weights": [[dtype_name(weight.dtype), weight.requires_grad] for weight in layout.weights],
         "pruned": {
             str(index): constraint.bits
@@ -137,6 +142,10 @@ def take_flags(layout: Layout, extra: dict[str, Any]) -> None:
     for path, module in layout.torch_modules.items():
         vars(module)["trainable"] = path not in extra["frozen_torch_modules"]
         torch_modules.honour_trainable(module)
+    for path, part in layout.modules.items():
+        if path in extra.get("inner_flags", ()):
+            vars(part)["trainable"], vars(part)["kerasish_inherits"] = map(bool, extra["inner_flags"][path])
+            torch_modules.honour_trainable(part)
     weights = layout.weights
     if len(weights) == len(extra["weights"]):  # Otherwise the check of the weights says what is wrong.
         for weight, (dtype, is_trainable) in zip(weights, extra["weights"], strict=True):
@@ -215,6 +224,7 @@ class Assignment:
         for name, data in self.contents.assets.items():
             files[posixpath.dirname(name)][posixpath.basename(name)] = data
         stores = _stores(self.contents)
+        modes.note_use(self.model)
         states = packing.unpack(self._extra["module_state"], self.contents.arrays)
         layer: Any
         for path, layer in self.layout.layers.items():

@@ -46,6 +46,8 @@ def call_in_full(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             args = (np.asarray(args[0]), *args[1:])
         first = [tree.map_structure(layer.kerasish_convert_input, value) for value in args[:1]]
         args, kwargs = (*first, *as_extras(layer, args[1:])), as_extras(layer, kwargs)
+    if not layer.kerasish_state.has_mode:
+        modes.note_use(layer)
     if is_first := not layer.built:
         layer.build_for(args, kwargs)
     if "ignore" in layer.mask_rules:

@@ -143,6 +143,7 @@ class Layer(Configurable, nn.Module):
             if not (
                 type(inputs) is Tensor
                 and self.built
+                and state.has_mode
                 and definition.is_builtin
                 and state.half_dtype is None is context.half_dtype
                 and inputs.dtype is state.placement.dtype
@@ -326,6 +327,7 @@ class Layer(Configurable, nn.Module):
         with torch.no_grad():
             for value, old in zip(values, targets, strict=True):
                 old.copy_(value)
+        modes.note_use(self)
 
     def count_params(self) -> int:
         """Return how many numbers the weights hold."""
@@ -365,6 +367,7 @@ class Layer(Configurable, nn.Module):
     @contextlib.contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
         """Use training or eval mode inside a `with` block, then put each module's own mode back."""
+        modes.note_use(self)
         with threads.turn(self), modes.scope.having("mode", training):
             if all(module.training == training for module in all_modules(self)):
                 yield
@@ -547,6 +550,7 @@ class Layer(Configurable, nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
         variable_tables.prepare_state_dict(self, state_dict, prefix, local_metadata)
+        modes.note_use(self)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
     def _replicate_for_data_parallel(self) -> Self:

@@ -86,6 +86,12 @@ def note_mode(layer: Any, mode: bool) -> None:
         layer.kerasish_state.told_to_eval = not mode
 
 
+def note_use(layer: Any) -> None:
+    """A layer that has run or been given weights keeps its mode when a torch module takes it in."""
+    if not torch.compiler.is_compiling() and context.probed_buffers is None:
+        layer.kerasish_state.has_mode = True
+
+
 def hand_down(parent: nn.Module, child: nn.Module) -> None:
     """Give a new child its parent's mode."""
     with scope.having("mode", parent.training):

@@ -29,7 +29,7 @@ class LayerState:
     was_converted: bool = False
     # Whether the user's last choice of mode was `eval()`.
     told_to_eval: bool = False
-    # Whether the user or a parent has chosen a mode.
+    # Whether the user or a parent has chosen a mode, or the layer has been used in one.
     has_mode: bool = False
     build_shapes: dict[str, Tree] = dataclasses.field(default_factory=dict)
     # The layer's calls on symbolic tensors.

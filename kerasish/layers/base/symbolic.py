@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from kerasish import ops
 from kerasish.core import tree
 from kerasish.core.owned import state_of
 from kerasish.core.tree import Tree
-from kerasish.layers.base import module_hook, shape_inference, torch_modules
+from kerasish.layers.base import mode_reads, module_hook, shape_inference, torch_modules
 from kerasish.layers.base.masking import call_function
 from kerasish.layers.base.shapes import map_shapes
 from kerasish.layers.base.spec import Spec
@@ -119,8 +120,12 @@ KerasTensor.__ne__ = _comparison(ops.not_equal)  # type: ignore[method-assign, a
 class Node:
     """One use of a layer, a torch module or a function in a graph."""
 
+    # Whether it was made under `no_grad`, until the first model that holds it settles `stops_gradient`.
+    made_without_grad = False
+    stops_gradient = False
+
     def __init__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], specs: Tree) -> None:
-        self.operation = operation
+        self.operation, self.made_without_grad = operation, not torch.is_grad_enabled()
         # The modes in which the call has been seen to leave its inputs alone.
         self.harmless_modes: set[bool] = set()
         # A copy, since people go on to change the list that they passed.
@@ -181,6 +186,8 @@ def _call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 def trace(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Add a call to the graph that its arguments belong to, and return its symbolic outputs."""
+    if (module := mode_reads.module_for(operation, args, kwargs, holds_symbolic)) is not None:
+        operation, args, kwargs = module, args[:1], {}
     if torch_modules.is_plain(operation):
         torch_modules.adopt(operation)
     return _record(operation, args, kwargs, infer(operation, args, kwargs))
@@ -196,6 +203,17 @@ def _record(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], specs
     if state := state_of(operation):
         state.nodes.append(node)
     return handed_out(node.outputs)
+
+
+def stop_gradient_of(outputs: Tree) -> None:
+    """Have the calls that gave these outputs run under `no_grad`."""
+    for tensor in filter(is_symbolic, tree.flatten(outputs)):
+        tensor.node.stops_gradient = True
+
+
+def _record_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], specs: Tree) -> Tree:
+    mode_reads.module_for(module, args, kwargs, holds_symbolic)
+    return _record(module, args, kwargs, specs)
 
 
 class _Object(KerasTensor):
@@ -221,7 +239,7 @@ def handed_out(tensors: Tree) -> Tree:
         if not is_symbolic(tensor) or tensor.node is None:
             return tensor
         twin = (KerasTensor if tensor.remake is None else _Object)(tensor, tensor.node, tensor.index)
-        twin.listener = module_hook.listener(_record)
+        twin.listener = module_hook.listener(_record_call)
         return _twins.setdefault((id(tensor.node), tensor.index), twin)
 
     return tree.map_structure(twin_of, tensors)

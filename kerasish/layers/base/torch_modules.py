@@ -4,8 +4,6 @@ A module is frozen in Keras's way by `trainable = False`, and in torch's by `req
 """
 
 import gc
-import inspect
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -45,25 +43,13 @@ def adopt_owners(parts: list[Any]) -> None:
     for owner in filter(is_plain, reversed(owners_of(parts))):
         _watch(owner)
         _name_weights(owner)
-        taken = set(owner.modules()).intersection(parts)
-        for part in filter(is_plain, taken):
+        for part in filter(is_plain, set(owner.modules()).intersection(parts)):
             _taken_from.setdefault(part, weakref.WeakSet()).add(owner)
-        if owner not in taken:
-            _warn_if_mode_was_fixed(owner, taken)
 
 
-def _warn_if_mode_was_fixed(owner: nn.Module, taken: set[nn.Module]) -> None:
-    """Look for a method that reads `training`, and all of whose submodules a graph has taken."""
-    for name, method in inspect.getmembers_static(type(owner), inspect.isfunction):
-        names = getattr(inspect.unwrap(method), "__code__", method.__code__).co_names
-        used = [child for key, child in owner.named_children() if key in names]
-        if "training" in names and used and not any(taken.isdisjoint(child.modules()) for child in used):
-            warnings.warn(
-                f"If this graph was built by calling `{type(owner).__name__}.{name}`, that method's own code keeps "
-                f"`self.training` at {owner.training} in both `fit` and `predict`, since it ran only once. Call it "
-                "inside the `call` of a Layer that holds the module.",
-                stacklevel=1,
-            )
+def hand_to(owner: nn.Module, part: nn.Module) -> None:
+    """Keep a module that stands for some of the owner's code in eval mode while the owner is frozen."""
+    _taken_from[part] = weakref.WeakSet([owner])
 
 
 def owners_of(parts: list[Any]) -> list[nn.Module]:
@@ -103,7 +89,8 @@ class _Flag(int):
 
     def __del__(self) -> None:
         if (module := self.module()) is not None and "trainable" in vars(module):
-            honour_trainable(module)
+            vars(module)["kerasish_inherits"] = False
+            honour_trainable(module, is_late=False)
 
     def __repr__(self) -> str:
         return repr(bool(self))
@@ -114,7 +101,7 @@ class _Flag(int):
 
 def _watch(module: nn.Module) -> None:
     if not hasattr(module, "trainable"):
-        vars(module)["trainable"] = True
+        vars(module).update(trainable=True, kerasish_inherits=False)
     for part in module.modules():
         if part.training and is_plain(part) and _has_only_frozen_weights(part):
             vars(part)["kerasish_keeps_training"] = True  # Its owner left out the `eval()`.
@@ -128,7 +115,7 @@ def honour_flags(layer: nn.Module) -> None:
             _name_weights(layer)
 
 
-def honour_trainable(module: nn.Module, parent_trains: bool = False) -> bool:
+def honour_trainable(module: nn.Module, parent_trains: bool = False, is_late: bool = True) -> bool:
     """Freeze or thaw a module and its parts. Return whether one of their weights has no name yet."""
     state, is_unnamed = vars(module), False
     if not torch.compiler.is_compiling():
@@ -138,21 +125,25 @@ def honour_trainable(module: nn.Module, parent_trains: bool = False) -> bool:
         for weight in module._parameters.values():
             is_unnamed |= isinstance(weight, nn.Parameter) and not hasattr(weight, "path")
     if not _flag_of(module):
-        if "kerasish_thaws" not in state:
-            _freeze(module)
+        if "kerasish_thaws" not in state or not is_late:
+            _freeze(module, is_late)
         if module.training:
             _rest(module)
     elif "kerasish_thaws" in state:
         for weight in state.pop("kerasish_thaws"):
             weight.requires_grad_(True)
-        for part in module.modules():
+        for child in module.children():
+            if vars(child).get("kerasish_inherits"):
+                _hand_flag(child, True)
+        for part in module.modules():  # One that is still frozen may share a weight.
             if "kerasish_thaws" in vars(part):
-                _freeze(part)
+                _freeze_weights(part)
     if parent_trains and "kerasish_rests" in state and not _is_frozen(module):
         set_mode(module, True)
+    trains = module.training or (parent_trains and "kerasish_thaws" in state)
     for child in module._modules.values():
         if child is not None:
-            is_unnamed |= honour_trainable(child, module.training)
+            is_unnamed |= honour_trainable(child, trains)
     return is_unnamed
 
 
@@ -162,10 +153,33 @@ def _flag_of(module: nn.Module) -> bool:
     return bool(vars(module).get("trainable", True))
 
 
-def _freeze(module: nn.Module) -> None:
-    """Freeze the parameters, and note those that were not frozen already."""
-    vars(module).setdefault("kerasish_thaws", []).extend(w for w in module.parameters() if w.requires_grad)
-    module.requires_grad_(False)
+def _freeze(module: nn.Module, is_late: bool) -> None:
+    """Freeze a module and hand its flag down. If that was set unseen, a part's own `True` counts as later."""
+    _freeze_weights(module)
+    for child in filter(is_plain, module.children()):
+        if _flag_of(child) and not (is_late and _was_thawed_unseen(child)):
+            _hand_flag(child, False, is_late)
+
+
+def _was_thawed_unseen(module: nn.Module) -> bool:
+    """Whether a `trainable` stems neither from us nor from the module's constructor."""
+    if "trainable" not in vars(module) or "kerasish_inherits" in vars(module):
+        return False
+    codes = (getattr(vars(kind).get("__init__"), "__code__", None) for kind in type(module).__mro__)
+    return not any("trainable" in code.co_names for code in codes if code)
+
+
+def _hand_flag(child: nn.Module, trainable: bool, is_late: bool = False) -> None:
+    vars(child).pop("trainable", None)
+    vars(child).update(trainable=trainable, kerasish_inherits=not trainable)
+    honour_trainable(child, is_late=is_late)
+
+
+def _freeze_weights(module: nn.Module) -> None:
+    """Freeze the parameters that no torch child holds, and note those that were not frozen already."""
+    of_layers = (w for child in module.children() if not is_plain(child) for w in child.parameters())
+    weights = [w for w in (*module.parameters(recurse=False), *of_layers) if w.requires_grad]
+    vars(module).setdefault("kerasish_thaws", []).extend(weight.requires_grad_(False) for weight in weights)
 
 
 def _name_weights(root: nn.Module) -> None:
@@ -181,11 +195,14 @@ def set_mode(child: nn.Module, training: bool) -> None:
         child.train(training)
     for part in frozen:
         _rest(part)
+        honour_trainable(part, parent_trains=True)  # Wakes what was thawed inside it.
 
 
 def _rest(module: nn.Module) -> None:
     """Keep a module in eval mode until it is thawed."""
-    vars(module)["kerasish_rests"] = True
+    for part in module.modules():
+        if part is module or "trainable" in vars(part):
+            vars(part)["kerasish_rests"] = True
     module.eval()
 
 
@@ -203,7 +220,11 @@ def _frozen_parts(module: nn.Module | None) -> Iterator[nn.Module]:
 
 
 def _is_frozen(module: nn.Module) -> bool:
-    if not _flag_of(module) or any(map(_is_frozen, _taken_from.get(module, ()))):
+    owners = _taken_from.get(module, ())
+    # An owner's flag has been handed down to its members, which may have been thawed since.
+    if not _flag_of(module) or any(
+        _is_frozen(o) and (_flag_of(o) or module not in o.modules()) for o in owners
+    ):
         return True
     may_train = (
         module.training or "kerasish_keeps_training" in vars(module) or isinstance(module, _CONTAINERS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from kerasish import Input, Model, Sequential, callbacks, layers, optimizers
+from kerasish import Input, Model, Sequential, callbacks, layers, models, optimizers
 
 X = torch.randn(8, 4, generator=torch.Generator().manual_seed(0)) + 3
 
@@ -89,16 +89,110 @@ def test_weights_go_by_their_torch_names(method):
     assert changed_by_fit(model, backbone) & dict(backbone.named_parameters()).keys() == {"stem.norm.weight"}
 
 
-def test_a_method_that_reads_the_mode_is_reported(recwarn):
-    class Dropping(Backbone):
-        def features(self, x):
-            return nn.functional.dropout(self.last_norm(self.stem(x)), training=self.training)
+class Dropping(Backbone):
+    def features(self, x):
+        return torch.relu(nn.functional.dropout(self.stem.linear(x) * 0 + 1, 0.5, self.training))
 
-    backbone = Dropping()
-    under_a_head(backbone), under_a_head(backbone.stem)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="Dropping.features"):
-        under_a_head(backbone.features)
+    def branching(self, x):
+        return self.stem(x) if self.training else self.last_norm(x)
+
+    def passing(self, x):
+        return torch.dropout(x, 0.5, self.training)
+
+    @torch.no_grad()
+    def encode(self, x):
+        return self.stem.linear(x) * 2
+
+
+def graph_of(use):
+    return Model(inputs := Input((4,)), use(inputs))
+
+
+def reloaded(model, folder, **custom_objects):
+    model.save(folder / "model.keras")
+    return models.load_model(folder / "model.keras", custom_objects=custom_objects)
+
+
+@pytest.mark.parametrize("module", [nn.Dropout(0.5), nn.BatchNorm1d(4), nn.RReLU().eval()])
+def test_forward_of_torchs_own_modules_follows_the_mode(module):
+    assert graph_of(module.forward).layers[1:] == [module]
+    assert not getattr(module, "num_batches_tracked", 0)
+
+
+def test_dropout_in_a_method_follows_the_mode():
+    model = graph_of((backbone := Dropping()).features)
+    assert model(X).all() and not model(X, training=True).all()
+    backbone.trainable = False
+    assert model(X, training=True).all()
+
+
+@pytest.mark.parametrize("method", ["branching", "passing"])
+def test_other_uses_of_the_mode_are_refused(method):
+    with pytest.raises(ValueError, match=f"Dropping.{method}` reads"):
+        graph_of(getattr(Dropping(), method))
+
+
+def test_no_grad_around_part_of_a_graph_holds(tmp_path):
+    model = under_a_head(Dropping().encode)
+    with torch.no_grad():
+        twins = [reloaded(model, tmp_path, Linear=nn.Linear(4, 4)), models.clone_model(model)]
+    for twin in (model, *twins):
+        twin.compile("sgd", "mse")
+        assert not changed_by_fit(twin, twin.layers[1]) and changed_by_fit(twin, twin.layers[-1])
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_a_model_that_is_made_without_gradients_trains(context):
+    first, second, stack = nn.Linear(4, 4), nn.Linear(4, 4), Sequential([layers.Dense(4)])
+    with context():
+        base, outputs = graph_of(first), second(inputs := Input((4,)))
+        stack(X)
+    made = [Model(m.input, layers.Dense(1)(m.output)) for m in (base, stack)]
+    for model in (*made, Model(inputs, outputs)):
+        model(X).sum().backward()
+        assert all(weight.grad is not None for weight in model.weights)
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("method", ["__call__", "forward"])
+def test_a_part_of_a_frozen_module_can_be_thawed(is_early, method, tmp_path):
+    backbone = Backbone()
+    model = None if is_early else under_a_head(getattr(backbone, method))
+    backbone.trainable = False
+    backbone.stem.norm.trainable = True
+    model = model or under_a_head(getattr(backbone, method))
+    thawed = {f"stem.norm.{key}" for key in backbone.stem.norm.state_dict()}
+    if method == "__call__":
+        twin = reloaded(model, tmp_path, Backbone=Backbone)
+        assert changed_by_fit(twin, twin.layers[1]) == thawed
+    assert changed_by_fit(model, backbone) == thawed
+    backbone.trainable = True
+    backbone.trainable = False
+    assert not changed_by_fit(model, backbone)
+
+
+def test_a_modules_name_does_not_replace_an_activation(tmp_path):
+    linear, relu = nn.Linear(4, 4), nn.ReLU()
+    linear.name, relu.name = "linear", "relu"
+    model = Sequential([Input((4,)), layers.Dense(4, "relu"), linear, relu, layers.Dense(4)])
+    assert reloaded(model, tmp_path, linear=lambda: nn.Linear(4, 4), relu=nn.ReLU)(X).equal(model(X))
+
+
+def test_shared_weights_and_parts_stay_shared(tmp_path):
+    whole, other = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), nn.Linear(4, 4)
+    other.weight = whole[0].weight
+    model = under_a_head(lambda x: other(whole(x)) + whole[0](x))
+    made = {"Linear": nn.Linear(4, 4), whole.name: lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh())}
+    loaded, clone = reloaded(model, tmp_path, **made), models.clone_model(model)
+    assert len(loaded.weights) == len(clone.weights) == 5 and loaded(X).equal(model(X))
+    assert set(clone.weights).isdisjoint(model.weights)
+
+
+def test_a_model_that_has_been_used_keeps_its_mode_in_a_torch_parent(tmp_path):
+    fresh, called, fitted, given = (under_a_head(layers.Dropout(0.5)) for _ in range(4))
+    called(X), changed_by_fit(fitted, fitted), given.set_weights(fresh.get_weights())
+    parent = nn.Sequential(fresh, called, fitted, given, reloaded(fresh, tmp_path))
+    assert [model.training for model in parent] == [True, False, False, False, False]
 
 
 def test_errors_name_the_weights_of_a_copy():
