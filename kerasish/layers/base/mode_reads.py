@@ -33,7 +33,7 @@ def module_for(
     operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], holds_symbolic: Callable[[Any], bool]
 ) -> nn.Module | None:
     """Return a module to record in place of a call that was given a mode. Refuse other uses of a mode."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     code = operation.__code__ if any(operation is known for known in _WHOLE_FORWARDS) else None
     module = None
     for callee, frame in zip(frames, frames[1:], strict=False):
