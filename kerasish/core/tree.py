@@ -33,6 +33,11 @@ def map_structure(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tr
     return like(tree, [map_structure(function, b) if isinstance(b, _BRANCHES) else function(b) for b in tree])
 
 
+def map_present(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """Apply `function` to each leaf that is not None."""
+    return map_structure(lambda leaf: None if leaf is None else function(leaf), tree)
+
+
 def as_list(value: Tree) -> list[Any]:
     """Return the members of a list or a tuple, and anything else as the only member of a list."""
     return list(value) if isinstance(value, (list, tuple)) else [value]

@@ -1,7 +1,5 @@
 """Arrays that stay on a GPU for a whole `fit`, and are shuffled there."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -35,7 +33,7 @@ class _Arrays:
     tables = ()
 
     def __init__(self, source: ArraySource, device: torch.device) -> None:
-        self._whole = _each(
+        self._whole = tree.map_present(
             lambda leaf: leaf.new_empty((source.rows, *leaf.shape[1:]), device=device), source.peek()[:3]
         )
         start, weights = 0, source.class_weights
@@ -47,14 +45,10 @@ class _Arrays:
             start += piece.rows
 
     def block(self, rows: slice | Tensor, batches: int = 1) -> Block:
-        x, y, sample_weight = _each(
+        x, y, sample_weight = tree.map_present(
             lambda leaf: leaf[rows] if isinstance(rows, slice) else leaf.index_select(0, rows), self._whole
         )
         return Block(x, y, sample_weight, batches)
-
-
-def _each(function: Callable[[Tensor], Tensor], data: tree.Tree) -> tree.Tree:
-    return tree.map_structure(lambda leaf: None if leaf is None else function(leaf), data)
 
 
 class _ResidentSource(ArraySource):

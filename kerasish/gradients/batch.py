@@ -18,8 +18,7 @@ from kerasish.data import Block
 from kerasish.layers.base.shape_inference import leaving_no_trace
 from kerasish.models import Model
 from kerasish.models.inputs import matched
-from kerasish.training.checks import on_device
-from kerasish.training.distributed.split_check import cut
+from kerasish.training.checks import cut, on_device
 from kerasish.training.objective import Objective
 from kerasish.training.snapshot import Snapshot
 from kerasish.training.user_code import overrides, own_copy

@@ -34,9 +34,8 @@ def matched(data: Tree, graph: Graph, model_name: str) -> list[Any]:
     if len(graph.flat_inputs) == 1 and not isinstance(data, (dict, list, tuple)):
         return [data]
     if len(tree.flatten(data)) == len(graph.flat_inputs) and _is_nested(graph.inputs):
-        return spread(
-            graph.inputs, data, f"members of the nested inputs of model '{model_name}'", shares=False
-        )
+        what = f"members of the nested inputs of model '{model_name}'"
+        return spread(graph.inputs, data, what, shares=False)
     names = input_names(graph)
     if isinstance(data, dict) and data.keys() > set(names):
         unread = [key for key in data if key not in names]
@@ -65,9 +64,7 @@ def in_column_order(data: Tree, columns: Columns, name: str = "x") -> Tree:
 
 
 def _is_nested(inputs: Tree) -> bool:
-    members = (
-        inputs.values() if isinstance(inputs, dict) else inputs if isinstance(inputs, (list, tuple)) else ()
-    )
+    members = inputs.values() if isinstance(inputs, dict) else tree.as_list(inputs)
     return any(isinstance(member, (dict, list, tuple)) for member in members)
 
 
@@ -155,18 +152,15 @@ def as_declared(declared: KerasTensor, value: KerasTensor) -> KerasTensor:
     return KerasTensor(Spec(value.shape, declared.dtype, value.mask_rank))
 
 
-def check_fits_dtype(declared: KerasTensor, value: object) -> None:
+def check_fits_dtype(declared: KerasTensor, value: Any) -> None:
     """Refuse numbers that the cast to an integer Input would change."""
-    if (
-        "int" in declared.dtype
-        and isinstance(value, Tensor)
-        and value.dtype is not torch_dtype(declared.dtype)
-    ):
-        changed = value.to(torch_dtype(declared.dtype)) != value
+    is_cast = "int" in declared.dtype and isinstance(value, Tensor)
+    if is_cast and value.dtype is not (dtype := torch_dtype(declared.dtype)):
+        changed = value.to(dtype) != value
         if changed.any():
             raise ValueError(
                 f"Input '{declared.name}' has dtype {declared.dtype}, which cannot hold the value "
-                f"{value[changed][0].item()}. Mend the data, or give the Input another dtype."
+                f"{value[changed][0].item()}. Fix the data, or give the Input another dtype."
             )
         if value.is_floating_point() and (large := value.abs() >= 2 / torch.finfo(value.dtype).eps).any():
             raise ValueError(

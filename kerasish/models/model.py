@@ -3,7 +3,6 @@
 It holds the documented methods. Its `Topology` runs the layers, and its `Trainer` does the work of `fit`.
 """
 
-import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -17,8 +16,8 @@ from kerasish.callbacks import History
 from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.core import registry, tree
 from kerasish.core.files import PathLike
-from kerasish.core.names import suggestion
-from kerasish.core.owned import state_of
+from kerasish.core.names import numbered, suggestion
+from kerasish.core.owned import graph_of, state_of
 from kerasish.core.registry import is_builtin, register
 from kerasish.core.tree import Tree
 from kerasish.data import unpack_x_y_sample_weight
@@ -51,9 +50,8 @@ def _compile_option(name: str) -> Any:
         return OPTIONS[name] if step is None else step.arguments[name]
 
     def change(model: "Model", value: object) -> None:
-        model.kerasish_trainer.require_compiled(f"{name} = {value!r}").arguments[name] = checked_option(
-            name, value
-        )
+        value = checked_option(name, value)
+        model.kerasish_trainer.require_compiled(f"{name} = {value!r}").arguments[name] = value
 
     return property(get, change, doc=f"What `compile` was given as `{name}`.")
 
@@ -133,9 +131,8 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
             "steps_per_execution": steps_per_execution,
             "jit_compile": jit_compile,
         }
-        self.kerasish_trainer.compile(
-            optimizer, options | ({} if auto_scale_loss else {"auto_scale_loss": False})
-        )
+        scaling = {} if auto_scale_loss else {"auto_scale_loss": False}  # Configs omit the default.
+        self.kerasish_trainer.compile(optimizer, options | scaling)
 
     run_eagerly = _compile_option("run_eagerly")
     jit_compile = _compile_option("jit_compile")
@@ -237,9 +234,8 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         return_dict: bool = False,
     ) -> Any:
         """Make one step on these rows, and return their loss and metrics as `evaluate` does."""
-        return _as_result(
-            self.kerasish_trainer.train_on_batch(x, y, sample_weight, class_weight), return_dict
-        )
+        logs = self.kerasish_trainer.train_on_batch(x, y, sample_weight, class_weight)
+        return _as_result(logs, return_dict)
 
     def test_on_batch(
         self, x: Any, y: Tree = None, sample_weight: Tree = None, return_dict: bool = False
@@ -350,13 +346,8 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
         if not self.built:
             self.build_for(args, kwargs)
-        graph = self.kerasish_topology.graph
-        if (
-            graph is None
-            or not is_builtin(type(self).forward)
-            or len(args) > 1
-            or kwargs.get("mask") is not None
-        ):
+        graph, is_plain_call = graph_of(self), len(args) <= 1 and kwargs.get("mask") is None
+        if graph is None or not (is_plain_call and is_builtin(type(self).forward)):
             return super().symbolic_outputs(args, kwargs)
         values = self.kerasish_topology.conformed(self, graph, args[0])
         specs = [declared.as_declared(*pair) for pair in zip(graph.flat_inputs, values, strict=True)]
@@ -373,10 +364,10 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
     @property
     def rows_are_independent(self) -> bool:  # type: ignore[override]
         """False if the graph asks for batch statistics, or has a function that may mix rows."""
-        return self.kerasish_topology.graph is None or not any(
+        return (graph := graph_of(self)) is None or not any(
             node.kwargs.get("training")
             or not (isinstance(node.operation, nn.Module) or masking.is_elementwise(node.operation))
-            for node in self.kerasish_topology.graph.nodes
+            for node in graph.nodes
         )
 
     def computes_with_user_code(self) -> bool:
@@ -424,20 +415,14 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
     @replaceable
     def input(self) -> Tree:
         """The symbolic inputs, as they were declared."""
-        return (
-            super().input
-            if self.kerasish_topology.graph is None
-            else symbolic.handed_out(unwrapped(self.kerasish_topology.graph.inputs))
-        )
+        graph = graph_of(self)
+        return super().input if graph is None else symbolic.handed_out(unwrapped(graph.inputs))
 
     @replaceable
     def output(self) -> Tree:
         """The symbolic outputs, as they were declared."""
-        return (
-            super().output
-            if self.kerasish_topology.graph is None
-            else symbolic.handed_out(unwrapped(self.kerasish_topology.graph.outputs))
-        )
+        graph = graph_of(self)
+        return super().output if graph is None else symbolic.handed_out(unwrapped(graph.outputs))
 
     @replaceable
     def input_shape(self) -> Tree:
@@ -450,14 +435,10 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
     @replaceable
     def output_names(self) -> list[str] | None:
         """The names of the layers that make the outputs, numbered where one layer makes several."""
-        if self.kerasish_topology.graph is None:
+        if (graph := graph_of(self)) is None:
             return None
-        uses: collections.Counter[str] = collections.Counter()
-        names = []
-        for tensor in self.kerasish_topology.graph.flat_outputs:
-            names.append(f"{tensor.name}_{uses[tensor.name]}" if uses[tensor.name] else tensor.name)
-            uses[tensor.name] += 1
-        return names
+        names = numbered(tensor.name for tensor in graph.flat_outputs)
+        return [name.removesuffix("_0") for name in names]
 
     def summary(
         self,
@@ -544,9 +525,8 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
 
     def get_compile_config(self) -> dict[str, Any] | None:
         """Return what `compile` was given, or None before that."""
-        if self.kerasish_trainer.compiled is None:
-            return None
-        return registry.serialize({"optimizer": self.optimizer} | self.kerasish_trainer.compiled.arguments)
+        step = self.kerasish_trainer.compiled
+        return None if step is None else registry.serialize({"optimizer": self.optimizer} | step.arguments)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Compile with what `get_compile_config` returned."""
@@ -558,19 +538,13 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
                 stacklevel=2,
             )
             return
-        self.compile(
-            **{
-                key: registry.deserialize(value, family=_FAMILIES.get(key, "layers"))
-                for key, value in config.items()
-            }
-        )
+        families = {key: _FAMILIES.get(key, "layers") for key in config}
+        self.compile(**{key: registry.deserialize(config[key], family=families[key]) for key in config})
 
     def __getstate__(self) -> dict[str, Any]:
         # The layers and then the graph come first, so that pickle meets each node after its parents.
-        return {
-            "_modules": self._modules,
-            "kerasish_topology": self.kerasish_topology,
-        } | super().__getstate__()
+        first = {"_modules": self._modules, "kerasish_topology": self.kerasish_topology}
+        return first | super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

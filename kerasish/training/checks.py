@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,11 @@ def on_device(model: Model, block: Block) -> Block:
     if device.type == "cpu" and all(getattr(leaf, "is_cpu", True) for leaf in tree.flatten(block)):
         return block
     return tree.map_structure(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, block)
+
+
+def cut(data: Tree, rows: slice | list[int] | Tensor) -> Tree:
+    """Return some rows of a batch."""
+    return tree.map_present(lambda leaf: leaf[rows], data)
 
 
 def build_all(model: Model, x: Tree) -> None:
@@ -94,9 +99,9 @@ class DataChecks:
         if not self._is_standard:
             return
         self._sample = self._try(first)
-        if self._sample.shapes and self._sample.shapes[0]:
-            objective = self._step.objective
-            width = self._sample.shapes[objective.terms[0].position if objective.terms else 0][1:][-1:]
+        shapes, objective = self._sample.shapes, self._step.objective
+        if shapes and shapes[0]:
+            width = shapes[objective.terms[0].position if objective.terms else 0][1:][-1:]
             source.check_class_weight(math.prod(width), one_batch, objective.classifies)
         for first_row, piece in source.scan() if source.at_hand else ():
             self._check(piece, first_row)
@@ -114,7 +119,7 @@ class DataChecks:
 
     def _try(self, block: Block) -> Sample:
         """Run a batch without training, which builds the model and settles what its losses and metrics are."""
-        model, checked = self._model, self._step.checked
+        model, checked, metrics = self._model, self._step.checked, self._step.metrics
         leaves = [leaf for leaf in tree.flatten(block[:3]) if leaf is not None]
         kinds = (self._trains, *((leaf.shape[1:], leaf.dtype) for leaf in leaves))
         if kinds in checked and model.built:
@@ -127,29 +132,28 @@ class DataChecks:
             if self._trains:
                 build_all(model, x)
             model.check_values(block.x)
-            outputs = tree.flatten(y_pred)
-            if self._checks_targets:
-                objective = self._step.matched_objective(y_pred)
-                for term in objective.terms:
-                    if self.source.find_non_finite(block, "x") is None:
-                        term.loss.check_outputs(outputs[term.position])
-                sample = Sample(
-                    [tuple(getattr(out, "shape", ())) for out in outputs],
-                    any(tags.get_mask(out) is not None for out in outputs),
-                )
-            else:
-                sample = Sample([], False)
+            sample = self._check_outputs(block, y_pred) if self._checks_targets else Sample([], False)
             y_pred = tree.map_structure(tags.detached, y_pred)
             self._refuse_broadcast(x, y, sample_weight, y_pred)
-            if self._step.metrics is not None and not self._step.metrics.is_matched:
-                self._check_targets_first(block, sample)
-                self._step.metrics.match(y, y_pred)
+            if metrics is not None and not metrics.is_matched:
+                # The loss explains targets of the wrong form better than a metric would.
+                if sample.shapes and not sample.is_masked and self.source.find_non_finite(block, "y") is None:
+                    self._check_targets(block.y, sample.shapes, 0)
+                metrics.match(y, y_pred)
                 if self._checks_targets and not overrides(model, "compute_metrics"):
-                    self._step.metrics.check_shapes(y, y_pred)
+                    metrics.check_shapes(y, y_pred)
         if len(checked) >= _MOST_REMEMBERED:
             checked.clear()
         checked[kinds] = sample
         return sample
+
+    def _check_outputs(self, block: Block, y_pred: Tree) -> Sample:
+        outputs = tree.flatten(y_pred)
+        for term in self._step.matched_objective(y_pred).terms:
+            if self.source.find_non_finite(block, "x") is None:
+                term.loss.check_outputs(outputs[term.position])
+        shapes = [tuple(getattr(out, "shape", ())) for out in outputs]
+        return Sample(shapes, any(tags.get_mask(out) is not None for out in outputs))
 
     def _refuse_broadcast(self, x: Tree, y: Tree, sample_weight: Tree, y_pred: Tree) -> None:
         """A user's loss may take targets of any shape. Where one could broadcast, see what it does with it."""
@@ -157,7 +161,7 @@ class DataChecks:
             return
         targets, outputs = ([t for t in tree.flatten(part) if isinstance(t, Tensor)] for part in (y, y_pred))
         if any(_could_broadcast(t, out, self._checks_targets) for t in targets for out in outputs):
-            y = tree.map_structure(lambda t: None if t is None else t.to(outputs[0].dtype, copy=True), y)
+            y = tree.map_present(lambda target: target.to(outputs[0].dtype, copy=True), y)
             try:
                 with RefusingBroadcast(tree.flatten(y), outputs):
                     self._step.loss_of(x, y, sample_weight, y_pred)
@@ -165,12 +169,6 @@ class DataChecks:
                 raise
             except Exception:  # It may need gradients. The step itself reports any real fault.
                 return
-
-    def _check_targets_first(self, block: Block, sample: Sample) -> None:
-        """The loss explains targets of the wrong form better than a metric would."""
-        self._sample = sample
-        if self._checks_targets and not sample.is_masked and self.source.find_non_finite(block, "y") is None:
-            self._check_targets(block.y, sample.shapes, [None] * len(sample.shapes), 0)
 
     def _check(self, block: Block, first_row: int) -> None:
         for part in ("x", "y"):
@@ -182,44 +180,35 @@ class DataChecks:
         if not self._checks_targets:
             return
         try:
-            self._check_targets(block.y, self._sample.shapes, [None] * len(self._sample.shapes), first_row)
+            self._check_targets(block.y, self._sample.shapes, first_row)
         except ValueError:
             if not self._sample.is_masked:
                 raise
             for start, (x, y, _) in self._batches(block):  # Padding may have any label.
                 with leaving_no_trace(self._model):
                     outputs = tree.flatten(self._model(x))
-                self._check_targets(
-                    y, [out.shape for out in outputs], list(map(tags.get_mask, outputs)), first_row + start
-                )
+                masks = [None if mask is None else mask.cpu() for mask in map(tags.get_mask, outputs)]
+                self._check_targets(y, [out.shape for out in outputs], first_row + start, masks)
 
-    def _check_targets(
-        self, y: Tree, shapes: list[tuple[int, ...]], masks: list[Tensor | None], first_row: int
-    ) -> None:
+    def _check_targets(self, y: Tree, shapes: list[Any], first_row: int, masks: Tree = None) -> None:
         objective = self._step.objective
         targets = objective.targets(y)
         for term in objective.terms:
-            target, mask = targets[term.position], masks[term.position]
+            target, mask = targets[term.position], masks and masks[term.position]
             if isinstance(target, Tensor):
                 shape = (len(target), *shapes[term.position][1:])
-                term.loss.check_targets(
-                    target.cpu(), shape, first_row=first_row, mask=None if mask is None else mask.cpu()
-                )
+                term.loss.check_targets(target.cpu(), shape, first_row=first_row, mask=mask)
 
     def _copes_with(self, block: Block, part: str) -> bool:
         """Whether NaN is meant: a user's code may read it as "missing", and padding may have any label."""
         if not (may_read_nan(self._trainer) or (part == "y" and self._sample.is_masked)):
             return False
         with leaving_no_trace(self._model):
-            return all(
-                math.isfinite(self._step.measure(*batch)[0].total) for _, batch in self._batches(block)
-            )
+            totals = (self._step.measure(*batch)[0].total for _, batch in self._batches(block))
+            return all(map(math.isfinite, totals))
 
     def _batches(self, block: Block) -> Iterator[tuple[int, Tree]]:
         size = (self.source.batch_size or _ROWS_AT_A_TIME) if self.source.at_hand else block.rows
         for start in range(0, block.rows, size):
-            rows = slice(start, start + size)
-            x, y, weight = tree.map_structure(
-                lambda leaf, rows=rows: None if leaf is None else leaf[rows], block[:3]
-            )
+            x, y, weight = cut(block[:3], slice(start, start + size))
             yield start, own_copy(self._model, on_device(self._model, Block(x, y, weight, 1))[:3])

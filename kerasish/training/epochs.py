@@ -41,10 +41,9 @@ class Fit(EpochLoop):
         self.optimizer_state = unwrapped(self.model.optimizer)[0]
 
     def all_epochs(self, epochs: int, steps: int | None, verbose: int | str) -> None:
-        model, run = self.model, self.run
+        model, run, source = self.model, self.run, self.feed.source
         run.begin(model, self.feed.position.epoch)
         run.position = self.feed.position
-        source = self.feed.source
         run.data_setup = {
             "rows": source.rows if source.at_hand else None,
             "batch_size": source.batch_size,
@@ -52,9 +51,8 @@ class Fit(EpochLoop):
             "shuffle": source.shuffle,
         }
         if any(getattr(callback, "save_best_only", False) for callback in self.callbacks):
-            run.scored_on = fingerprint.of_blocks(
-                [(0, (self.validation or self).checks.first)], is_ordered=True
-            )
+            first = (self.validation or self).checks.first
+            run.scored_on = fingerprint.of_blocks([(0, first)], is_ordered=True)
         with fingerprint.taken(model, self.callbacks, self.checks.source, self.checks.first):
             if self.optimizer_state is not None:
                 self.optimizer_state.is_in_fit = True
@@ -64,7 +62,7 @@ class Fit(EpochLoop):
         run = self.run
         self.feed.position = run.position  # A backup may have moved it.
         run.take_up_random_state(self.model.device)
-        self.guard = guard_for(self.trainer, self.callbacks.watches_batches("train"))
+        self.guard = guard_for(self.trainer, self.checks, self.callbacks.watches_batches("train"))
         while run.position.epoch < epochs and (run.position.step or not self.model.stop_training):
             yield run.position.epoch
 
@@ -82,17 +80,15 @@ class Fit(EpochLoop):
         self.trainer.step.recordings.renew()
         runner.look_again()
         while not model.stop_training:
-            block = self.feed.read(
-                min(runner.group_size, steps_per_hook - since_hook if is_watched else sys.maxsize)
-            )
-            if block is None:
+            until_hook = steps_per_hook - since_hook if is_watched else sys.maxsize
+            if (block := self.feed.read(min(runner.group_size, until_hook))) is None:
                 break
             self.checks.check_streamed(block, position.step - block.batches)
             if is_watched and since_hook == 0:
                 self.callbacks.on_train_batch_begin(position.step - block.batches)
             if is_watched or not self.feed.source.at_hand:
                 runner.look_again()
-            runner.train_guarded(on_device(model, block), self.guard, self.checks.suspect)
+            runner.train_guarded(on_device(model, block), self.guard)
             since_hook += block.batches
             if is_watched and since_hook >= steps_per_hook:
                 since_hook = 0
@@ -100,7 +96,7 @@ class Fit(EpochLoop):
             bar.advance(block.batches, self._logs)
         if is_watched and since_hook:
             self._end_batch()
-        self.guard.check(self.checks.suspect)
+        self.guard.check()
         return dict(self.run.batch_logs or {}) if 0 < first_step == position.step else self._logs()
 
     def _end_batch(self) -> None:
@@ -112,9 +108,8 @@ class Fit(EpochLoop):
         return self.trainer.logs(self.runner.step_logs)
 
     def validate(self, epoch: int) -> Logs:
-        return (
-            self.validation.run(self.callbacks, 0) if self.validation and epoch + 1 in self.validated else {}
-        )
+        validation = self.validation if epoch + 1 in self.validated else None
+        return {} if validation is None else validation.run(self.callbacks, 0)
 
     def end_epoch(self) -> None:
         self.feed.end_epoch()

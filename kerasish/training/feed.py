@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kerasish import processes, random
+from kerasish.core import arguments
 from kerasish.data import BatchSource, Block
 from kerasish.data.frames import Columns
 from kerasish.training.metric_state import MetricState
@@ -85,12 +86,8 @@ class RunState:
         if loaded is not None:
             has_its_optimizer = loaded.optimizer is vars(model).get("optimizer")
             loaded.settle(goes_on := goes_on and has_its_optimizer)
-            if (
-                has_its_optimizer
-                and not loaded.loans
-                and self.feed is not None
-                and self.random_state is not None
-            ):
+            is_whole_model = has_its_optimizer and not loaded.loans
+            if is_whole_model and self.feed is not None and self.random_state is not None:
                 # After `load_model` the optimizer goes on in any case, and so does a loader with the run's seed.
                 self.feed.source.set_random_state(self.random_state)
         self.is_resumed = goes_on and loaded is not None
@@ -172,10 +169,13 @@ class Feed:
     is_shared = False
 
     def __init__(
-        self, source: BatchSource, steps: int | None, argument: str, position: Position | None = None
+        self, source: BatchSource, steps: Any = None, argument: str = "steps", start: Position | None = None
     ) -> None:
-        self.source, self.position, self._argument = source, position or Position(), argument
-        self._steps, self._trains = steps, position is not None
+        if isinstance(steps, float) and steps.is_integer():  # What `np.ceil(rows / 32)` gives.
+            steps = int(steps)
+        self.source, self.position, self._argument = source, start or Position(), argument
+        self._steps = None if steps is None else arguments.integer(argument, steps)
+        self._trains = start is not None
         self._is_open = False
         self._state_at_opening: dict[str, Tensor] = {}
 

@@ -33,11 +33,8 @@ class Freezing:
         self.trains_as_compiled = False
         # The weights, and the whole models inside this one, that were frozen.
         self.frozen: set[Tensor] = {weight for weight in model.parameters() if not weight.requires_grad}
-        self.frozen_models: list[Model] = [
-            inner
-            for inner in modules[1:]
-            if topology_of(inner) and _is_frozen(inner) and (inner.built or not inner.trainable)
-        ]
+        inner = (module for module in modules[1:] if topology_of(module) and _is_frozen(module))
+        self.frozen_models: list[Model] = [module for module in inner if module.built or not module.trainable]
         # Whether the model has been compiled, or trained while thawed, since it was frozen for another's `compile`.
         self.is_thawed_for_itself = True
         # The members of `frozen_models` that were still frozen in one of this model's steps.
@@ -71,14 +68,13 @@ class Freezing:
 
     def _rivals(self, model: Model) -> Iterator[Model]:
         """The models that were frozen for this one's `compile`, and thawed only to train in their own calls."""
+        trainer = model.kerasish_trainer
         for inner in self.frozen_models:
             if _is_frozen(inner):
                 self._seen_frozen.add(inner)
             elif trainers := _trainers_of(inner, model):
-                is_claimed = any(trainer.is_thawed_for_itself for trainer in trainers)
-                has_trained = overrides(model, "train_step") or int(
-                    model.kerasish_trainer.optimizer.iterations
-                )
+                is_claimed = any(theirs.is_thawed_for_itself for theirs in trainers)
+                has_trained = overrides(model, "train_step") or int(trainer.optimizer.iterations)
                 if is_claimed and inner not in self._seen_frozen:
                     yield inner
                 elif is_claimed or not has_trained:
@@ -112,12 +108,8 @@ def _is_frozen(model: nn.Module) -> bool:
 def _with_flags(flags: dict[nn.Module, bool], frozen: Container[Tensor]) -> Iterator[None]:
     """Give modules these values of `trainable` inside a `with` block. Weights in `frozen` do not thaw."""
     tables = {module: vars(state_of(module) or module) for module in flags}
-    states = [
-        (state, key, state[key])
-        for state in tables.values()
-        for key in ("trainable", "kerasish_thaws")
-        if key in state
-    ]
+    keys = "trainable", "kerasish_thaws"
+    states = [(state, key, state[key]) for state in tables.values() for key in keys if key in state]
     weights = {w: w.requires_grad for module in flags for w in module._parameters.values() if w is not None}
     try:
         for module, flag in flags.items():

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kerasish.models.model import Model
     from kerasish.training.trainer import Trainer
 
+Replay = Callable[[Block], Tree]
 _STOP_FLAGS = {"test": "stop_evaluating", "predict": "stop_predicting"}
 
 
@@ -56,20 +57,12 @@ class Evaluation:
     def __init__(
         self, trainer: Trainer, feed: Feed, what: str, may_widen: bool, one_batch: bool = False
     ) -> None:
-        model = trainer.model
-        self.trainer, self.model, self.feed = trainer, model, feed
+        self.trainer, self.model, self.feed = trainer, trainer.model, feed
         self.checks = DataChecks(trainer, feed.source, "test_step", what, one_batch)
-        compiled = trainer.step
         # Whether batches may be joined before their loss and metrics are taken.
-        self._may_join = (
-            all(term.loss.averages_rows for term in compiled.objective.terms)
-            and (compiled.metrics is None or compiled.metrics.additive)
-            and not overrides(model, "compute_loss", "compute_metrics")
-        )
-        self._is_custom = overrides(model, "test_step")
-        self._forward = Forward(
-            trainer, None if self._is_custom else feed.source, may_widen and self._may_join
-        )
+        self._may_join = trainer.step.averages_rows and trainer.step.has_additive_metrics
+        self._is_custom = overrides(self.model, "test_step")
+        self._forward = Forward(self.model, feed.source, "test_step", may_widen and self._may_join)
 
     def run(self, callbacks: CallbackList, verbose: int | str) -> Logs:
         model, step_logs = self.model, None
@@ -109,11 +102,8 @@ class Evaluation:
 def predict_one(trainer: Trainer, source: BatchSource) -> Tree:
     """Return the predictions for a source of one batch. A single row of a fixed shape gets generated code."""
     model, block = trainer.model, source.peek()
-    step = (
-        replayed_forward(trainer, block, False)
-        if source.rows == 1 and model.kerasish_topology.has_fixed_inputs
-        else None
-    )
+    is_fixed_row = source.rows == 1 and model.kerasish_topology.has_fixed_inputs
+    step = replayed_forward(model, block, keeps_logits=False) if is_fixed_row else None
     outputs = predict_block(trainer, source, block, 0, None if step is None else step.run)
     if step is not None and isinstance(block.x, Tensor) and not overrides(model, "predict_step"):
         trainer.jit.last_row = step, trainer.jit.assumptions(), (tuple(block.x.shape), block.x.numpy().dtype)
@@ -122,28 +112,21 @@ def predict_one(trainer: Trainer, source: BatchSource) -> Tree:
 
 def predict_like_last_row(trainer: Trainer, x: object) -> Tree:
     """Skip the checks for a clean array like the last single row, as a server sends. Otherwise return None."""
-    if trainer.jit.last_row is None or type(x) is not np.ndarray:
+    jit = trainer.jit
+    if jit.last_row is None or type(x) is not np.ndarray:
         return None
-    step, assumptions, kind = trainer.jit.last_row
-    if (
-        (x.shape, x.dtype) != kind
-        or not x.flags.carray
-        or trainer.jit.recordable_assumptions() is not assumptions
-    ):
+    step, assumptions, kind = jit.last_row
+    if (x.shape, x.dtype) != kind or not x.flags.carray or jit.recordable_assumptions() is not assumptions:
         return None
     row = torch.from_numpy(x)
-    if not (trainer.jit.may_generate_code() and math.isfinite(row.sum().item())):
+    if not (jit.may_generate_code() and math.isfinite(row.sum().item())):
         return None
     trainer.model.check_values(row)
     return tree.map_structure(Tensor.numpy, step.run(Block(row, None, None, 1)))
 
 
 def predict_block(
-    trainer: Trainer,
-    source: BatchSource,
-    block: Block,
-    first_row: int,
-    replay: Callable[[Block], Tree] | None,
+    trainer: Trainer, source: BatchSource, block: Block, first_row: int, replay: Replay | None
 ) -> Tree:
     """Return a block's predictions as arrays of their own."""
     model = trainer.model
@@ -157,12 +140,8 @@ def predict_block(
         whole, pieces = on_device(model, block).x, []
         with torch.no_grad(), model.in_mode(False):
             for x in (batch_of(whole, piece, block.batches) for piece in range(block.batches)):
-                outputs = (
-                    model.predict_step(packed((x, None, None))) if is_custom else model(own_copy(model, x))
-                )
-                pieces.append(
-                    tree.map_structure(lambda out: None if out is None else to_numpy(out).copy(), outputs)
-                )
+                y = model.predict_step(packed((x, None, None))) if is_custom else model(own_copy(model, x))
+                pieces.append(tree.map_present(lambda output: to_numpy(output).copy(), y))
         arrays = join(pieces)
     if fault is not None:
         floats = [array for array in tree.flatten(arrays) if array is not None and array.dtype.kind == "f"]
@@ -178,7 +157,7 @@ def predict_all(
 ) -> Tree:
     """Return the predictions for every batch, joined."""
     model = trainer.model
-    forward = Forward(trainer, None if overrides(model, "predict_step") else feed.source, may_widen)
+    forward = Forward(model, feed.source, "predict_step", may_widen)
     pieces, rows = [], 0
     if _may_stop(model, callbacks, "predict"):
         model.stop_predicting = False

@@ -16,9 +16,8 @@ def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:
     """Each metric and those inside it, numbered by class: default names differ between processes."""
     found = list(metrics)
     for metric in found:
-        found += [
-            part for part in tree.flatten(vars(metric)) if isinstance(part, Metric) and part not in found
-        ]
+        members = tree.flatten(vars(metric))
+        found += [part for part in members if isinstance(part, Metric) and part not in found]
     return dict(zip(numbered((type(metric).__name__ for metric in found), 1), found, strict=True))
 
 

@@ -47,11 +47,9 @@ class Objective:
     """The weighted sum of each output's loss. It learns the outputs' names from the first prediction."""
 
     def __init__(self, loss: Tree, loss_weights: Tree) -> None:
-        self.losses = tree.map_structure(lambda one: None if one is None else losses.as_loss(one), loss)
-        self.weights = tree.map_structure(
-            lambda one: None if one is None else arguments.number("loss_weights", one), loss_weights
-        )
-        self.outputs: Outputs | None = None
+        self.losses = tree.map_present(losses.as_loss, loss)
+        self.weights = tree.map_present(functools.partial(arguments.number, "loss_weights"), loss_weights)
+        self.outputs, self.is_matched = Outputs([], None), False
         self.terms: list[Term] = []
 
     @property
@@ -72,21 +70,19 @@ class Objective:
         each_loss = outputs.each_or_shared(self.losses, "losses")
         each_weight = outputs.each_or_shared(self.weights, "loss weights")
         terms = []
-        for position, (name, given, weight) in enumerate(
-            zip(outputs.names, each_loss, each_weight, strict=True)
-        ):
-            own = _weighted_losses(name, given, weight)
+        for position, name in enumerate(outputs.names):
+            own = _weighted_losses(name, each_loss[position], each_weight[position])
             for loss, factor in own:
                 key, branch = _branch_read_by(loss, self.losses, outputs, position)
                 label = key or (f"{name}_{loss.name}" if len(own) > 1 else name)
                 if branch is None or position == tree.flatten(branch)[0]:
                     terms.append(Term(position, label, loss, 1.0 if factor is None else factor, branch))
-        self.terms = terms
+        self.terms, self.is_matched = terms, True
 
     def targets(self, y: Tree) -> list[Tree]:
         """Return each output's target. One that has a loss must have a target."""
-        assert self.outputs is not None
-        if len(self.outputs.names) == 1 and (isinstance(y, Tensor) or self._is_custom_structure(y)):
+        is_one = isinstance(y, Tensor) or (self.is_custom and len(tree.flatten(y)) > 1)
+        if is_one and len(self.outputs.names) == 1:
             return [y]
         found = [None] * len(self.outputs.names) if y is None else self.each(y, "targets")
         for term in self.terms:
@@ -98,13 +94,11 @@ class Objective:
 
     def sample_weights(self, given: Tree) -> list[Tree]:
         """Return each output's sample weights. A single array serves them all."""
-        assert self.outputs is not None
         is_shared = not isinstance(given, (dict, list, tuple))
         return [given] * len(self.outputs.names) if is_shared else self.each(given, "sample weights")
 
     def each(self, given: Tree, what: str) -> list[Tree]:
         """Return a member of `given` for each output. A list may leave out the outputs without a loss."""
-        assert self.outputs is not None
         count, members = len(self.outputs.names), tree.as_list(given)
         judged = sorted({term.position for term in self.terms})
         is_flat = not any(isinstance(member, (dict, list, tuple)) for member in members)
@@ -114,12 +108,8 @@ class Objective:
             return [found.get(position) for position in range(count)]
         return self.outputs.each(given, what, optional=True)
 
-    def _is_custom_structure(self, y: Tree) -> bool:
-        return self.is_custom and len(tree.flatten(y)) > 1
-
     def check_labels(self, y: Tree, y_pred: Tree) -> None:
         """Refuse class numbers that an output has no score for."""
-        assert self.outputs is not None
         targets, predictions = self.targets(y), self.outputs.flatten(y_pred)
         for term in (term for term in self.terms if term.loss.target_kind == "sparse"):
             output = predictions[term.position]
@@ -127,14 +117,12 @@ class Objective:
 
     def measure(self, y: Tree, y_pred: Tree, sample_weight: Tree, penalties: list[Tensor]) -> Measurement:
         """Return the loss of a batch. This looks at no values, so it can be recorded."""
-        assert self.outputs is not None
         targets, predictions = self.targets(y), self.outputs.flatten(y_pred)
         weights = self.sample_weights(sample_weight)
         values, counts, addends = [], [], []
         for term in self.terms:
-            value, count = term.loss.measure(
-                term.among(targets), term.among(predictions), weights[term.position]
-            )
+            target, prediction = term.among(targets), term.among(predictions)
+            value, count = term.loss.measure(target, prediction, weights[term.position])
             values.append(value)
             counts.append(count)
             addends.append(settings.times(value, term.weight))
@@ -178,14 +166,9 @@ class LossTracker(Mean):
     def track(self, terms: list[Term]) -> None:
         """Keep a mean for each output's loss as well, if there are several."""
         # A weight that may change from step to step leaves its term in the total, with the penalties.
-        self.parts = [
-            (
-                0.0 if isinstance(term.weight, settings.Reading) else term.weight,
-                Mean(name=f"{term.name}_loss"),
-            )
-            for term in terms
-            if len(terms) > 1
-        ]
+        weights = [0.0 if isinstance(term.weight, settings.Reading) else term.weight for term in terms]
+        means = [Mean(name=f"{term.name}_loss") for term in terms if len(terms) > 1]
+        self.parts = list(zip(weights, means, strict=False))
 
     def add(self, measurement: Measurement, rows: int) -> None:
         """Count one batch of `rows` rows, or as many as the measurement's tensors are long."""
@@ -193,9 +176,8 @@ class LossTracker(Mean):
         total = off_mps(total)
         if self.parts and values:
             self.add_parts(measurement, rows)
-            total = total.double() - sum(
-                weight * as_float64(value) for (weight, _), value in zip(self.parts, values, strict=True)
-            )
+            pairs = zip(self.parts, values, strict=True)
+            total = total.double() - sum(weight * as_float64(value) for (weight, _), value in pairs)
             self._holds_only_penalties = True
         count = counts[0] if len(counts) == 1 and not self.parts else None
         if count is None and total.device == self.total.device:  # The usual case, in a tenth of the time.
@@ -225,14 +207,12 @@ def _weight(value: Tensor, rows: int, count: Tensor | None) -> Tensor:
 class CompiledMetrics(Metric):
     """The `metrics` and `weighted_metrics` of every output, as one metric whose result is a dict."""
 
-    def __init__(
-        self, plain: Tree, weighted: Tree, objective: Objective, layer_names: list[str] | None
-    ) -> None:
+    def __init__(self, plain: Tree, weighted: Tree, objective: Objective, names: list[str] | None) -> None:
         super().__init__(name="compile_metrics")
         for identifier in tree.flatten((plain, weighted)):
             if isinstance(identifier, str) and identifier not in ("accuracy", "acc", "crossentropy", "ce"):
                 metrics.get(identifier)  # A misspelt name is refused now, not at the first batch.
-        self._specs, self._objective, self._layer_names = (plain, weighted), objective, layer_names
+        self._specs, self._objective, self._layer_names = (plain, weighted), objective, names
         self._entries: dict[str, tuple[int, Metric, bool]] = {}
         self.is_matched = False
         self._forms: dict[Metric, tuple[int, bool] | None] = {}
@@ -257,25 +237,21 @@ class CompiledMetrics(Metric):
     def match(self, y: Tree, y_pred: Tree) -> None:
         """Make the metrics. What "accuracy" means depends on the loss and on the shapes."""
         objective = self._objective
-        if objective.outputs is None:
+        if not objective.is_matched:
             objective.match(y_pred, self._layer_names)
-        assert objective.outputs is not None
         outputs = objective.outputs
         targets, predictions = objective.targets(y), outputs.flatten(y_pred)
         entries: dict[str, tuple[int, Metric, bool]] = {}
         for spec, is_weighted in zip(self._specs, (False, True), strict=True):
             for position, identifiers in enumerate(_for_each_output(spec, outputs, targets)):
+                name, target, prediction = outputs.names[position], targets[position], predictions[position]
                 for identifier in (one for one in tree.flatten(identifiers) if one is not None):
-                    if targets[position] is None:
-                        raise ValueError(
-                            f"Output '{outputs.names[position]}' has metrics, but got no targets."
-                        )
+                    if target is None:
+                        raise ValueError(f"Output '{name}' has metrics, but got no targets.")
                     if any(identifier is metric for _, metric, _ in entries.values()):
                         identifier = copy.deepcopy(identifier)
-                    metric = metrics.for_output(
-                        identifier, self._loss_of(position), targets[position], predictions[position]
-                    )
-                    prefix = f"{outputs.names[position]}_" if len(outputs.names) > 1 else ""
+                    metric = metrics.for_output(identifier, self._loss_of(position), target, prediction)
+                    prefix = f"{name}_" if len(outputs.names) > 1 else ""
                     if is_weighted and prefix + metric.name in entries:
                         prefix += "weighted_"
                     entries[unused(prefix + metric.name, {"loss", *entries})] = position, metric, is_weighted
@@ -307,7 +283,6 @@ class CompiledMetrics(Metric):
         """Count a batch, or `steps` equal batches that have been concatenated."""
         if not self.is_matched:
             self.match(y_true, y_pred)
-        assert self._objective.outputs is not None
         targets = self._objective.targets(y_true)
         predictions = list(map(widened, self._objective.outputs.flatten(y_pred)))
         weights = self._objective.sample_weights(sample_weight)
@@ -319,20 +294,17 @@ class CompiledMetrics(Metric):
             for step in range(1 if metric.additive else steps):
                 target, prediction, weight = whole if metric.additive else batch_of(whole, step, steps)
                 # As in Keras, a user's metric need not take weights if it is given none.
-                metric.update_state(
-                    target, prediction, **({} if weight is None else {"sample_weight": weight})
-                )
+                options = {} if weight is None else {"sample_weight": weight}
+                metric.update_state(target, prediction, **options)
 
     def result(self) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for name, metric in self.named.items():
-            result = metric.result()
-            prefix = name.removesuffix(metric.name)
-            results |= (
-                {prefix + key: value for key, value in result.items()}
-                if isinstance(result, dict)
-                else {name: result}
-            )
+            result, prefix = metric.result(), name.removesuffix(metric.name)
+            if isinstance(result, dict):
+                results |= {prefix + key: value for key, value in result.items()}
+            else:
+                results[name] = result
         return results
 
     def reset_state(self) -> None:
@@ -349,15 +321,13 @@ def block_of(block: Block, step: int) -> Block:
 def batch_of(data: Tree, step: int, steps: int) -> Tree:
     """Return one of `steps` equal batches that have been concatenated, with its masks and logits."""
 
-    def cut(leaf: Tensor | None) -> Tensor | None:
-        if leaf is None:
-            return None
+    def cut(leaf: Tensor) -> Tensor:
         rows = slice(step * (len(leaf) // steps), (step + 1) * (len(leaf) // steps))
         mask = tags.get_mask(leaf)
         piece = tags.rearranged(lambda whole: whole[rows], leaf)
         return piece if mask is None else tags.with_mask(piece, mask[rows])
 
-    return data if steps == 1 else tree.map_structure(cut, data)
+    return data if steps == 1 else tree.map_present(cut, data)
 
 
 def _form(target: Tree) -> tuple[int, bool] | None:

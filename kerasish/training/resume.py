@@ -68,19 +68,15 @@ class OptimizerLoan:
         was_open, self._is_open = self._is_open, False
         if not was_open or steps_of(self.part) != self._steps:
             return
+        has_loaded_rate = self._ours is not None and not self._has_new_rate()
         if not goes_on and self._is_own:
             # A step back to one's own checkpoint undoes what callbacks did to the rate since, but no choice.
-            if self._ours and self._was_at_choice and self._rate is not None and not self._has_new_rate():
+            if self._ours and has_loaded_rate and self._was_at_choice and self._rate is not None:
                 self._ours.set_rate(self._rate)
                 self._ours.chosen_rates = self._chosen
         elif not goes_on:
             self._give_back()
-        elif (
-            self._ours
-            and not self._knows_choice
-            and self._rate != self._loaded_rate
-            and not self._has_new_rate()
-        ):
+        elif has_loaded_rate and not self._knows_choice and self._rate != self._loaded_rate:
             warnings.warn(
                 f"The run goes on at the file's learning rate of {self._loaded_rate:g}. For {self._rate:g}, assign "
                 "`model.optimizer.learning_rate` after `load_weights`.",
@@ -93,11 +89,9 @@ class OptimizerLoan:
         return ours.chosen_rates is not self._loaded_choice or ours.fixed_rate() != self._loaded_rate
 
     def _give_back(self) -> None:
-        ours = self._ours
+        ours, tables = self._ours, _tables(self._theirs)
         rate = ours.fixed_rate() if ours and self._has_new_rate() else None
-        for table, before, loaded in zip(
-            _tables(self._theirs), self._tables, self._loaded_tables, strict=False
-        ):
+        for table, before, loaded in zip(tables, self._tables, self._loaded_tables, strict=False):
             for key in (before.keys() & loaded.keys()) - {"param_groups"}:
                 now = table.get(key)  # What the program has set since the load stays.
                 if now is loaded[key] or (isinstance(now, (int, float)) and now == loaded[key]):

@@ -52,10 +52,10 @@ class StepRunner:
         """Call this whenever the user's code has run, since it may have changed anything."""
         self._plan = None
 
-    def train_guarded(self, block: Block, guard: FiniteGuard, suspect: str | None) -> None:
+    def train_guarded(self, block: Block, guard: FiniteGuard) -> None:
         """Train on a block, and go back to finite weights if that goes wrong."""
         try:
-            guard.after(guard.run(self.train, block), block.batches, suspect)
+            guard.after(guard.run(self.train, block), block.batches)
         except Divergence:
             self.explain(block)  # Generated code answers a label out of range with NaN.
             raise
@@ -66,9 +66,8 @@ class StepRunner:
         replayed, update = self._replayed(block)
         self.group_size = 1 if replayed is None else replayed.program.group_size
         if block.batches > self.group_size:
-            return torch.cat(
-                [self.train(block_of(block, step)).flatten().clone() for step in range(block.batches)]
-            )
+            batches = (block_of(block, step) for step in range(block.batches))
+            return torch.cat([self.train(batch).flatten().clone() for batch in batches])
         if replayed is None:
             with model.in_mode(True):
                 return self._train_in_python(block)
@@ -91,8 +90,11 @@ class StepRunner:
         return torch.as_tensor(logs.get("loss", 0.0)).detach()
 
     def _replayed(self, block: Block) -> tuple[ReplayedStep | None, Any]:
+        trainer, jit = self._trainer, self._trainer.jit
         if self._plan is None:
-            self._plan = _Plan(self._trainer.jit.weights_to_train(), self._assumptions(), {})
+            is_custom = overrides(self._model, "train_step", "compute_metrics")
+            is_eager = is_custom or trainer.optimizer.needs_closure
+            self._plan = _Plan(jit.weights_to_train(), None if is_eager else jit.recordable_assumptions(), {})
         weights, assumptions, steps = self._plan
         kind = kind_of(block)
         if assumptions is None:
@@ -100,26 +102,19 @@ class StepRunner:
         if kind not in steps:
             if len(self._likely) == 1:
                 self._likely.add(kind)
-            if (step := self._recording(block, weights, assumptions)) is None:
+            if (step := self._record(block, weights, assumptions)) is None:
                 return None, None
-            steps[kind] = step, self._trainer.optimizer.kerasish_prepare([*compress(weights, step.reached)])
+            steps[kind] = step, trainer.optimizer.kerasish_prepare([*compress(weights, step.reached)])
         return steps[kind]
 
-    def _recording(
-        self, block: Block, weights: list[Tensor], assumptions: Assumptions
-    ) -> ReplayedStep | None:
+    def _record(self, block: Block, weights: list[Tensor], assumptions: Assumptions) -> ReplayedStep | None:
         trainer, model, kind = self._trainer, self._model, kind_of(block)
         compiled, optimizer = trainer.step, trainer.optimizer
         native = kind == self._usual and trainer.jit.may_generate_code()
         on_gpu = gpu.is_gpu(model.device)
         scaler = isinstance(optimizer, LossScaleOptimizer) and optimizer
-        variant = (
-            kind,
-            native,
-            compiled.share and compiled.share.key,
-            scaler,
-            on_gpu and gpu.kernel_settings(),
-        )
+        share = compiled.share and compiled.share.key
+        variant = kind, native, share, scaler, on_gpu and gpu.kernel_settings()
         may_hold_update = (native or on_gpu) and compiled.share is None
         settings = recorded.settings_of(optimizer, weights) if may_hold_update else None
         # Settings that change within an epoch, as a cycled momentum does, may never come again.
@@ -129,15 +124,9 @@ class StepRunner:
             update = None if settings is None else recorded.RecordedUpdate(optimizer, model.device)
             with trainer.jit.being_recorded(training=True):
                 has_metrics = compiled.metrics is not None
-                return ReplayedStep(trainer.step.differentiate, weights, block, has_metrics, native, update)
+                return ReplayedStep(compiled.differentiate, weights, block, has_metrics, native, update)
 
         return compiled.recordings.get(assumptions, (variant, settings), record, kind in self._likely)
-
-    def _assumptions(self) -> Assumptions | None:
-        trainer, model = self._trainer, self._model
-        if overrides(model, "train_step", "compute_metrics") or trainer.optimizer.needs_closure:
-            return None
-        return trainer.jit.recordable_assumptions()
 
     def explain(self, block: Block) -> None:
         """Run a block that failed eagerly, since only then does the layer or loss at fault explain itself."""

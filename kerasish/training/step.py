@@ -18,7 +18,7 @@ from kerasish.training.freezing import Freezing
 from kerasish.training.jit.cache import ReplayedStep, StepCache
 from kerasish.training.objective import CompiledMetrics, LossTracker, Measurement, Objective
 from kerasish.training.surface import BatchSurface
-from kerasish.training.user_code import overrides, own_copy
+from kerasish.training.user_code import overrides
 
 if TYPE_CHECKING:
     from kerasish.models.model import Model
@@ -44,14 +44,21 @@ class Step:
         # A `data_parallel.Share`, while several processes are splitting a batch.
         self.share: Any = None
 
+    @property
+    def averages_rows(self) -> bool:
+        """Whether the loss is known to be a mean over the rows, and the metrics are updated in our way."""
+        is_custom = overrides(self.model, "compute_loss", "compute_metrics")
+        return not is_custom and all(term.loss.averages_rows for term in self.objective.terms)
+
+    @property
+    def has_additive_metrics(self) -> bool:
+        return self.metrics is None or self.metrics.additive
+
     def train_eagerly(self, batch: Tree) -> Tensor:
         """Make one step as ordinary Python, and return its loss."""
         optimizer, weights = self.model.kerasish_trainer.optimizer, self.model.trainable_weights
         if optimizer.needs_closure:
-            objective = None if overrides(self.model, "compute_loss") else self.objective
-            surface = BatchSurface(
-                self.model, weights, batch, lambda: self.measure(*own_copy(self.model, batch)), objective
-            )
+            surface = BatchSurface(self.model, weights, batch)
             loss = optimizer.minimize_closure(surface, weights)
             self.count(batch, *surface.finish())
             return loss
@@ -118,14 +125,13 @@ class Step:
 
     def check_labels_if_own(self, y: Tree, y_pred: Tree, *methods: str) -> None:
         """Data for a user's own step or loss is not validated, and a GPU would assert or read zeros."""
-        if overrides(self.model, *methods) and (
-            gpu.is_gpu(self.model.device) or self.model.device.type == "mps"
-        ):
+        model = self.model
+        if overrides(model, *methods) and (gpu.is_gpu(model.device) or model.device.type == "mps"):
             self.matched_objective(y_pred).check_labels(y, y_pred)
 
     def matched_objective(self, y_pred: Tree) -> Objective:
         objective = self.objective
-        if objective.outputs is None or (len(objective.terms) > 1 and not self.tracker.parts):
+        if not objective.is_matched or (len(objective.terms) > 1 and not self.tracker.parts):
             objective.match(y_pred, self.model.output_names)
             self.tracker.track(objective.terms)
         return objective

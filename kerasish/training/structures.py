@@ -83,9 +83,8 @@ class Outputs:
 
     def each_or_shared(self, given: Tree, what: str) -> list[Any]:
         """The same, but a single value serves every output."""
-        if isinstance(given, (dict, list, tuple)):
-            return self.each(given, what, optional=True)
-        return [given] * len(self.names)
+        is_shared = not isinstance(given, (dict, list, tuple))
+        return [given] * len(self.names) if is_shared else self.each(given, what, optional=True)
 
 
 def spread(places: Tree, given: Tree, what: str, optional: bool = False, shares: bool = True) -> list[Any]:

@@ -1,6 +1,7 @@
 """One batch's loss, for optimizers that evaluate it several times a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -8,43 +9,37 @@ from torch import Tensor, nn
 from kerasish import losses
 from kerasish.core import tags, tree
 from kerasish.core.tree import Tree
-from kerasish.layers.base.layer import Layer
 from kerasish.optimizers import curvature
 from kerasish.optimizers.curvature import Point, Surface
-from kerasish.training.objective import Measurement, Objective
+from kerasish.training.objective import Measurement
 from kerasish.training.snapshot import Snapshot
+from kerasish.training.user_code import overrides, own_copy
+
+if TYPE_CHECKING:
+    from kerasish.models.model import Model
 
 
 class BatchSurface(Surface):
-    """Every evaluation draws the same noise, and only the first counts for state such as moving averages.
+    """Every evaluation draws the same noise, and only the first counts for state such as moving averages."""
 
-    `objective` is None if the model computes its loss in its own way.
-    """
-
-    def __init__(
-        self,
-        model: Layer,
-        weights: Sequence[Tensor],
-        batch: Tree,
-        measure: Callable[[], tuple[Measurement, Tree]],
-        objective: Objective | None,
-    ) -> None:
+    def __init__(self, model: "Model", weights: Sequence[Tensor], batch: Tree) -> None:
         super().__init__(weights)
         self.chunk = curvature.chunk_for(batch[0])
-        self._model, self._batch, self._measure, self._objective = model, batch, measure, objective
+        self._step, self._model, self._batch = model.kerasish_trainer.step, model, batch
+        self._objective = None if overrides(model, "compute_loss") else self._step.objective
         self._before = Snapshot(model)
         self._first: tuple[Snapshot, Measurement, Tree] | None = None
 
     def evaluate(self) -> Point:
         self._before.restore()
         with torch.enable_grad():
-            measurement, self._y_pred = self._measure()
+            measurement, self._y_pred = self._step.measure(*own_copy(self._model, self._batch))
             self._first = self._first or (Snapshot(self._model), measurement, self._y_pred)
             return Point(measurement.total, self._judged(self._y_pred), self._model.losses)
 
     def _judged(self, y_pred: Tree) -> list[Tensor]:
         """The outputs that have a loss."""
-        if self._objective is None or self._objective.outputs is None:
+        if self._objective is None or not self._objective.is_matched:
             return []
         outputs = self._objective.outputs.flatten(y_pred)
         return [outputs[term.position] for term in self._objective.terms]

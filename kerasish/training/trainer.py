@@ -14,7 +14,7 @@ from kerasish import optimizers, processes
 from kerasish.callbacks import CallbackList, History
 from kerasish.callbacks.base import Callbacks, Logs
 from kerasish.core import arguments, gpu, threads
-from kerasish.core.owned import attributes_of, state_of
+from kerasish.core.owned import attributes_of
 from kerasish.core.registry import is_builtin
 from kerasish.core.rollback import Rollback
 from kerasish.core.tensors import to_numpy
@@ -22,9 +22,10 @@ from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block, PyDataset, open_source, unpack_x_y_sample_weight
 from kerasish.data.loaders import in_own_order
 from kerasish.data.resident import kept_on
-from kerasish.layers.base import attributes, tracking
+from kerasish.layers.base.attributes import members_of
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.torch_modules import all_modules, is_stateful
+from kerasish.layers.base.tracking import refresh_all, states_in
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
 from kerasish.training import dataset_checks, inference
@@ -57,18 +58,16 @@ class _Parts(NamedTuple):
     predict_all: Callable[..., Tree] = inference.predict_all
 
 
-_PARTS = {
-    False: _Parts(),
-    True: _Parts(
-        parallel.training_together,
-        processes.busy,
-        parallel.SharedFeed,
-        parallel.SharedCallbacks,
-        parallel.runner_for,
-        parallel.SharedEvaluation,
-        parallel.predict_all,
-    ),
-}
+_ALONE = _Parts()
+_TOGETHER = _Parts(
+    parallel.training_together,
+    processes.busy,
+    parallel.SharedFeed,
+    parallel.SharedCallbacks,
+    parallel.runner_for,
+    parallel.SharedEvaluation,
+    parallel.predict_all,
+)
 
 
 class Trainer:
@@ -97,14 +96,12 @@ class Trainer:
         if options["run_eagerly"] and options["jit_compile"] is True:
             raise ValueError("`run_eagerly=True` and `jit_compile=True` contradict each other. Drop one.")
         optimizer = None if optimizer is None else optimizers.get(optimizer)
-        tracking.refresh_all(model)
-        is_float16 = any(
-            state and state.half_dtype is torch.float16 for state in map(state_of, all_modules(model))
-        )
+        refresh_all(model)
+        if optimizer is not None and options.get("auto_scale_loss", True):
+            optimizer = _with_loss_scale(model, optimizer)
         self.compiled = Step(model, options)
         self.jit.look_again()
-        scales = is_float16 and options.get("auto_scale_loss", True)
-        model.optimizer = _with_loss_scale(optimizer) if scales else optimizer
+        model.optimizer = optimizer
         if options["loss"] is not None or (earlier and earlier.arguments["loss"] is not None):
             # Not through `setattr`: a torch loss must not become a child.
             vars(model)["loss"] = options["loss"]
@@ -133,17 +130,13 @@ class Trainer:
     # Metrics
 
     def metrics(self) -> list[Metric]:
-        found: list[Metric | None] = []
-        if self.compiled is not None:
-            tracker = self.compiled.tracker
-            found += [tracker, self.compiled.metrics, *(part for _, part in tracker.parts)]
+        step, found = self.compiled, list[Any]()
+        if step is not None:
+            found += [step.tracker, step.metrics, *(part for _, part in step.tracker.parts)]
         for module in all_modules(self.model):
             if not is_builtin(module):
-                values = attributes_of(module).values()
-                found += [
-                    m for value in values for m in attributes.members_of(value) if isinstance(m, Metric)
-                ]
-        return list(dict.fromkeys(metric for metric in found if metric is not None))
+                found += [member for value in attributes_of(module).values() for member in members_of(value)]
+        return list(dict.fromkeys([member for member in found if isinstance(member, Metric)]))
 
     def metric_results(self) -> dict[str, Any]:
         metrics = self.model.metrics
@@ -167,10 +160,8 @@ class Trainer:
         return as_logs(self.or_reported(self.model.get_metrics_result()) if step_logs is None else step_logs)
 
     def _log_names(self, validates: bool) -> list[str] | None:
-        metrics = self.step.metrics
-        if overrides(self.model, "train_step", "test_step", "compute_loss", "compute_metrics") or not (
-            metrics is None or metrics.additive
-        ):
+        is_custom = overrides(self.model, "train_step", "test_step", "compute_loss", "compute_metrics")
+        if is_custom or not self.step.has_additive_metrics:
             return None
         names = self.model.metrics_names
         return names + [f"val_{name}" for name in names if validates]
@@ -188,24 +179,16 @@ class Trainer:
 
     def open(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
         """Return a source of batches that suit the model."""
-        with threads.turn(self.model):
-            for module in all_modules(self.model):
+        model = self.model
+        with threads.turn(model):
+            for module in all_modules(model):
                 if isinstance(module, Layer):
                     module.check_ready()
-            if isinstance(x, PyDataset) and not options.get("shuffle") and is_stateful(self.model):
+            if isinstance(x, PyDataset) and not options.get("shuffle") and is_stateful(model):
                 x = x.in_order()
-            input_count, output_count = self.model.kerasish_topology.counts(self.model)
-            columns = known_columns(self.model)
-        return open_source(
-            x,
-            y,
-            sample_weight,
-            float_dtype=self.model.torch_dtype,
-            input_count=input_count,
-            output_count=output_count,
-            columns=columns,
-            **options,
-        )
+            options["input_count"], options["output_count"] = model.kerasish_topology.counts(model)
+            options["columns"] = known_columns(model)
+        return open_source(x, y, sample_weight, float_dtype=model.torch_dtype, **options)
 
     def open_batch(self, x: Any, y: Tree = None, sample_weight: Tree = None, **options: Any) -> BatchSource:
         source = self.open(x, y, sample_weight, **options)
@@ -250,7 +233,7 @@ class Trainer:
         validated = _validated_epochs(validation_freq, epochs)
         shuffle = not is_stateful(model) if shuffle is None else bool(shuffle)
         with contextlib.ExitStack() as stack:
-            parts = _PARTS[processes.are_in_step()]
+            parts = _TOGETHER if processes.are_in_step() else _ALONE
             stack.enter_context(gpu.AdviceOnMemory("fit"))
             stack.enter_context(parts.training())
             stack.enter_context(threads.drawing())
@@ -269,7 +252,7 @@ class Trainer:
             if batch_size is None and source.at_hand and getattr(model.optimizer, "takes_all_rows", False):
                 source.batch_size = source.rows
             start = self.run.start_at(initial_epoch, source) if steps_per_epoch else Position(initial_epoch)
-            feed = parts.feed(source, _steps("steps_per_epoch", steps_per_epoch), "steps_per_epoch", start)
+            feed = parts.feed(source, steps_per_epoch, "steps_per_epoch", start)
             feed.require_epochs(epochs - initial_epoch)
             self.run.note_resets()
             checks = DataChecks(self, source, "train_step", "training data")
@@ -279,32 +262,28 @@ class Trainer:
                 validation_data = dataset_checks.test_data(model, validation_data, validates=True)
                 held_out = self.open(*_validation_parts(validation_data), batch_size=validation_batch_size)
                 stack.callback(held_out.close)
-            history = History()
-            hooks = parts.callbacks(
-                [callbacks, history], model, verbose=verbose, epochs=epochs, steps=feed.steps
-            )
+            history, steps = History(), feed.steps
+            hooks = parts.callbacks([callbacks, history], model, verbose=verbose, epochs=epochs, steps=steps)
             validation = None
             if held_out is not None:
                 if held_out.batch_size is not None:
                     held_out.batch_size = validation_batch_size or batch_size or held_out.batch_size
-                validation_feed = parts.feed(
-                    held_out, _steps("validation_steps", validation_steps), "validation_steps"
-                )
+                validation_feed = parts.feed(held_out, validation_steps, "validation_steps")
                 validation_feed.require_epochs(sum(epoch > initial_epoch for epoch in validated))
                 may_widen = not (validation_batch_size or validation_steps or hooks.watches_batches("test"))
                 validation = parts.evaluation(self, validation_feed, "validation data", may_widen)
                 validation_feed.source = kept_on(model.device, held_out)
-            hooks.params.update(
-                metrics=self._log_names(validation is not None), validation_freq=validation_freq
-            )
+            names = self._log_names(validates=validation is not None)
+            hooks.params.update(metrics=names, validation_freq=validation_freq)
             stack.enter_context(self._trainable_as_compiled())
             model.history, model.stop_training = history, False
             runner = parts.runner(self, source.peek())
             feed.source = kept_on(model.device, source)
             self.run.feed = feed
             stack.callback(setattr, self.run, "feed", None)
-            loop = Fit(self, feed, checks, hooks, runner, validation, validated)
-            loop.all_epochs(epochs, feed.steps, verbose)
+            Fit(self, feed, checks, hooks, runner, validation, validated).all_epochs(
+                epochs, feed.steps, verbose
+            )
         return history
 
     def evaluate(
@@ -318,15 +297,14 @@ class Trainer:
         callbacks: Callbacks,
     ) -> Logs:
         self.require_compiled("evaluate")
-        parts = _PARTS[processes.are_in_step()]
+        parts = _TOGETHER if processes.are_in_step() else _ALONE
         source = self.open(dataset_checks.test_data(self.model, x), y, sample_weight, batch_size=batch_size)
         with contextlib.closing(source), parts.inferring(), gpu.AdviceOnMemory("evaluate"):
-            feed = parts.feed(source, _steps("steps", steps), "steps")
+            feed = parts.feed(source, steps)
             hooks = parts.callbacks(callbacks, self.model, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("test"))
             with self._one_pass, self.metrics_kept_for_fit():
-                evaluation = parts.evaluation(self, feed, "data", may_widen)
-                return evaluation.run(hooks, verbose)
+                return parts.evaluation(self, feed, "data", may_widen).run(hooks, verbose)
 
     def predict(
         self, x: Any, batch_size: int | None, verbose: int | str, steps: int | None, callbacks: Callbacks
@@ -337,9 +315,9 @@ class Trainer:
         if source.at_hand and source.steps == 1 and callbacks is None:
             with gpu.AdviceOnMemory("predict"), threads.turn(self.model):
                 return inference.predict_one(self, source)
-        parts = _PARTS[processes.are_in_step()]
+        parts = _TOGETHER if processes.are_in_step() else _ALONE
         with contextlib.closing(source), parts.inferring(), gpu.AdviceOnMemory("predict"):
-            feed = parts.feed(source, _steps("steps", steps), "steps")
+            feed = parts.feed(source, steps)
             hooks = parts.callbacks(callbacks, self.model, verbose=verbose, epochs=1, steps=feed.steps)
             may_widen = not (batch_size or steps or hooks.watches_batches("predict"))
             with self._one_pass if hooks.callbacks else contextlib.nullcontext():
@@ -363,18 +341,18 @@ class Trainer:
                 runner, block = parallel.for_one_batch(self, source)
             else:
                 runner = StepRunner(self, block := source.peek())
-            guard = guard_for(self)
+            guard = guard_for(self, checks)
             self.model.reset_metrics()
             with gpu.AdviceOnMemory("train_on_batch"):
-                runner.train_guarded(on_device(self.model, block), guard, checks.suspect)
-            guard.check(checks.suspect)
+                runner.train_guarded(on_device(self.model, block), guard)
+            guard.check()
             return self.logs(runner.step_logs)
 
     def test_on_batch(self, x: Any, y: Tree, sample_weight: Tree) -> Logs:
         self.require_compiled("test_on_batch")
-        feed = Feed(self.open_batch(x, y, sample_weight), None, "steps")
+        feed = Feed(self.open_batch(x, y, sample_weight))
         with self._one_pass, self.metrics_kept_for_fit():
-            return Evaluation(self, feed, "batch", False, True).run(CallbackList(), 0)
+            return Evaluation(self, feed, "batch", may_widen=False, one_batch=True).run(CallbackList(), 0)
 
     def predict_on_batch(self, x: Any) -> Tree:
         source = self.open_batch(x)
@@ -393,8 +371,9 @@ def checked_option(name: str, value: object) -> Any:
     return bool(value) if name == "run_eagerly" else arguments.integer(name, value)
 
 
-def _with_loss_scale(optimizer: Optimizer | None) -> Optimizer | None:
-    if optimizer is None or optimizer.needs_closure or isinstance(optimizer, optimizers.LossScaleOptimizer):
+def _with_loss_scale(model: Model, optimizer: Optimizer) -> Optimizer:
+    is_float16 = any(state.half_dtype is torch.float16 for state in states_in(model))
+    if not is_float16 or optimizer.needs_closure or isinstance(optimizer, optimizers.LossScaleOptimizer):
         return optimizer
     return optimizers.LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
 
@@ -410,11 +389,6 @@ def as_logs(values: dict[str, Any]) -> Logs:
         else:
             logs[name] = value
     return logs
-
-
-def _steps(name: str, value: float | None) -> int | None:
-    is_whole_float = isinstance(value, float) and value.is_integer()  # What `np.ceil(rows / 32)` gives.
-    return None if value is None else arguments.integer(name, int(value) if is_whole_float else value)
 
 
 def _validated_epochs(frequency: int | Collection[int], epochs: int) -> Collection[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from kerasish.core import tags
 from kerasish.core.owned import topology_of
 from kerasish.layers.base.context import context
-from kerasish.layers.base.torch_modules import all_modules
+from kerasish.layers.base.tracking import states_in
 
 
 @contextlib.contextmanager
@@ -30,8 +30,7 @@ def half_dtype_of(layer: Any) -> torch.dtype | None:
     half_dtype = layer.kerasish_state.half_dtype
     if half_dtype is None or topology_of(layer):  # A model rounds nothing itself: its layers do.
         return None
-    states = [module.kerasish_state for module in all_modules(layer) if hasattr(module, "kerasish_state")]
-    return half_dtype if all(state.half_dtype is half_dtype for state in states) else None
+    return half_dtype if all(state.half_dtype is half_dtype for state in states_in(layer)) else None
 
 
 def as_type(value: Any, dtype: torch.dtype) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from kerasish.core.owned import attributes_of, state_of
 from kerasish.core.registry import is_builtin
 from kerasish.layers.base import modes, torch_modules, variable_tables
 from kerasish.layers.base.attributes import members_of
+from kerasish.layers.base.state import LayerState
 from kerasish.layers.base.torch_modules import all_modules
 
 if TYPE_CHECKING:
@@ -39,6 +41,12 @@ def adopt(layer: Layer, child: nn.Module) -> None:
     modes.hand_down(layer, child)
 
 
+def states_in(root: nn.Module) -> list[LayerState]:
+    """Return the state of each layer in a module, its own included."""
+    modules: Iterable[Any] = dict.fromkeys(all_modules(root))
+    return [module.kerasish_state for module in modules if hasattr(type(module), "kerasish_class")]
+
+
 def refresh(layer: Layer) -> None:
     """Catch up with changes that no setter sees: appends to lists, and flags on torch modules."""
     register_containers(layer)
@@ -54,9 +62,8 @@ def refresh_all(layer: Any) -> None:
 
 
 def _containers_of(layer: Layer) -> dict[str, Any]:
-    return {
-        name: value for name, value in attributes_of(layer).items() if isinstance(value, (list, tuple, dict))
-    }
+    attributes = attributes_of(layer).items()
+    return {name: value for name, value in attributes if isinstance(value, (list, tuple, dict))}
 
 
 def _search(layer: Any) -> dict[str, Any]:
@@ -81,11 +88,8 @@ def register_containers(layer: Any) -> None:
                 table.pop(key, None)
     listed = set(map(id, found.values()))
     # A weight is still registered when torch has put a stand-in under its name.
-    named = {
-        key: weight
-        for key, weight in state.listed_weights.items()
-        if id(weight) in listed and (key in layer._parameters or key in layer._buffers)
-    }
+    registered = layer._parameters.keys() | layer._buffers.keys()
+    named = {key: w for key, w in state.listed_weights.items() if id(w) in listed and key in registered}
     if any(isinstance(member, Tensor) for member in found.values()):
         pairs = *layer.named_parameters(remove_duplicate=False), *layer.named_buffers(remove_duplicate=False)
         named |= {path: weight for path, weight in pairs if id(weight) in listed}

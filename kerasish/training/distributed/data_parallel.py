@@ -22,10 +22,10 @@ from kerasish.data import Block
 from kerasish.layers.base.torch_modules import all_modules
 from kerasish.losses.weighting import divide_or_zero
 from kerasish.random import seed_generators
-from kerasish.training.distributed.split_check import STATISTICS, added_losses, cut, row_count
+from kerasish.training.checks import cut
+from kerasish.training.distributed.split_check import STATISTICS, added_losses, row_count
 from kerasish.training.jit.cache import activated
 from kerasish.training.objective import Measurement
-from kerasish.training.user_code import overrides
 
 if TYPE_CHECKING:
     from kerasish.training.trainer import Trainer
@@ -39,14 +39,10 @@ class Share:
     """
 
     def __init__(self, trainer: Trainer, summing: list[bool]) -> None:
-        model = trainer.model
-        self._trainer, self._model, self._summing, self._compiled = trainer, model, summing, trainer.step
-        metrics = self._compiled.metrics
-        self._gathers = (
-            overrides(model, "compute_loss", "compute_metrics")
-            or not all(term.loss.averages_rows for term in self._compiled.objective.terms)
-            or not (metrics is None or all(metric.adds_across_processes for metric in metrics.metrics))
-        )
+        self._trainer, self._model, self._compiled = trainer, trainer.model, trainer.step
+        metrics = trainer.step.metrics.metrics if trainer.step.metrics is not None else []
+        adds_up = trainer.step.averages_rows and all(metric.adds_across_processes for metric in metrics)
+        self._gathers, self._summing = not adds_up, summing
         self.key = self._gathers, tuple(summing)
         self._buffers: dict[tuple[int, ...], _GradientBuffer] = {}
         self._streams: list[tuple[torch.Generator, int]] = []
@@ -86,10 +82,7 @@ class Share:
         """Return the targets and weights that go with `measure`'s predictions, for `steps` batches of `rows`."""
         if self._gathers or (own := self._own(rows)) is None:
             return targets
-        return tree.map_structure(
-            lambda leaf: None if leaf is None else leaf.unflatten(0, (steps, rows))[:, own].flatten(0, 1),
-            targets,
-        )
+        return tree.map_present(lambda leaf: leaf.unflatten(0, (steps, rows))[:, own].flatten(0, 1), targets)
 
     def averaged(self, weights: list[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """End a step: return the gradients of the whole batch, which the next call overwrites."""
@@ -118,9 +111,7 @@ class Share:
         with Rollback() as rollback:
             rollback.keep_generators(seeds)
             common = int(torch.randint(2**62, ()))
-            self._streams = [
-                (each, hash((common if seed is None else seed, rank))) for each, seed in seeds.items()
-            ]
+            self._streams = [(g, hash((common if seed is None else seed, rank))) for g, seed in seeds.items()]
             self._step = self._trainer.optimizer.kerasish_state.calls[0]
             self._seed_step()
             yield
@@ -133,9 +124,7 @@ class Share:
         """
         model, rows, count = self._model, block.rows // block.batches, processes.count()
         own = self._own(rows)
-        before = {
-            id(variable): variable.detach().clone() for variable, _ in self._pooled(own, rows, training)
-        }
+        before = {id(value): value.detach().clone() for value, _ in self._pooled(own, rows, training)}
         means: list[Tensor] = []
         self._compiled.share = self
         try:
@@ -208,7 +197,5 @@ class _GradientBuffer:
         for flat in self._flat.values():
             processes.add_up(flat)
             flat.div_(processes.count())
-        result: list[Tensor | None] = list(self._views)
-        for place in missing:
-            result[place] = None if self._unreached[place] == 1 else result[place]
-        return result
+        unreached = {place for place in missing if self._unreached[place] == 1}
+        return [None if place in unreached else view for place, view in enumerate(self._views)]

@@ -24,11 +24,11 @@ from kerasish.data import BatchSource, Block
 from kerasish.layers.base.torch_modules import is_stateful
 from kerasish.training import inference
 from kerasish.training.distributed import data_parallel, split_check
-from kerasish.training.feed import Feed, Position
+from kerasish.training.feed import Feed
 from kerasish.training.jit.cache import ReplayedStep, kind_of
 from kerasish.training.jit.forward import Forward, build_on
 from kerasish.training.runner import StepRunner
-from kerasish.training.user_code import overrides, own_copy
+from kerasish.training.user_code import own_copy
 
 if TYPE_CHECKING:
     from kerasish.models.model import Model
@@ -57,6 +57,10 @@ def _require_same(what: str, hint: str, *numbers: float) -> None:
         raise ValueError(f"The processes differ in {what}. {hint}")
 
 
+def _in_any(flag: bool) -> bool:
+    return any(theirs for (theirs,) in processes.from_each(bool(flag)))
+
+
 def take_weights_of_first(model: Model) -> None:
     """Give every process the first one's weights, so that a script need not set a seed."""
     weights = model.weights
@@ -81,10 +85,8 @@ class SharedFeed(Feed):
 
     is_shared = True
 
-    def __init__(
-        self, source: BatchSource, steps: int | None, argument: str, position: Position | None = None
-    ) -> None:
-        super().__init__(source, steps, argument, position)
+    def __init__(self, source: BatchSource, *options: Any) -> None:
+        super().__init__(source, *options)
         holders = source.data, getattr(source.data, "batch_sampler", None)
         samplers = [getattr(holder, "sampler", None) for holder in holders]
         if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
@@ -161,14 +163,10 @@ class _Agreement(Callback):
         self._agree()
 
     def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self.model.stop_evaluating = any(
-            stop for (stop,) in processes.from_each(bool(self.model.stop_evaluating))
-        )
+        self.model.stop_evaluating = _in_any(self.model.stop_evaluating)
 
     def on_predict_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        self.model.stop_predicting = any(
-            stop for (stop,) in processes.from_each(bool(self.model.stop_predicting))
-        )
+        self.model.stop_predicting = _in_any(self.model.stop_predicting)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         take_weights_of_first(self.model)  # No process goes on before the first has finished its files.
@@ -203,7 +201,7 @@ def runner_for(trainer: Trainer, first: Block) -> StepRunner:
 def for_one_batch(trainer: Trainer, source: BatchSource) -> tuple[StepRunner, Block]:
     """Return the runner and the block for `train_on_batch`."""
     with training_together():
-        block = SharedFeed(source, None, "steps").read(1)
+        block = SharedFeed(source).read(1)
         assert block is not None
         take_weights_of_first(trainer.model)
         return runner_for(trainer, block), block
@@ -274,7 +272,7 @@ def predict_all(
     take_weights_of_first(model)
     if is_stateful(model) or callbacks.watches_batches("predict"):
         return inference.predict_all(trainer, feed, callbacks, verbose, may_widen)
-    forward = Forward(trainer, None if overrides(model, "predict_step") else feed.source, may_widen)
+    forward = Forward(model, feed.source, "predict_step", may_widen)
     pieces: dict[int, Tree] = {}
     rows = 0
     callbacks.on_predict_begin()

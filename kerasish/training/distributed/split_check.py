@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from kerasish.core import tree
-from kerasish.core.owned import state_of
 from kerasish.core.registry import is_builtin
 from kerasish.core.tree import Tree
 from kerasish.data import Block
 from kerasish.layers.base.shape_inference import leaving_no_trace
 from kerasish.layers.base.torch_modules import all_modules, is_stateful
+from kerasish.layers.base.tracking import states_in
 from kerasish.metrics import Mean
-from kerasish.training.checks import on_device
+from kerasish.training.checks import cut, on_device
 from kerasish.training.snapshot import Snapshot
 from kerasish.training.user_code import overrides, own_copy
 
@@ -36,15 +36,9 @@ def row_count(data: Tree) -> int:
     return len(tree.flatten(data)[0])
 
 
-def cut(data: Tree, rows: slice | list[int] | Tensor) -> Tree:
-    """Return some rows of a batch."""
-    return tree.map_structure(lambda leaf: None if leaf is None else leaf[rows], data)
-
-
 def added_losses(model: Model) -> list[list[Tensor]]:
     """Return the live lists of what `add_loss` was given."""
-    states = map(state_of, dict.fromkeys(all_modules(model)))
-    return [state.added_losses for state in states if state and state.added_losses]
+    return [state.added_losses for state in states_in(model) if state.added_losses]
 
 
 def obstacle(trainer: Trainer, first: Block, step: str) -> str | None:
@@ -62,12 +56,10 @@ def obstacle(trainer: Trainer, first: Block, step: str) -> str | None:
     x = cut(on_device(model, first).x, slice(_TRIAL_ROWS))
     try:
         with leaving_no_trace(model):
-            whole, again, part = (
-                tree.flatten(model(own_copy(model, rows))) for rows in (x, x, cut(x, slice(1)))
-            )
+            trials = [tree.flatten(model(own_copy(model, rows))) for rows in (x, x, cut(x, slice(1)))]
     except (ValueError, RuntimeError):
         return "takes only whole batches"
-    for out, repeated, one in zip(whole, again, part, strict=True):
+    for out, repeated, one in zip(*trials, strict=True):
         if not (isinstance(out, Tensor) and out.shape[:1] == (row_count(x),) and one.shape == out[:1].shape):
             return "has an output without a row for each sample"
         out, one = out.double(), one.double()
@@ -95,9 +87,8 @@ def _penalties(model: Model, x: Tree, training: bool) -> list[float]:
 
 def _keeps_statistics(model: Model, x: Tree, training: bool) -> bool:
     """Whether other rows would leave other values in a buffer that is not pooled."""
-    names = {
-        name for name, buffer in model.named_buffers() if buffer.numel() and not name.endswith(STATISTICS)
-    }
+    buffers = model.named_buffers()
+    names = {name for name, buffer in buffers if buffer.numel() and not name.endswith(STATISTICS)}
     states = []
     for rows in ([0, 0], [*range(1, row_count(x)), -1, -1, -1]):
         with Snapshot(model):

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,12 +41,6 @@ class Prediction(NamedTuple):
     activation: str | None
     mask: Tensor | None
     class_axis: int
-
-    def joined(self) -> Tensor:
-        """Return the output of all steps, from tensors that have a first axis for the step."""
-        values = self.values.flatten(0, 1)
-        output = activated(values, self.activation, self.class_axis)
-        return output if self.mask is None else tags.with_mask(output, self.mask.flatten(0, 1))
 
 
 def activated(values: Tensor, activation: str | None, class_axis: int) -> Tensor:
@@ -90,12 +84,9 @@ class ReplayedStep:
     def run(self, block: Block, update: AfterStep) -> tuple[Measurement, Tree]:
         """Train on a block. Returns each step's loss and, if they are kept, all steps' predictions."""
         recorded = self._recorded_update
-        with (
-            config.threads(1 if self.program.largest_work < WORK_FOR_TWO_THREADS else None),
-            contextlib.nullcontext(update)
-            if recorded is None
-            else recorded.steps(block.batches) as after_step,
-        ):
+        stepping = contextlib.nullcontext(update) if recorded is None else recorded.steps(block.batches)
+        is_small = self.program.largest_work < WORK_FOR_TWO_THREADS
+        with config.threads(1 if is_small else None), stepping as after_step:
             measurement, predictions = self.program.run(_tensors(block), block.batches, after_step)
         return measurement, _joined(predictions)
 
@@ -103,10 +94,8 @@ class ReplayedStep:
 class ReplayedForward:
     """The outputs for one batch shape as generated code. Several threads may use it."""
 
-    def __init__(self, forward: Callable[[Tree], Tree], block: Block, keeps_logits: bool) -> None:
-        self.program = _program_of(
-            lambda batch: ([], _untagged(forward(batch[0]), keeps_logits)), block, True
-        )
+    def __init__(self, call: Callable[[Tree], Tree], block: Block, keeps_logits: bool) -> None:
+        self.program = _program_of(lambda batch: ([], _untagged(call(batch[0]), keeps_logits)), block, True)
         self._lock = threads.Lock()
 
     def run(self, block: Block) -> Tree:
@@ -120,16 +109,18 @@ def _untagged(outputs: Tree, keeps_logits: bool) -> Tree:
         if not (isinstance(output, Tensor) and output.ndim):
             raise compiler.Unrecordable("an output has no batch axis")
         values, activation = (keeps_logits and tags.get_logits(output, None)) or (output, None)
-        return Prediction(
-            values, activation, tags.get_mask(output) if keeps_logits else None, tags.class_axis(output)
-        )
+        mask = tags.get_mask(output) if keeps_logits else None
+        return Prediction(values, activation, mask, tags.class_axis(output))
 
     return tree.map_structure(untag, outputs)
 
 
 def _joined(predictions: Tree) -> Tree:
+    """Return the outputs of all steps, from tensors that have a first axis for the step."""
     if isinstance(predictions, Prediction):
-        return predictions.joined()
+        values, activation, mask, class_axis = predictions
+        output = activated(values.flatten(0, 1), activation, class_axis)
+        return output if mask is None else tags.with_mask(output, mask.flatten(0, 1))
     if isinstance(predictions, dict):
         return {key: _joined(value) for key, value in predictions.items()}
     return tree.like(predictions, list(map(_joined, predictions)))
@@ -147,13 +138,7 @@ def _kind(part: Tree, batches: int) -> Hashable:
     return None if part is None else (part.shape[0] // batches, part.shape[1:], part.dtype)
 
 
-class Replayed(Protocol):
-    """Anything that holds a program."""
-
-    program: AnyProgram
-
-
-Kept = TypeVar("Kept", bound=Replayed)
+Kept = TypeVar("Kept", bound=ReplayedStep | ReplayedForward)
 
 
 class StepCache(Generic[Kept]):
@@ -200,13 +185,12 @@ class StepCache(Generic[Kept]):
         return self._misses[key] % MISSES_TO_EARN_ONE == 0
 
     def _make_room(self, new: Kept | None) -> None:
-        def size() -> int:
-            return sum(
-                step.program.size for step in (new, *(step for step, _ in self._steps.values())) if step
-            )
-
-        while self._steps and (len(self._steps) >= MOST_PROGRAMS or size() > MOST_BYTES):
-            del self._steps[next(iter(self._steps))]
+        """Drop the recordings that were used longest ago."""
+        sizes = {key: step.program.size if step else 0 for key, (step, _) in self._steps.items()}
+        room = MOST_BYTES - (new.program.size if new else 0)
+        while sizes and (len(sizes) >= MOST_PROGRAMS or sum(sizes.values()) > room):
+            oldest = next(iter(sizes))
+            del sizes[oldest], self._steps[oldest]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StepCache, ()  # Recordings point at this model's memory, so a copy starts without any.
@@ -214,16 +198,16 @@ class StepCache(Generic[Kept]):
 
 def _program_of(function: Callable[[Tree], Tree], block: Block, native: bool) -> AnyProgram:
     """Record a function of (x, y, sample_weight) on a block's first batch."""
-    first = block_of(block, 0)
-    if not all(isinstance(leaf, Tensor) for leaf in _tensors(first)):
+    examples = _tensors(first := block_of(block, 0))
+    if not all(isinstance(leaf, Tensor) for leaf in examples):
         raise compiler.Unrecordable("the batch holds text")
 
     def of_tensors(*tensors: Tensor) -> Tree:
         remaining = iter(tensors)
-        return function(tree.map_structure(lambda leaf: None if leaf is None else next(remaining), first[:3]))
+        return function(tree.map_present(lambda _: next(remaining), first[:3]))
 
-    record = functools.partial(compiler.record, of_tensors, _tensors(first))
-    on_gpu = gpu.is_gpu(_tensors(first)[0].device)
+    record = functools.partial(compiler.record, of_tensors, examples)
+    on_gpu = gpu.is_gpu(examples[0].device)
     if on_gpu or native:
         recording = record() if on_gpu else _decomposed(record)
         try:

@@ -11,19 +11,18 @@ from torch import Tensor
 
 from kerasish import compiler
 from kerasish.core import threads, tree
-from kerasish.core.owned import state_of
 from kerasish.core.tree import Tree
 from kerasish.data import BatchSource, Block
 from kerasish.layers.base.shape_inference import leaving_no_trace
 from kerasish.layers.base.torch_modules import all_modules
+from kerasish.layers.base.tracking import states_in
 from kerasish.training.checks import on_device
 from kerasish.training.jit.assumptions import Assumptions
 from kerasish.training.jit.cache import ReplayedForward, kind_of
-from kerasish.training.user_code import own_copy
+from kerasish.training.user_code import overrides, own_copy
 
 if TYPE_CHECKING:
     from kerasish.models.model import Model
-    from kerasish.training.trainer import Trainer
 
 # The size that a batch's largest tensor is brought up to: enough to hide Python's share, and within the cache.
 _BYTES_OF_A_BATCH = {"cpu": 2**23, "cuda": 2**27}
@@ -46,24 +45,24 @@ class _Cost(NamedTuple):
 class Forward:
     """Runs the model on the blocks of one source, whose batch size it raises if `may_widen` and that is harmless."""
 
-    def __init__(self, trainer: Trainer, source: BatchSource | None, may_widen: bool) -> None:
-        self._trainer, self._model = trainer, trainer.model
+    def __init__(self, model: Model, source: BatchSource, method: str, may_widen: bool) -> None:
+        self._model, self._jit = model, model.kerasish_trainer.jit
         self._replayed_kind: Hashable = None
         self.group_size = 1
-        if source is None or not (source.at_hand and source.batch_size and source.rows):
+        if overrides(self._model, method) or not (source.at_hand and source.batch_size and source.rows):
             return
         if (steps := source.steps or 0) > _FEW_STEPS:
             with threads.turn(self._model):
                 self._choose(source, source.rows, source.batch_size, steps, may_widen)
 
     def _choose(self, source: BatchSource, rows: int, size: int, steps: int, may_widen: bool) -> None:
-        trainer, model = self._trainer, self._model
+        jit, model = self._jit, self._model
         build_on(model, source)
-        assumptions = trainer.jit.assumptions()
+        assumptions = jit.assumptions()
         is_known = not assumptions.has_hooks and assumptions.is_pure
         if not is_known or (cost := self._cost(assumptions, source)) is None:
             return
-        is_recordable = trainer.jit.may_generate_code() and trainer.jit.recordable_assumptions() is not None
+        is_recordable = jit.may_generate_code() and jit.recordable_assumptions() is not None
         generates = is_recordable and cost.work * steps >= _WORK_TO_GENERATE_CODE
         if may_widen and not assumptions.has_user_code and _rows_are_independent(model):
             # A short last batch runs eagerly, so beside generated code it should be a small part.
@@ -74,12 +73,12 @@ class Forward:
             generates = (cost.work + cost.calls * _WORK_OF_A_CALL) * steps >= _WORK_TO_GENERATE_CODE
         if generates:
             self._replayed_kind = kind_of(_inputs_of(source.peek()))
-            trainer.jit.forward.renew()
+            jit.forward.renew()
 
     def _cost(self, assumptions: Assumptions, source: BatchSource) -> _Cost | None:
-        trainer, model = self._trainer, self._model
+        jit, model = self._jit, self._model
         first = _inputs_of(on_device(model, source.peek()))
-        costs, leaves = trainer.jit.costs, tree.flatten(first.x)
+        costs, leaves = jit.costs, tree.flatten(first.x)
         key = hash(assumptions.key), kind_of(first)
         if key in costs:
             return costs[key]
@@ -89,12 +88,11 @@ class Forward:
             costs[key] = None
             with contextlib.suppress(compiler.Unrecordable), torch.no_grad():
                 if all(isinstance(leaf, Tensor) for leaf in leaves):
-                    with trainer.jit.being_recorded(training=False):
+                    with jit.being_recorded(training=False):
                         recording = compiler.record(lambda *xs: model(tree.pack_as(first.x, xs)), leaves)
                     largest = max(recording.largest_result, *(leaf.nbytes for leaf in leaves), 1)
-                    costs[key] = _Cost(
-                        sum(call.work for call in recording.calls), len(recording.calls), largest
-                    )
+                    calls = recording.calls
+                    costs[key] = _Cost(sum(call.work for call in calls), len(calls), largest)
             return costs[key]
 
     def replay(self, block: Block) -> Tree:
@@ -103,7 +101,7 @@ class Forward:
         block = _inputs_of(block)
         if self._replayed_kind is None or kind_of(block) != self._replayed_kind:
             return None
-        step = replayed_forward(self._trainer, block, keeps_logits=True)
+        step = replayed_forward(self._model, block, keeps_logits=True)
         if step is None or block.batches > step.program.group_size:
             return None
         self.group_size = step.program.group_size
@@ -118,24 +116,24 @@ def build_on(model: Model, source: BatchSource) -> None:
             model(own_copy(model, x))
 
 
-def replayed_forward(trainer: Trainer, block: Block, keeps_logits: bool) -> ReplayedForward | None:
+def replayed_forward(model: Model, block: Block, keeps_logits: bool) -> ReplayedForward | None:
     """Return generated code for batches like this block's, if the model allows it."""
-    model, assumptions = trainer.model, trainer.jit.recordable_assumptions()
-    if assumptions is None or not trainer.jit.may_generate_code():
+    jit = model.kerasish_trainer.jit
+    if (assumptions := jit.recordable_assumptions()) is None or not jit.may_generate_code():
         return None
 
     def record() -> ReplayedForward:
         def forward(x: Tree) -> Tree:
             outputs = model(x)
-            if any(state and state.added_losses for state in map(state_of, all_modules(model))):
+            if any(state.added_losses for state in states_in(model)):
                 raise compiler.Unrecordable("the forward pass adds losses")
             return outputs
 
-        with torch.no_grad(), trainer.jit.being_recorded(training=False):
+        with torch.no_grad(), jit.being_recorded(training=False):
             return ReplayedForward(forward, block, keeps_logits)
 
     with threads.turn(model, alone=True):  # Before the store's lock, which no thread may hold while it waits.
-        return trainer.jit.forward.get(assumptions, (kind_of(block), keeps_logits), record)
+        return jit.forward.get(assumptions, (kind_of(block), keeps_logits), record)
 
 
 def _inputs_of(block: Block) -> Block:

@@ -111,9 +111,7 @@ def is_harmless(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
         package, *path = value.__name__.split(".")
         return package in _HARMLESS_PACKAGES and not _BARRED_NAMES.intersection(path)
-    if isinstance(value, np.ufunc) or any(
-        value is function for function in (np.prod, np.float32, np.float64)
-    ):
+    if isinstance(value, np.ufunc) or any(value is one for one in (np.prod, np.float32, np.float64)):
         return vars(np).get(value.__name__) is value
     if inspect.ismethod(value):  # Of these, only what `@torch.no_grad()` calls.
         return type(value.__self__) in (torch.no_grad, torch.enable_grad)
@@ -126,7 +124,6 @@ def is_harmless(value: Any) -> bool:
         return False
     if name in _BARRED_NAMES or name.startswith("set_") or _BARRED_NAMES.intersection(module.split(".")):
         return False
-    is_torchs = module in _HARMLESS_FUNCTIONS_IN or module.startswith(
-        (torch_private.COMPILED_MODULES, "torch.nn.modules.")
-    )
+    has_classes = module.startswith((torch_private.COMPILED_MODULES, "torch.nn.modules."))
+    is_torchs = has_classes or module in _HARMLESS_FUNCTIONS_IN
     return is_torchs or is_builtin(value) or value in _HARMLESS_BUILTINS
