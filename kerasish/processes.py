@@ -195,14 +195,13 @@ def write_once(path: PathLike, write: Callable[[], None]) -> None:
     store, name = _host_group().get_group_store(), os.path.basename(path)
     _writes[name] += 1
     key = f"written {name} {_writes[name]}"
-    if _job.rank != 0:
-        if failure := store.get(key).decode():
-            raise OSError(f"The first process could not write '{path}': {failure}")
-        return None
-    try:
-        write()
-    except Exception as error:
-        store.set(key, repr(error))
-        raise
-    store.set(key, "")
+    if _job.rank == 0:
+        try:
+            write()
+        except Exception as error:
+            store.set(key, repr(error))
+            raise
+        store.set(key, "")
+    elif failure := store.get(key).decode():
+        raise OSError(f"The first process could not write '{path}': {failure}")
     return None

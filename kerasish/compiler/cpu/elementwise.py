@@ -37,7 +37,7 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     shifted = x.multiply_add(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
-    half_power = (shifted.bits_as("i32") + 126).combine("", "shl", 23).bits_as("float")
+    half_power = ((shifted.bits_as("i32") + 126) << 23).bits_as("float")
     return half_power, (r * r).multiply_add(_polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
 
 
@@ -61,8 +61,8 @@ def _log(x: Vector) -> Vector:
     """Write x as 2^n m with m near 1. Then log m = 2 artanh(s), with s = (m - 1) / (m + 1)."""
     is_tiny = x < 2.0**-100
     bits = is_tiny.where(x * 2.0**24, x).bits_as("i32")
-    exponent = (bits - _SQRT_HALF_BITS).combine("", "ashr", 23)
-    m = (bits - exponent.combine("", "shl", 23)).bits_as("float")
+    exponent = (bits - _SQRT_HALF_BITS) >> 23
+    m = (bits - (exponent << 23)).bits_as("float")
     s, n = (m - 1) / (m + 1), exponent.to("float") - is_tiny.where(24.0, 0.0)
     result = n * _LN2_HIGH + n.multiply_add(
         _LN2_LOW, s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)])

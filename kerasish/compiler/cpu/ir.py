@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias, Union
 
 import torch
@@ -13,6 +13,7 @@ from kerasish.compiler.cpu.target import Target
 # An integer that is known now, or the name of one that the kernel computes.
 Index: TypeAlias = int | str
 Value: TypeAlias = Union["Vector", float]
+Operator: TypeAlias = Callable[["Vector", Value], "Vector"]
 
 # The place in `bases` where a kernel notes an index out of range.
 FAULT = 1
@@ -28,6 +29,24 @@ STORED_AS = {
 _HELD_AS = STORED_AS | {torch.bool: "i1", torch.uint8: "i32", torch.int16: "i32"}
 _BY_WIDTH = ("i1", "i8", "i16", "i32", "i64", "float", "double")
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
+
+
+def _arithmetic(on_floats: str, on_integers: str, reflected: bool = False) -> Operator:
+    def write(x: "Vector", other: Value) -> "Vector":
+        left, right = x.kernel.alike(*((other, x) if reflected else (x, other)))
+        operation = on_floats if left.is_float else on_integers
+        return x.kernel.vector(left.kind, f"{operation} {left}, {right.text}")
+
+    return write
+
+
+def _comparison(on_floats: str, on_integers: str) -> Operator:
+    def write(x: "Vector", other: Value) -> "Vector":
+        left, right = x.kernel.alike(x, other, at_least="i32")
+        test = f"fcmp {on_floats}" if left.is_float else f"icmp {on_integers}"
+        return x.kernel.vector("i1", f"{test} {left}, {right.text}")
+
+    return write
 
 
 class Vector:
@@ -60,16 +79,6 @@ class Vector:
     def bits_as(self, kind: str) -> "Vector":
         return self.kernel.vector(kind, f"bitcast {self} to {self.kernel.type_of(kind)}")
 
-    def combine(self, on_floats: str, on_integers: str, other: Value, reflected: bool = False) -> "Vector":
-        left, right = self.kernel.alike(*((other, self) if reflected else (self, other)))
-        operation = on_floats if left.is_float else on_integers
-        return self.kernel.vector(left.kind, f"{operation} {left}, {right.text}")
-
-    def compare(self, on_floats: str, on_integers: str, other: Value) -> "Vector":
-        left, right = self.kernel.alike(self, other, at_least="i32")
-        test = f"fcmp {on_floats}" if left.is_float else f"icmp {on_integers}"
-        return self.kernel.vector("i1", f"{test} {left}, {right.text}")
-
     def intrinsic(self, name: str, *others: Value) -> "Vector":
         values = self.kernel.alike(self, *others)
         kind = values[0].kind
@@ -78,52 +87,30 @@ class Vector:
     def multiply_add(self, factor: Value, addend: Value) -> "Vector":
         return self.intrinsic("fmuladd", factor, addend)
 
-    def __add__(self, other: Value) -> "Vector":
-        return self.combine("fadd", "add", other)
-
-    def __sub__(self, other: Value) -> "Vector":
-        return self.combine("fsub", "sub", other)
-
-    def __rsub__(self, other: Value) -> "Vector":
-        return self.combine("fsub", "sub", other, reflected=True)
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __sub__ = _arithmetic("fsub", "sub")
+    __rsub__ = _arithmetic("fsub", "sub", reflected=True)
+    _times = _arithmetic("fmul", "mul")
+    __truediv__ = _arithmetic("fdiv", "")
+    __rtruediv__ = _arithmetic("fdiv", "", reflected=True)
+    __and__ = _arithmetic("", "and")
+    __or__ = _arithmetic("", "or")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "ashr")
+    __lt__ = _comparison("olt", "slt")
+    __le__ = _comparison("ole", "sle")
+    __gt__ = _comparison("ogt", "sgt")
+    __ge__ = _comparison("oge", "sge")
+    equals = _comparison("oeq", "eq")
+    differs = _comparison("une", "ne")
 
     def __mul__(self, other: Value) -> "Vector":
-        return self if type(other) is int and other == 1 else self.combine("fmul", "mul", other)
+        return self if type(other) is int and other == 1 else self._times(other)
 
-    def __truediv__(self, other: Value) -> "Vector":
-        return self.combine("fdiv", "", other)
-
-    def __rtruediv__(self, other: Value) -> "Vector":
-        return self.combine("fdiv", "", other, reflected=True)
+    __rmul__ = __mul__
 
     def __neg__(self) -> "Vector":
         return self * -1.0
-
-    def __lt__(self, other: Value) -> "Vector":
-        return self.compare("olt", "slt", other)
-
-    def __le__(self, other: Value) -> "Vector":
-        return self.compare("ole", "sle", other)
-
-    def __gt__(self, other: Value) -> "Vector":
-        return self.compare("ogt", "sgt", other)
-
-    def __ge__(self, other: Value) -> "Vector":
-        return self.compare("oge", "sge", other)
-
-    def __and__(self, other: Value) -> "Vector":
-        return self.combine("", "and", other)
-
-    def __or__(self, other: Value) -> "Vector":
-        return self.combine("", "or", other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def equals(self, other: Value) -> "Vector":
-        return self.compare("oeq", "eq", other)
-
-    def differs(self, other: Value) -> "Vector":
-        return self.compare("une", "ne", other)
 
     def where(self, if_true: Value, if_false: Value) -> "Vector":
         first, second = self.kernel.alike(if_true, if_false)

@@ -62,19 +62,17 @@ def compile_all(recipes: Iterable[Recipe]) -> dict[Recipe, Compiled]:
         for recipe, function in functions.items():
             recipe.write(function)
         if functions:
-            engine = load(module_text(functions.values()), {})
+            engine = load(module_text(list(functions.values())), {})
             for number, (recipe, function) in enumerate(functions.items()):
                 address = engine.get_function_address(f"kernel{number}")
                 _compiled[target, recipe] = Compiled(address, function.shares, engine)
         return {recipe: _compiled[target, recipe] for recipe in wanted}
 
 
-def module_text(functions: Iterable[Function]) -> str:
+def module_text(functions: list[Function]) -> str:
     """Return a module in which the functions are called kernel0, kernel1 and so on."""
-    declarations, bodies = set[str](), []
-    for number, function in enumerate(functions):
-        declarations |= function.declarations
-        bodies.append(function.text(f"kernel{number}"))
+    declarations = {line for function in functions for line in function.declarations}
+    bodies = [function.text(f"kernel{number}") for number, function in enumerate(functions)]
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
     return "\n".join([*sorted(declarations), *bodies, attributes])
 
