@@ -41,4 +41,5 @@ def all_cases():
 
 def assert_same_weights(first, second, tolerance=0.0):
     for one, other in zip(first.get_weights(), second.get_weights(), strict=True):
-        np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance, strict=True)
+        assert (one.shape, one.dtype) == (other.shape, other.dtype)
+        np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance)

@@ -158,7 +158,7 @@ def test_against_scikit_learn(seed):
 
 def test_r2_with_a_large_mean_and_with_constant_targets():
     y_true = torch.randn(50, dtype=torch.float64) + 1e9
-    close(metrics.R2Score()(y_true, y_true + 0.5), sk.r2_score(y_true, y_true + 0.5))
+    close(metrics.R2Score()(y_true, y_true + 0.5), sk.r2_score(y_true.numpy(), y_true.numpy() + 0.5))
     assert metrics.R2Score()([0.1] * 7, [0.2] * 7) == 0
 
 
