@@ -132,9 +132,9 @@ def honour_trainable(module: nn.Module, parent_trains: bool = False, is_late: bo
     elif "kerasish_thaws" in state:
         for weight in state.pop("kerasish_thaws"):
             weight.requires_grad_(True)
-        for child in module.children():
-            if vars(child).get("kerasish_inherits"):
-                _hand_flag(child, True)
+        for part in module.children():
+            if vars(part).get("kerasish_inherits"):
+                _hand_flag(part, True)
         for part in module.modules():  # One that is still frozen may share a weight.
             if "kerasish_thaws" in vars(part):
                 _freeze_weights(part)
@@ -143,6 +143,12 @@ def honour_trainable(module: nn.Module, parent_trains: bool = False, is_late: bo
     trains = module.training or (parent_trains and "kerasish_thaws" in state)
     for child in module._modules.values():
         if child is not None:
+            if (
+                trains
+                and not (module.training or child.training or is_plain(child))
+                and any(w.requires_grad for w in child.parameters())
+            ):
+                child.train()  # One of our layers, which has been thawed inside a frozen module.
             is_unnamed |= honour_trainable(child, trains)
     return is_unnamed
 

@@ -168,6 +168,13 @@ def test_a_part_of_a_frozen_module_can_be_thawed(is_early, method, tmp_path):
     assert changed_by_fit(model, backbone) == thawed
 
 
+def test_a_layer_in_a_frozen_module_can_be_thawed():
+    model = under_a_head(module := nn.Sequential(nn.Linear(4, 4), layers.BatchNormalization()))
+    module.trainable = False
+    module[1].trainable = True
+    assert changed_by_fit(model, module) == {f"1.{key}" for key in module[1].state_dict()}
+
+
 def test_a_modules_name_does_not_replace_an_activation(tmp_path):
     linear, relu = nn.Linear(4, 4), nn.ReLU()
     linear.name, relu.name = "linear", "relu"
