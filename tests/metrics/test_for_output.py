@@ -103,7 +103,7 @@ def test_your_own_loss_shows_whether_it_takes_logits(loss, expected):
 
 def test_your_own_loss_on_class_logits():
     labels, scores = draw("one-hot", (60, 4), from_logits=True)
-    expected = sk.precision_score(np.ravel(labels.tolist()), scores.softmax(-1).numpy().ravel() > 0.5)
+    expected = sk.precision_score(labels.numpy().ravel(), scores.softmax(-1).numpy().ravel() > 0.5)
     found = score("precision", lambda y, z: -(y * z.log_softmax(-1)).sum(-1), labels, scores)
     assert found == pytest.approx(expected)
 
