@@ -198,12 +198,18 @@ def global_pre_hook(hook: Callable[..., Any]) -> Iterator[None]:
             del calls[key]
         return hook(module, args, kwargs)
 
+    def spare_export(parent: Any, name: str, child: object) -> None:
+        """Given any global hook, a strict export traces its own wrapper's `__call__`, which it then refuses."""
+        if (type(parent).__module__, name) == ("torch._dynamo.functional_export", "_export_root"):
+            vars(parent)["__call__"] = parent.forward
+
     key, register = -1, _torch_module.register_module_forward_pre_hook
     with register(never_compiled(announce)) as first, register(never_compiled(run)) as second:
         _own_hooks.update((first.id, key := second.id))
         call_module = _call_without_own_hooks
         try:
-            yield
+            with _torch_module.register_module_module_registration_hook(spare_export):
+                yield
         finally:
             _own_hooks.difference_update((first.id, key))
             call_module = call_module if _own_hooks else _torch_module.Module._wrapped_call_impl

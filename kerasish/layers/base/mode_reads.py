@@ -45,7 +45,7 @@ def module_for(
         for owner, call in _reads(frame):
             if (
                 callee.f_code is code
-                and values.get("self") is owner
+                and owner is values.get("self", frame)
                 and type(owner).__module__.startswith("torch.nn.")
             ):
                 if operation is functional.batch_norm and owner.training and owner.track_running_stats:

@@ -156,6 +156,11 @@ def test_torch_compile_makes_one_graph_while_a_symbolic_tensor_is_held():
     assert Model(inputs, compiled(input=inputs)).layers[1] is compiled
 
 
+def test_strict_export_works_while_a_symbolic_tensor_is_held():
+    _held, module = Input((3, 4)), nn.Sequential(nn.Linear(4, 2))
+    assert_close(torch.export.export(module, (X,), strict=True).module()(X), module(X), 0)
+
+
 def fail():
     raise ZeroDivisionError
 
