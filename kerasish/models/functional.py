@@ -63,9 +63,14 @@ class Graph:
                 walked.add(node)
                 stack += [node, *filter(is_symbolic, reversed(in_keras_order((node.args, node.kwargs))))]
         # An input that no output reads is still the model's, as when one branch of a larger model is cut out.
-        return list(
-            dict.fromkeys([*(t.node for t in self.flat_inputs if t.node and t.node not in visits), *visits])
-        )
+        unread = [tensor.node for tensor in self.flat_inputs if tensor.node and tensor.node not in visits]
+        return list(dict.fromkeys([*unread, *visits]))
+
+    @property
+    def constants(self) -> list[Any]:
+        """The arguments of the calls that are not symbolic."""
+        leaves = tree.flatten([(node.args, node.kwargs) for node in self.nodes])
+        return [leaf for leaf in leaves if not is_symbolic(leaf)]
 
     def plan(self) -> None:
         """Order the calls, number the tensors, and note when each is last read so that its memory can go."""
@@ -92,15 +97,11 @@ class Graph:
         """Send one value for each input through the graph, with `apply` making each call."""
         values = list(inputs)
         for node, is_simple, reads, frees in self._steps:
-            args, kwargs = (
-                ((values[reads[0]],), {}) if is_simple else node.arguments([values[slot] for slot in reads])
-            )
+            call = ((values[reads[0]],), {}) if is_simple else node.arguments([values[i] for i in reads])
             for slot in frees:
                 values[slot] = None
-            results = tree.flatten(apply(node, args, kwargs))
-            values += (
-                results[:1] if is_symbolic(node.outputs) and len(results) == 1 else _counted(node, results)
-            )
+            results = tree.flatten(apply(node, *call))
+            values += results if is_symbolic(node.outputs) and len(results) == 1 else _counted(node, results)
         return tree.pack_as(self.outputs, [values[slot] for slot in self._output_slots])
 
     def rebuild(self, inputs: list[Any], apply: Apply) -> Tree:
@@ -116,9 +117,8 @@ class Graph:
     def settle_gradients(self) -> None:
         """`no_grad` around some calls holds for good. Around the making of a model, or of all of it, it does not."""
         sources = [tensor.node for tensor in self.flat_inputs if tensor.node]
-        holds = torch.is_grad_enabled() and not all(
-            node.made_without_grad for node in (*sources, *self.nodes)
-        )
+        is_all_without = all(node.made_without_grad for node in (*sources, *self.nodes))
+        holds = torch.is_grad_enabled() and not is_all_without
         for node in self.nodes:
             node.stops_gradient |= holds and node.made_without_grad
             node.made_without_grad = False
@@ -127,25 +127,19 @@ class Graph:
     def from_fresh_inputs(self, apply: Apply | None = None) -> "Graph":
         """Return a copy that starts at new Inputs: of the same calls, or of what `apply` makes of each."""
         inputs = [
-            Input(
-                batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name if is_input(tensor) else None
-            )
-            for tensor in self.flat_inputs
+            Input(batch_shape=old.shape, dtype=old.dtype, name=old.name if is_input(old) else None)
+            for old in self.flat_inputs
         ]
-        outputs = self.rebuild(
-            inputs,
-            apply or (lambda node, args, kwargs: Node(node.operation, args, kwargs, node.outputs).outputs),
-        )
-        return Graph(tree.pack_as(self.inputs, inputs), outputs)
+        apply = apply or (lambda node, args, kwargs: Node(node.operation, args, kwargs, node.outputs).outputs)
+        return Graph(tree.pack_as(self.inputs, inputs), self.rebuild(inputs, apply))
 
     def _depths(self) -> tuple[dict[Node | None, int], dict[Any, int]]:
         """How far each node, and each layer or function's node, lies from the outputs, as Keras counts it."""
         node_depths: dict[Node | None, int] = collections.defaultdict(int)
         depths: dict[Any, int] = collections.defaultdict(int)
         for node in [*reversed(self.nodes), *(tensor.node for tensor in self.flat_inputs if tensor.node)]:
-            depth = node_depths[node] = depths[_identity(node)] = max(
-                node_depths[node], depths[_identity(node)]
-            )
+            key = layer_or_node(node)
+            depth = node_depths[node] = depths[key] = max(node_depths[node], depths[key])
             for tensor in node.inputs:
                 node_depths[tensor.node] = max(node_depths[tensor.node], depth + 1)
         return node_depths, depths
@@ -158,11 +152,12 @@ class Graph:
         """
         depths, firsts = self._depths()[1], dict[Any, Node]()
         for node in self._visits:
-            firsts.setdefault(_identity(node), node)
-        return sorted(firsts.values(), key=lambda node: -depths[_identity(node)])
+            firsts.setdefault(layer_or_node(node), node)
+        return sorted(firsts.values(), key=lambda node: -depths[layer_or_node(node)])
 
 
-def _identity(node: Node) -> Any:
+def layer_or_node(node: Node) -> Any:
+    """Return what stands for a call in a list of layers: its layer, or for a function the node itself."""
     return node.operation if isinstance(node.operation, nn.Module) else node
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from kerasish.core import registry, tree
-from kerasish.core.owned import state_of
-from kerasish.core.registry import register
+from kerasish.core.owned import graph_of, state_of, topology_of
+from kerasish.core.registry import is_builtin, register
 from kerasish.core.tree import Tree
 from kerasish.layers import Identity, Lambda
 from kerasish.layers.attention import BaseAttention
@@ -65,17 +65,59 @@ class Sequential(Model):
         modules: dict[str, Any] = self._modules
         return [modules[str(position)] for position in range(self.kerasish_topology.length)]
 
+    @torch.enable_grad()  # Also for a graph that is cut out of the stack later.
     def add(self, layer: nn.Module | KerasTensor) -> None:
         """Put a layer on top of the stack. If it does not fit, the model stays as it was."""
-        self.kerasish_topology.add(self, layer)
+        stack = self.kerasish_topology
+        if isinstance(layer, InputLayer):
+            layer = layer.output
+        if isinstance(layer, KerasTensor) and is_input(layer):
+            if stack.length or stack.stages:
+                raise ValueError(f"An Input must come first in Sequential '{self.name}', and only once.")
+            return stack.set_stages(self, [layer])
+        if not isinstance(layer, nn.Module):
+            hint = f" Did you mean `{layer.__name__}()`?" if isinstance(layer, type) else ""
+            raise TypeError(f"Sequential takes layers and torch modules, but got {layer!r}.{hint}")
+        tracking.adopt(self, layer)
+        require_unique_names(self, [*self.layers, layer])
+        if stages := stack.stages or ([] if stack.length else _declared_input(layer)):
+            stack.set_stages(self, [*stages, symbolic.trace(layer, (stages[-1],), {})])
+        self._modules[str(stack.length)] = layer
+        stack.length += 1
+        mask_rules.spread_rules(self)
 
     def pop(self) -> nn.Module:
         """Remove the last layer and return it."""
-        return self.kerasish_topology.pop(self)
+        stack = self.kerasish_topology
+        if not stack.length:
+            raise IndexError(f"Sequential '{self.name}' has no layer to remove.")
+        layer = self.layers[-1]
+        stack.length -= 1
+        del self._modules[str(stack.length)]
+        if stack.stages:
+            stack.set_stages(self, stack.stages[:-1])
+        return layer
 
+    @torch.enable_grad()
     def build(self, input_shape: Tree = None) -> None:
         """Make every layer's weights for inputs of this shape, which includes the batch axis."""
-        self.kerasish_topology.build(self, input_shape)
+        stack = self.kerasish_topology
+        if stack.stages:
+            return
+        if input_shape is None or not stack.length:
+            raise ValueError(
+                f"Sequential '{self.name}' needs layers and an input shape before it can be built."
+            )
+        dtype = _input_dtype(self.layers[0]) or self.dtype
+        inputs = map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)
+        stages = symbolic.originals([inputs])
+        for tensor, rank in zip(tree.flatten(stages), stack.mask_ranks, strict=False):
+            tensor.mask_rank = rank
+        for layer in self.layers:
+            stages.append(symbolic.trace(layer, (stages[-1],), {}))
+        # Only a declared Input promises that every batch has this shape.
+        stack.checks_shapes = False
+        stack.set_stages(self, stages)
 
     def build_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.kerasish_topology.mask_ranks = tuple(map(masking.mask_rank, tree.flatten(args[0])))
@@ -107,76 +149,22 @@ class Stack(Topology):
         # The symbolic input, then each layer's output, once the shape is known.
         self.stages: list[Tree] = []
 
-    @torch.enable_grad()  # Also for a graph that is cut out of the stack later.
-    def add(self, model: Model, layer: nn.Module | KerasTensor) -> None:
-        if isinstance(layer, InputLayer):
-            layer = layer.output
-        if isinstance(layer, KerasTensor) and is_input(layer):
-            if self.length or self.stages:
-                raise ValueError(f"An Input must come first in Sequential '{model.name}', and only once.")
-            return self._stack_up(model, [layer])
-        if not isinstance(layer, nn.Module):
-            hint = f" Did you mean `{layer.__name__}()`?" if isinstance(layer, type) else ""
-            raise TypeError(f"Sequential takes layers and torch modules, but got {layer!r}.{hint}")
-        tracking.adopt(model, layer)
-        require_unique_names(model, [*model.layers, layer])
-        stages = self.stages or ([] if self.length else _declared_input(layer))
-        if stages:
-            self._stack_up(model, [*stages, symbolic.trace(layer, (stages[-1],), {})])
-        model._modules[str(self.length)] = layer
-        self.length += 1
-        mask_rules.spread_rules(model)
-        return None
-
-    def pop(self, model: Model) -> nn.Module:
-        if not self.length:
-            raise IndexError(f"Sequential '{model.name}' has no layer to remove.")
-        layer = model.layers[-1]
-        self.length -= 1
-        del model._modules[str(self.length)]
-        if self.stages:
-            self._stack_up(model, self.stages[:-1])
-        return layer
-
-    def _stack_up(self, model: Model, stages: list[Tree]) -> None:
+    def set_stages(self, model: Model, stages: list[Tree]) -> None:
         self.stages = stages = symbolic.originals(stages)
         # All that a call needs of the graph. The whole is made on demand, which torch.compile cannot follow.
         self.entrance = Graph(stages[0], list(filter(symbolic.is_symbolic, tree.flatten(stages[:2]))))
         self.connect(model, stages[0], stages[-1])
 
-    @torch.enable_grad()
-    def build(self, model: Model, input_shape: Tree) -> None:
-        if self.stages:
-            return
-        if input_shape is None or not self.length:
-            raise ValueError(
-                f"Sequential '{model.name}' needs layers and an input shape before it can be built."
-            )
-        dtype = _input_dtype(model.layers[0]) or model.dtype
-        stages = [map_shapes(lambda shape: Input(batch_shape=shape, dtype=dtype), input_shape)]
-        stages = symbolic.originals(stages)
-        for tensor, rank in zip(tree.flatten(stages), self.mask_ranks, strict=False):
-            tensor.mask_rank = rank
-        for layer in model.layers:
-            stages.append(symbolic.trace(layer, (stages[-1],), {}))
-        # Only a declared Input promises that every batch has this shape.
-        self.checks_shapes = False
-        self._stack_up(model, stages)
-
     def counts(self, model: Model) -> tuple[int | None, int | None]:
         first = model.layers[0] if self.length and not self.stages else None
-        takes_one = (
-            first is not None and registry.is_builtin(first) and not isinstance(first, _MAY_TAKE_SEVERAL)
-        )
+        takes_one = first is not None and is_builtin(first) and not isinstance(first, _MAY_TAKE_SEVERAL)
         return (1, None) if takes_one else super().counts(model)
 
     def run(self, model: Model, inputs: Tree, mask: Tree) -> Tree:
-        graph = self.entrance
-        if graph is not None:
+        if (graph := self.entrance) is not None:
             values = self.conformed(model, graph, inputs, mask)
-            inputs = (
-                values[0] if isinstance(graph.inputs, KerasTensor) else tree.pack_as(graph.inputs, values)
-            )
+            is_single = isinstance(graph.inputs, KerasTensor)
+            inputs = values[0] if is_single else tree.pack_as(graph.inputs, values)
         for layer in model.layers:
             inputs = masking.call_layer(layer, inputs)
         return inputs
@@ -194,13 +182,8 @@ class Stack(Topology):
 
 def _declared_input(layer: nn.Module) -> list[KerasTensor]:
     """The Input that a first layer implies, in a list, or an empty list."""
-    if (
-        isinstance(layer, Model)
-        and layer.kerasish_topology.graph is not None
-        and layer.kerasish_topology.checks_shapes
-        and len(layer.inputs) == 1
-    ):
-        return [Input(batch_shape=layer.inputs[0].shape, dtype=layer.inputs[0].dtype)]
+    if (graph := graph_of(layer)) and topology_of(layer).checks_shapes and len(graph.flat_inputs) == 1:
+        return [Input(batch_shape=graph.flat_inputs[0].shape, dtype=graph.flat_inputs[0].dtype)]
     shape = (state := state_of(layer)) and state.declared_shape
     return [] if shape is None else [Input(shape, dtype=_input_dtype(layer))]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from kerasish.core import tree
@@ -15,6 +15,7 @@ from kerasish.layers.base import torch_modules
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import shapes_of, without_batch
 from kerasish.layers.base.symbolic import Node
+from kerasish.models.functional import layer_or_node
 from kerasish.training.user_code import overrides
 
 _TITLES = ("Layer (type)", "Output shape", "Params", "Connected to", "Trainable")
@@ -69,12 +70,9 @@ def _count(weights: Iterable[Tensor]) -> int:
 
 
 def _branches(model: Any) -> bool:
-    if graph_of(model) is None:
-        return False
-    readers = collections.Counter(id(tensor) for node in graph_of(model).nodes for tensor in node.inputs)
-    return any(len(node.inputs) > 1 for node in graph_of(model).nodes) or any(
-        count > 1 for count in readers.values()
-    )
+    nodes = graph.nodes if (graph := graph_of(model)) else []
+    reads = [id(tensor) for node in nodes for tensor in node.inputs]
+    return any(len(node.inputs) > 1 for node in nodes) or len(set(reads)) < len(reads)
 
 
 def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[str, ...]]:
@@ -84,15 +82,10 @@ def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[s
     else:
         calls = collections.defaultdict(list)
         for node in graph.nodes:
-            calls[node.operation if isinstance(node.operation, nn.Module) else node].append(node)
-        listed = set(model.layers)
-        entries = [
-            (node.operation, calls.get(node.operation) or [node])
-            if isinstance(node.operation, nn.Module)
-            else (node, [node])
-            for node in graph.operations
-            if not isinstance(node.operation, nn.Module) or node.operation in listed
-        ]
+            calls[layer_or_node(node)].append(node)
+        shown = {*model.layers, *graph.operations}  # A function has no layer, and stands as its node.
+        firsts = {layer_or_node(node): node for node in graph.operations}
+        entries = [(part, calls.get(part) or [first]) for part, first in firsts.items() if part in shown]
     for layer, nodes in entries:
         yield _row(layer, nodes, indent)
         if expand_nested and hasattr(layer, "summary"):
@@ -101,15 +94,11 @@ def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[s
 
 def _row(layer: Any, nodes: list[Node], indent: str) -> tuple[str, ...]:
     shapes = list(dict.fromkeys(str(shapes_of(node.outputs)) for node in nodes))
-    if not shapes and graph_of(layer) and not overrides(layer, "forward"):
-        shapes = [str(shapes_of(graph_of(layer).outputs))]
-    if (
-        not shapes
-        and state_of(layer)
-        and layer.kerasish_state.build_shapes
-        and layer.kerasish_class.knows_output_shape
-    ):
-        shapes = [str(shapes_of(layer.infer_from_config(without_batch(layer.kerasish_state.build_shapes))))]
+    graph, state = graph_of(layer), state_of(layer)
+    if not shapes and graph and not overrides(layer, "forward"):
+        shapes = [str(shapes_of(graph.outputs))]
+    if not shapes and state and state.build_shapes and layer.kerasish_class.knows_output_shape:
+        shapes = [str(shapes_of(layer.infer_from_config(without_batch(state.build_shapes))))]
     shape = shapes[0] if len(shapes) == 1 else "multiple" if shapes else "?"
     sources = ", ".join(dict.fromkeys(tensor.name for node in nodes for tensor in tree.flatten(node.inputs)))
     if isinstance(layer, Node):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -75,8 +74,7 @@ class Topology:
         layers = [node.operation for node in graph.operations if isinstance(node.operation, nn.Module)]
         require_unique_names(model, layers)
         keys = {layer: str(position) for position, layer in enumerate(layers)}
-        constants = (leaf for node in graph.nodes for leaf in tree.flatten((node.args, node.kwargs)))
-        weights = [leaf for leaf in constants if isinstance(leaf, nn.Parameter)]
+        weights = [leaf for leaf in graph.constants if isinstance(leaf, nn.Parameter)]
         torch_modules.adopt_owners([*filter(torch_modules.is_plain, layers), *weights])
         for layer, key in keys.items():
             modes.hand_down(model, layer)
@@ -89,7 +87,7 @@ class Topology:
 
     def connect(self, model: Model, inputs: Tree, outputs: Tree) -> None:
         """Build the model as what lies between these symbolic tensors."""
-        self.endpoints = inputs, outputs
+        self.endpoints, state = (inputs, outputs), model.kerasish_state
         if not model.kerasish_class.is_builtin and symbolic.holds_symbolic(model.kerasish_arguments):
             vars(model)["kerasish_arguments"] = symbolic.originals(model.kerasish_arguments)
         vars(self).pop("graph", None)
@@ -97,15 +95,14 @@ class Topology:
         if step := step_of(model):
             step.checked.clear()
         model.built, model.autocast = True, False
-        model.kerasish_state.build_shapes = {"input_shape": shapes_of(inputs)}
+        state.build_shapes = {"input_shape": shapes_of(inputs)}
         # Inputs are cast to the model's type, which must lose nothing that a layer could use.
         tensors = filter(symbolic.is_symbolic, tree.flatten(self.endpoints))
         weights = (weight for layer in model.children() for weight in torch_modules.own_weights(layer))
-        if not model.kerasish_state.was_converted and (
-            any(tensor.dtype == "float64" for tensor in tensors)
-            or any(weight.dtype is torch.float64 for weight in itertools.islice(weights, 1))
-        ):
-            model.kerasish_state.placement = model.kerasish_state.placement.double()
+        has_double_data = any(tensor.dtype == "float64" for tensor in tensors)
+        is_double = has_double_data or getattr(next(weights, None), "dtype", None) is torch.float64
+        if is_double and not state.was_converted:
+            state.placement = state.placement.double()
 
     def run(self, model: Model, inputs: Tree, mask: Tree) -> Tree:
         """Return the outputs for real inputs."""
@@ -136,11 +133,11 @@ class Topology:
 
     def conformed(self, model: Model, graph: Graph, inputs: Tree, mask: Tree = None) -> list[Any]:
         """Return one value for each of the graph's inputs, with its declared shape and type."""
-        if type(inputs) is torch.Tensor and mask is None and graph.float_row_shape:
-            # The usual case, which needs no work: float32 rows of just the declared shape.
-            is_float32 = inputs.dtype is torch.float32 is model.kerasish_state.placement.dtype
-            if is_float32 and inputs.shape[1:] == graph.float_row_shape:
-                return [inputs]
+        dtype, row_shape = model.kerasish_state.placement.dtype, graph.float_row_shape
+        # The usual case, which needs no work: float32 rows of just the declared shape.
+        is_float32 = type(inputs) is torch.Tensor and inputs.dtype is torch.float32 is dtype
+        if is_float32 and mask is None and row_shape and inputs.shape[1:] == row_shape:
+            return [inputs]
         values = declared.matched(inputs, graph, model.name)
         if mask is not None:
             values = masking.masked(values, declared.matched(mask, graph, model.name))
@@ -149,9 +146,7 @@ class Topology:
             if self.checks_shapes or getattr(values[index], "ndim", 0) == 1 < len(tensor.shape):
                 values[index] = declared.with_shape_of(tensor, values[index], graph, model.name)
             if not symbolic.is_symbolic(values[index]):
-                values[index] = declared.with_dtype_of(
-                    tensor, values[index], graph, model.kerasish_state.placement.dtype
-                )
+                values[index] = declared.with_dtype_of(tensor, values[index], graph, dtype)
         return values
 
     @functools.cached_property
@@ -187,9 +182,8 @@ class Topology:
 
     def __getstate__(self) -> dict[str, Any]:
         # The graph comes first, so that pickle meets each node after its parents.
-        return {"graph": self.graph} | {
-            key: value for key, value in vars(self).items() if key != "_value_checks"
-        }
+        state = {key: value for key, value in vars(self).items() if key != "_value_checks"}
+        return {"graph": self.graph} | state
 
 
 def require_unique_names(model: Model, layers: list[nn.Module]) -> None:

@@ -39,9 +39,8 @@ def call_in_full(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if others and symbolic.holds_symbolic(others):
             return symbolic.trace(layer, args, kwargs)
         if others and any(map(_is_shared_array, others)) and may_write(all_modules(layer)):
-            args, kwargs = tree.map_structure(
-                lambda x: x.copy() if _is_shared_array(x) else x, (args, kwargs)
-            )
+            call = args, kwargs
+            args, kwargs = tree.map_structure(lambda x: x.copy() if _is_shared_array(x) else x, call)
         if others and args and is_written_out(args[0]):
             args = (np.asarray(args[0]), *args[1:])
         first = [tree.map_structure(layer.kerasish_convert_input, value) for value in args[:1]]
@@ -85,9 +84,8 @@ def call_container(layer: Layer, inputs: Tensor) -> Tree:
             parts += part._modules.values()
         if may_augment:
             return call_in_full(layer, (inputs,), {})
-        kwargs = (
-            {"training": layer.training} if "training" in layer.kerasish_class.call_signature.names else {}
-        )
+        takes_mode = "training" in layer.kerasish_class.call_signature.names
+        kwargs = {"training": layer.training} if takes_mode else {}
         context.mode = layer.training
         try:
             return torch_private.call_module(layer, inputs, **kwargs)
@@ -180,9 +178,8 @@ def call_on_copies(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return masking.call_layer(layer, *args, **kwargs), True
     given = tree.flatten((args, kwargs))
     # One copy of a tensor that is given twice, so that attention still sees its query as its key.
-    copies = {
-        id(x): tags.copied(x) for x in given if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
-    }
+    tensors = (x for x in given if isinstance(x, Tensor) and not isinstance(x, nn.Parameter))
+    copies = {id(x): tags.copied(x) for x in tensors}
     args, kwargs = tree.map_structure(lambda x: copies.get(id(x), x), (args, kwargs))
     outputs = masking.call_layer(layer, *args, **kwargs)
     for x in given:  # Under the rule "consume", a layer takes its inputs' masks away.
@@ -203,9 +200,7 @@ def is_written_out(value: object) -> bool:
 def as_extras(layer: Layer, values: Tree) -> Tree:
     """Return arguments other than the first input as the layer takes them. Their integers stay integers."""
     placement, half_dtype = layer.kerasish_state.placement, precision.half_dtype_of(layer)
-    return tree.map_structure(
-        lambda value: as_input(value, placement, layer.autocast, False, half_dtype), values
-    )
+    return tree.map_structure(lambda x: as_input(x, placement, layer.autocast, False, half_dtype), values)
 
 
 def as_input(

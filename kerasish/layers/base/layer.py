@@ -315,9 +315,7 @@ class Layer(Configurable, nn.Module):
         if len(weights) != len(targets):
             hint = "" if targets else " If it is not built yet, give it an Input or call it on data first."
             raise ValueError(f"Layer '{self.name}' has {len(targets)} weights, but got {len(weights)}.{hint}")
-        values = [
-            to_tensor(value, old.dtype, old.device) for value, old in zip(weights, targets, strict=True)
-        ]
+        values = [to_tensor(new, old.dtype, old.device) for new, old in zip(weights, targets, strict=True)]
         for index, (value, old) in enumerate(zip(values, targets, strict=True)):
             if value.shape != old.shape:
                 raise ValueError(
@@ -452,9 +450,8 @@ class Layer(Configurable, nn.Module):
     def infer_from_config(self, shapes: dict[str, Tree]) -> Tree:
         """Return symbolic outputs for shapes that are named as `build` takes them."""
         names = self.kerasish_class.call_signature.names
-        specs = {
-            key.removesuffix("_shape"): symbolic.specs_for(shape, self.dtype) for key, shape in shapes.items()
-        }
+        shapes = {key.removesuffix("_shape"): shape for key, shape in shapes.items()}
+        specs = {name: symbolic.specs_for(shape, self.dtype) for name, shape in shapes.items()}
         first = specs.pop(names[0]) if names and names[0] in specs else specs.pop(next(iter(specs)))
         return self.symbolic_outputs((first,), specs)
 
@@ -549,7 +546,8 @@ class Layer(Configurable, nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        variable_tables.prepare_state_dict(self, state_dict, prefix, local_metadata)
+        assigns = local_metadata.get("assign_to_params_buffers", False)
+        variable_tables.prepare_state_dict(self, state_dict, prefix, assigns)
         modes.note_use(self)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 

@@ -72,9 +72,7 @@ def register(layer: Layer, key: str, weight: Variable) -> None:
     table[key] = weight
 
 
-def prepare_state_dict(
-    layer: Layer, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any]
-) -> None:
+def prepare_state_dict(layer: Layer, state_dict: dict[str, Any], prefix: str, assigns: bool) -> None:
     """Refuse weights that the layer has yet to make, and keep `assign=True` from replacing its Variables."""
     if not layer.built and layer.kerasish_class.build_signature is not None:
         known = {*layer._parameters, *layer._buffers, *layer._modules, "_extra_state"}
@@ -84,7 +82,6 @@ def prepare_state_dict(
                 f"Layer '{layer.name}' is not built, so it has no weights to load into. Give the model an "
                 "Input, or call it on data first."
             )
-    assigns = metadata.get("assign_to_params_buffers")
     for key, old in (*layer._parameters.items(), *layer._buffers.items()) if assigns else ():
         if isinstance(old, Variable) and getattr(state_dict.get(prefix + key), "shape", 0) == old.shape:
             state_dict[prefix + key] = old.holding(state_dict[prefix + key].detach())

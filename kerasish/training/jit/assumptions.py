@@ -20,7 +20,6 @@ from kerasish.core import settings, torch_private, tree
 from kerasish.core.owned import attributes_of, graph_of, state_of
 from kerasish.core.registry import Configurable, is_builtin
 from kerasish.layers.base.layer import Layer
-from kerasish.layers.base.symbolic import is_symbolic
 from kerasish.layers.base.torch_modules import all_modules
 from kerasish.metrics import Metric
 from kerasish.optimizers import Optimizer
@@ -31,16 +30,9 @@ _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device
 _BOOKKEEPING = frozenset({dict, collections.OrderedDict, set, list})
 # The members of an object that a step may hand to user code, or call without naming them in it.
 _ENTRIES = (
-    "forward",
-    "call",
-    "__call__",
-    "compute_mask",
-    "compute_loss",
-    "get_initial_state",
-    "losses",
-    "arguments",
-    *("__getitem__", "__iter__", "__len__", "__bool__", "__contains__"),
-)
+    "forward call __call__ compute_mask compute_loss get_initial_state losses arguments "
+    "__getitem__ __iter__ __len__ __bool__ __contains__"
+).split()
 _INTERCEPTORS = ("__getattr__", "__getattribute__", "train")
 _LARGEST_CONTAINER = 1000
 
@@ -128,7 +120,7 @@ class _Survey:
             self.has_hooks |= torch_private.has_call_hooks(module)
             self.has_user_code |= getattr(type(module), "computes_with_user_code", _is_users)(module)
             self._add_attributes(module)
-            for constant in _constants_in_graph(module):
+            for constant in graph.constants if (graph := graph_of(module)) else ():
                 self.add_setting(constant)
             for weight in (*module._parameters.values(), *module._buffers.values()):
                 if weight is not None:
@@ -242,17 +234,15 @@ class _Survey:
             self.add_modules(value)
             self.facts += [module.training for module in all_modules(value)]
             return list(self._callables)
-        if _is_record(value) or (
-            isinstance(value, Configurable) and not isinstance(value, (Metric, Optimizer))
-        ):
+        is_setting = isinstance(value, Configurable) and not isinstance(value, (Metric, Optimizer))
+        if is_setting or _is_record(value):
             self._add_attributes(value)
             return list(self._callables)
         if _holds_numbers(value) and value.size <= _LARGEST_CONTAINER:
             self.add_setting(value)
         # `super()` names the class of an object that is being read anyway.
-        self._is_barred |= not (
-            inspect.isclass(value) and any(isinstance(owner, value) for owner in self.owners.values())
-        )
+        is_own_class = inspect.isclass(value) and any(isinstance(one, value) for one in self.owners.values())
+        self._is_barred |= not is_own_class
         return ()
 
 
@@ -271,12 +261,6 @@ def _is_vocabulary(values: list[Any]) -> bool:
 
 def _is_users(module: nn.Module) -> bool:
     return not is_builtin(module) and type(module) not in (nn.ModuleList, nn.ModuleDict)
-
-
-def _constants_in_graph(module: Any) -> list[Any]:
-    nodes = graph.nodes if (graph := graph_of(module)) else ()
-    leaves = tree.flatten([(node.args, node.kwargs) for node in nodes])
-    return [leaf for leaf in leaves if not is_symbolic(leaf)]
 
 
 def _is_ours(value: object) -> bool:
