@@ -67,8 +67,9 @@ class Assumptions:
         tables = [*map(vars, holders), *survey.containers]
         tables += [table for module in modules for table in torch_private.tables_of(module)]
         self._tables = [table.values() if hasattr(table, "values") else table for table in tables]
-        self._values, self._tensor_facts = list(chain.from_iterable(self._tables)), self._describe_tensors()
         self._is_complete = not self.has_user_code and all(map(is_builtin, modules))
+        self._values = list(chain.from_iterable(self._tables)) if self._is_complete else []
+        self._tensor_facts = self._describe_tensors()
 
     def _describe_tensors(self) -> list[Any]:
         return [
@@ -145,13 +146,18 @@ class _Survey:
             self.add_setting(value)
         if state := state_of(owner):
             self.facts += state.placement.dtype, state.placement.device
-            self.facts += [value for value in vars(state).values() if type(value) in _PLAIN]
+            # The first call sets `has_mode`, which no result depends on.
+            self.facts += [v for name, v in vars(state).items() if type(v) in _PLAIN and name != "has_mode"]
         for name, value in attributes_of(owner).items():
             if name in _loop_fields(owner.__class__) or name.endswith(("_initializer", "_constraint")):
                 continue  # No forward pass reads these.
             self.facts.append(name)
             if type(value) in _PLAIN:
                 self.facts.append(value)
+            elif name == "trainable" and isinstance(value, int):
+                self.facts.append(
+                    bool(value)
+                )  # While a torch module's flag is kept, a new one has no effect.
             elif (is_ours and type(value) not in _BOOKKEEPING) or name in _settings_of(owner.__class__):
                 self.add_setting(value)
 

@@ -166,6 +166,10 @@ def test_a_part_of_a_frozen_module_can_be_thawed(is_early, method, tmp_path):
         twin = reloaded(model, tmp_path, Backbone=Backbone)
         assert changed_by_fit(twin, twin.layers[1]) == thawed
     assert changed_by_fit(model, backbone) == thawed
+    backbone.trainable = True
+    assert all(weight.requires_grad for weight in backbone.parameters())
+    backbone.trainable = False
+    assert not changed_by_fit(model, backbone)
 
 
 def test_a_layer_in_a_frozen_module_can_be_thawed():
