@@ -32,23 +32,6 @@ BASES = "Layer Model Initializer Regularizer Constraint Loss Metric Optimizer Ca
 ONLY = {"kerasish.fusion": ["unfused"], "kerasish.processes": ["count", "rank", "alone"]}
 # Names that a single file offers although it does not define them.
 OFFERED = ["dtype_policy", "set_dtype_policy", "pad_sequences", "serialize"]
-# The functions and methods by which the parts of the package talk to each other.
-INTERNAL = """
-add_configured_weight add_readout add_rows added_logs additive adds_across_processes advice_for_small_inputs as_floats
-as_policy as_tensor assumptions augmented averages_rows axes_of begin_fit being_recorded check check_outputs
-check_ready check_targets check_values checked checked_images checked_seed class_axis clear_losses
-computes_with_user_code divergence_advice dropout_masks dtype_name each end_epoch end_fit exact_state file_groups
-follow for_output forget_rows has_fixed_inputs has_kernel holding holds_symbolic in_mode infer_from_config is_custom
-keeping learn level_logs lifted load_assets load_exact_state load_own_variables load_state_in_keras_order machines
-make_room may_generate_code may_read_nan measure needed_logs noise_like notes_in on_non_finite_loss operation
-output_channels output_size overrides own_copy ProgressBar project promoted read read_out recordable_assumptions
-recurrence register require_built require_rank require_size reset_non_finite_state resolve_data_format restore_backup
-row_shape rows_of_batch run_kernel sample_losses save_assets save_backup save_own_variables shaped shuffles_rows sized
-sizes_of slope snapshot start state_count state_in_keras_order symbolic_outputs times_seeded to_numpy to_tensor
-in_order keeping_logits keeps_ids_apart named_classes relabelled sample_keys seed_of seeding used_labels widened
-torch_dtype train_level transform undone_on_error unflattened watches_batches weights_to_train
-as_float64 off_mps global_state set_global_state
-""".split()
 
 
 def is_ours(value):
@@ -56,19 +39,19 @@ def is_ours(value):
     return callable(value) and str(getattr(value, "__module__", "")).startswith("kerasish")
 
 
-def is_public(name):
-    """Whether the name is meant for users."""
-    return not name.startswith(("_", "kerasish_")) and name not in INTERNAL
+def is_public(name, value):
+    """Whether this is meant for users. What only the package's parts call has a docstring that says so."""
+    return not name.startswith(("_", "kerasish_")) and not str(value.__doc__).startswith("Internal.")
 
 
 def public_objects(module):
     """Return what a module offers, each with its names: a package's re-exports, or a file's own definitions."""
     declared = ONLY.get(module.__name__) or getattr(module, "__all__", None)
     found = defaultdict(list)
-    for name in sorted(declared or filter(is_public, vars(module)), key=lambda name: (name.lower(), name)):
+    for name in sorted(declared or vars(module), key=lambda name: (name.lower(), name)):
         value = getattr(module, name)
         offered = declared or hasattr(module, "__path__") or name in OFFERED
-        if is_ours(value) and (offered or value.__module__ == module.__name__):
+        if is_ours(value) and is_public(name, value) and (offered or value.__module__ == module.__name__):
             found[value].insert(0 if name == value.__name__ else len(found[value]), name)
     return found
 
@@ -104,12 +87,13 @@ def method_lines(cls, public, seen):
     """Describe the methods that a class adds to its public bases. Those that are in `seen` are only named."""
     bases = list(filter(is_ours, cls.__mro__))
     known = {name for base in bases[1:] if base in public for name in dir(base)}
+    known -= vars(cls).keys() if cls.__name__ in BASES else set()  # These give some methods a new meaning.
     own, repeated = defaultdict(list), defaultdict(list)
     for base in reversed(bases):
         for name, member in vars(base).items():
             member = getattr(member, "__func__", member)
             is_method = inspect.isfunction(member) or isinstance(member, property)
-            if is_method and member.__doc__ and is_public(name) and name not in known:
+            if is_method and member.__doc__ and is_public(name, member) and name not in known:
                 known.add(name)
                 if seen.setdefault(member, cls) is cls:
                     own[member].append(name)

@@ -65,7 +65,7 @@ def set_image_data_format(data_format: str) -> None:
 
 
 def resolve_data_format(data_format: str | None) -> str:
-    """Check a `data_format` argument, and replace None by the default."""
+    """Internal. Check a `data_format` argument, and replace None by the default."""
     if data_format is None:
         return _image_data_format
     if data_format not in DATA_FORMATS:

@@ -66,7 +66,7 @@ class Pruned(Constraint):
 
     @classmethod
     def keeping(cls, alive: Tensor, then: registry.Identifier = None) -> "Pruned":
-        """Return the constraint that keeps the elements where `alive` is true."""
+        """Internal. Return the constraint that keeps the elements where `alive` is true."""
         packed = np.packbits(alive.bool().cpu().numpy()).tobytes()
         return cls(alive.shape, base64.b64encode(packed).decode(), then)
 

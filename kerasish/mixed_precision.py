@@ -65,5 +65,5 @@ config.dtype_policy, config.set_dtype_policy = global_policy, set_global_policy
 
 
 def as_policy(dtype: Policy | DType | None) -> Policy:
-    """Return the policy that a layer's `dtype` argument stands for."""
+    """Internal. Return the policy that a layer's `dtype` argument stands for."""
     return global_policy() if dtype is None else dtype if isinstance(dtype, Policy) else Policy(dtype)

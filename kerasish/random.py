@@ -39,23 +39,23 @@ def set_random_seed(seed: int) -> None:
 
 
 def times_seeded() -> int:
-    """Return how often `set_random_seed` has been called."""
+    """Internal. Return how often `set_random_seed` has been called."""
     return _times_seeded
 
 
 def seeding() -> tuple[int, int]:
-    """Return a value that changes when the program sets a seed, here or with `torch.manual_seed`."""
+    """Internal. Return a value that changes when the program sets a seed, here or with `torch.manual_seed`."""
     return _times_seeded, torch.initial_seed()
 
 
 def seed_of(state: Tensor, kind: str = "cpu") -> int:
-    """Return the seed from which a generator on this kind of device came to this state."""
+    """Internal. Return the seed from which a generator on this kind of device came to this state."""
     start = 28 if kind == "mps" else 0  # There it follows seven words of Philox's.
     return int.from_bytes(state[start : start + 8].numpy().tobytes(), sys.byteorder)
 
 
 def global_state(device: torch.device) -> dict[str, Tensor]:
-    """Return the state of torch's generators for the CPU and for this device, under their kinds."""
+    """Internal. Return the state of torch's generators for the CPU and for this device, under their kinds."""
     state = {"cpu": torch.get_rng_state()}
     if device.type in _GPUS:
         state[device.type] = _GPUS[device.type].get_rng_state(device)
@@ -63,7 +63,7 @@ def global_state(device: torch.device) -> dict[str, Tensor]:
 
 
 def set_global_state(device: torch.device, state: Mapping[str, Tensor]) -> None:
-    """Go back to what `global_state` returned, which may have been on another kind of device."""
+    """Internal. Go back to what `global_state` returned, which may have been on another kind of device."""
     torch.set_rng_state(state["cpu"].cpu())
     if device.type in _GPUS and device.type in state:
         _GPUS[device.type].set_rng_state(state[device.type].cpu(), device)
@@ -139,7 +139,7 @@ _streams: weakref.WeakValueDictionary[int, SeedGenerator] = weakref.WeakValueDic
 
 
 def seed_generators(owners: Iterable[object]) -> list[SeedGenerator]:
-    """Return the streams among the attributes of these objects."""
+    """Internal. Return the streams among the attributes of these objects."""
     return [value for owner in owners for value in vars(owner).values() if isinstance(value, SeedGenerator)]
 
 
@@ -150,7 +150,7 @@ def _whole_seed(seed: object) -> int:
 
 
 def checked_seed(seed: object) -> Seed:
-    """Require None, an integer or a `SeedGenerator`."""
+    """Internal. Require None, an integer or a `SeedGenerator`."""
     return seed if seed is None or isinstance(seed, SeedGenerator) else _whole_seed(seed)
 
 

@@ -57,18 +57,18 @@ class Callback:
             setattr(self, name, state[name])
 
     def watches_batches(self, phase: str) -> bool:
-        """Whether a batch hook of "train", "test" or "predict" does anything."""
+        """Internal. Whether a batch hook of "train", "test" or "predict" does anything."""
         return any(
             name in vars(self) or not registry.is_builtin(getattr(type(self), name))
             for name in BATCH_HOOKS[phase]
         )
 
     def needed_logs(self) -> list[str]:
-        """Return the quantities that this callback reads, so that a wrong name is refused before training."""
+        """Internal. Return the quantities that this callback reads, so that a wrong name is refused before training."""
         return []
 
     def added_logs(self) -> list[str] | None:
-        """Return the quantities that this callback adds to the logs, or None if it could add any."""
+        """Internal. Return the quantities that this callback adds to the logs, or None if it could add any."""
         return [] if registry.is_builtin(self) else None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
@@ -122,7 +122,7 @@ class Callback:
         """Called after each prediction step, with its results in `logs["outputs"]`."""
 
     def on_non_finite_loss(self, message: str) -> None:
-        """Called if `stops_on_non_finite_loss` is set, once the weights are finite again."""
+        """Internal. Called if `stops_on_non_finite_loss` is set, once the weights are finite again."""
 
 
 Callbacks: TypeAlias = "Callback | CallbackList | Sequence[Callbacks] | None"
@@ -179,7 +179,7 @@ class CallbackList:
             callback.set_params(params)
 
     def watches_batches(self, phase: str) -> bool:
-        """Whether the batch hooks of "train", "test" or "predict" have to be called."""
+        """Internal. Whether the batch hooks of "train", "test" or "predict" have to be called."""
         return any(callback.watches_batches(phase) for callback in self.callbacks)
 
     def get_state(self) -> dict[str, dict[str, Any]]:

@@ -56,7 +56,7 @@ def _folded(head: str, results: list[str], width: int) -> list[str]:
 
 
 class ProgressBar:
-    """A context manager that shows progress on stdout, and leaves a line of results behind.
+    """Internal. A context manager that shows progress on stdout, and leaves a line of results behind.
 
     `verbose` 0 is silent and 2 prints only that line. 1 and "auto" also draw a bar, unless stdout
     is a file or a pipe, and then fold a line that is too wide. `steps` is None when their number is not known.

@@ -110,7 +110,7 @@ class BoltzmannStack(Network):
 
     @property
     def machines(self) -> list[Machine]:
-        """The weights of each machine, from the bottom."""
+        """Internal. The weights of each machine, from the bottom."""
         self.require_built()
         return [
             Machine(*(getattr(self, self._attribute(name, level)) for name in Machine._fields))
@@ -131,14 +131,14 @@ class BoltzmannStack(Network):
         self.machines[0].visible_bias.copy_(x.mean(0).logit(0.01))
 
     def noise_like(self, chances: Tensor) -> Tensor:
-        """Return the uniform numbers that decide which units are on."""
+        """Internal. Return the uniform numbers that decide which units are on."""
         return torch.empty_like(chances).uniform_(generator=self.generator)
 
     def _drawn(self, chances: Tensor) -> Tensor:
         return self.noise_like(chances).lt_(chances)
 
     def train_level(self, level: int, x: Tensor) -> None:
-        """Apply contrastive divergence to one machine, batch by batch."""
+        """Internal. Apply contrastive divergence to one machine, batch by batch."""
         machine, chains = self.machines[level], getattr(self, self._attribute("chains", level))
         for batch in self.lifted(x, level).split(self.batch_size):
             rows, rate = len(batch), self.learning_rate / len(batch)
@@ -159,13 +159,13 @@ class BoltzmannStack(Network):
             machine.visible_bias.add_((batch - visible[rows:]).sum(0), alpha=rate)
 
     def lifted(self, x: Tensor, level: int) -> Tensor:
-        """Return the chances of the units above `level` machines."""
+        """Internal. Return the chances of the units above `level` machines."""
         for machine in self.machines[:level]:
             x = machine.up(x)
         return x
 
     def level_logs(self, level: int, x: Tensor) -> Logs:
-        """Measure one machine on a few rows from all over the data."""
+        """Internal. Measure one machine on a few rows from all over the data."""
         return self.machines[level].measures(self.lifted(x[:: max(len(x) // _ROWS_TO_LOG, 1)], level))
 
     def call(self, x: Tensor) -> Tensor:

@@ -125,31 +125,31 @@ class Network(Layer, is_plain_module=True):
         """Make the weights with `add_weight`, from the settings and shapes alone. Loading does this too."""
 
     def row_shape(self, data: Tensor) -> Shape:
-        """Return what must stay the same in the shape of x, or of y, from one call to the next."""
+        """Internal. Return what must stay the same in the shape of x, or of y, from one call to the next."""
         return tuple(data.shape[1:])
 
     def check(self, x: Tensor, y: Targets) -> None:
-        """Refuse values that the network cannot take. All data passes here first, even before `build`."""
+        """Internal. Refuse values that the network cannot take. All data passes here first, even before `build`."""
 
     def start(self, x: Tensor, y: Targets) -> None:
-        """Set the values that come from the first data, just after `build`. Loading does not call this."""
+        """Internal. Set the values that come from the first data, just after `build`. Loading does not call this."""
 
     def begin_fit(self, x: Tensor, y: Targets, epochs: int | None) -> None:
-        """Prepare for some epochs on this data. `epochs` is None in `partial_fit`."""
+        """Internal. Prepare for some epochs on this data. `epochs` is None in `partial_fit`."""
 
     def learn(self, x: Tensor, y: Targets) -> Logs:
-        """Apply the rule to the rows of one step, and return quantities that are means over those rows."""
+        """Internal. Apply the rule to the rows of one step, and return quantities that are means over those rows."""
         raise NotImplementedError(f"{type(self).__name__} must define `learn`.")
 
     def end_epoch(self, x: Tensor, y: Targets, logs: Logs) -> Logs:
-        """Return the epoch's logs, given all the data and the means of what `learn` returned."""
+        """Internal. Return the epoch's logs, given all the data and the means of what `learn` returned."""
         return logs
 
     def end_fit(self, x: Tensor, y: Targets) -> None:
-        """Finish a `fit` that ran at least one epoch and did not diverge."""
+        """Internal. Finish a `fit` that ran at least one epoch and did not diverge."""
 
     def measure(self, x: Tensor, y: Targets) -> Logs:
-        """Return what `evaluate` and validation report. No weight may change."""
+        """Internal. Return what `evaluate` and validation report. No weight may change."""
         raise TypeError(f"{type(self).__name__} has nothing to evaluate. Use `predict`.")
 
     def call(self, x: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ class Network(Layer, is_plain_module=True):
         raise NotImplementedError(f"{type(self).__name__} must define `call`.")
 
     def divergence_advice(self, x: Tensor) -> str:
-        """Say what to do about weights that became NaN or infinite on this data."""
+        """Internal. Say what to do about weights that became NaN or infinite on this data."""
         return "Lower the learning rate, or scale the data."
 
     # Calls
@@ -179,14 +179,14 @@ class Network(Layer, is_plain_module=True):
         return self if getattr(self, "learning_rate", None) is not None else None
 
     def require_built(self) -> None:
-        """Refuse a network that has seen no data."""
+        """Internal. Refuse a network that has seen no data."""
         if not self.built:
             raise RuntimeError(
                 f"{type(self).__name__} '{self.name}' has learnt nothing yet. Call `fit` first."
             )
 
     def read(self, x: Any) -> Tensor:
-        """Return any input that `predict` accepts as the checked tensor that `call` takes."""
+        """Internal. Return any input that `predict` accepts as the checked tensor that `call` takes."""
         self.require_built()
         data = inputs.read_all(x, None, self.torch_dtype, self.kerasish_run.columns, "data", labelled=False)
         return self._admitted(data.x.to(self.device), None)[0]
@@ -247,7 +247,7 @@ class Network(Layer, is_plain_module=True):
         return x, y
 
     def shaped(self, data: Tensor, name: str, wanted: Shape | None) -> Tensor:
-        """Refuse rows of another shape than the network was built for, and flatten them if it `flattens`."""
+        """Internal. Refuse rows of another shape than the network was built for, and flatten them if it `flattens`."""
         found = self.row_shape(data)
         if self.built and (data.ndim == 0 or (wanted is not None and (found or (1,)) != (wanted or (1,)))):
             hint = f" Pass a single row as `{name}[None]`." if tuple(data.shape) == wanted else ""
@@ -258,7 +258,7 @@ class Network(Layer, is_plain_module=True):
         return data.reshape(len(data), math.prod(data.shape[1:])) if self.flattens else data
 
     def unflattened(self, matrix: Tensor, shape: Shape | None) -> Tensor:
-        """Give each row the `input_shape` or the `target_shape` again. With None they stay flat."""
+        """Internal. Give each row the `input_shape` or the `target_shape` again. With None they stay flat."""
         return matrix if shape is None else matrix.reshape(len(matrix), *(size or -1 for size in shape))
 
     # Training
@@ -331,7 +331,7 @@ class Network(Layer, is_plain_module=True):
     def run_epoch(
         self, x: Tensor, y: Tensor | None, size: int, shuffle: bool, hooks: CallbackList, bar: ProgressBar
     ) -> Logs:
-        """Pass over the data once, `size` rows a step. An epoch that diverges is undone."""
+        """Internal. Pass over the data once, `size` rows a step. An epoch that diverges is undone."""
         before, is_watched = self.snapshot(), hooks.watches_batches("train")
         order = torch.randperm(len(x), generator=self.generator, device=self.device) if shuffle else None
         totals: Logs = {}
@@ -467,7 +467,7 @@ class Network(Layer, is_plain_module=True):
             self.resize(weight, weight.new_zeros(sizes))
 
     def snapshot(self) -> Rollback:
-        """Return what takes the network back to what it is now, even to being unbuilt."""
+        """Internal. Return what takes the network back to what it is now, even to being unbuilt."""
         rollback = Rollback()
         rollback.keep_tensors(self.weights)
         for network in (module for module in self.modules() if isinstance(module, Network)):
@@ -494,7 +494,7 @@ class Network(Layer, is_plain_module=True):
         return {"input_shape": self.input_shape, "target_shape": self.target_shape, "grown": grown}
 
     def make_room(self, config: dict[str, Any]) -> None:
-        """Have weights of the sizes that `get_build_config` described, for a loader to fill."""
+        """Internal. Have weights of the sizes that `get_build_config` described, for a loader to fill."""
         self.build_for(config["input_shape"], config["target_shape"])
         for name in self.growing:
             self._resize_to(getattr(self, name), config["grown"][name])
@@ -532,16 +532,16 @@ class Network(Layer, is_plain_module=True):
             api.load_weights(self, filepath)
 
     def save_backup(self, filepath: PathLike) -> None:
-        """During `fit`, write all that it needs to go on after this epoch. BackupAndRestore calls this."""
+        """Internal. During `fit`, write all that it needs to go on after this epoch. BackupAndRestore calls this."""
         backups.save(self, filepath)
 
     def restore_backup(self, filepath: PathLike) -> None:
-        """At the start of `fit`, go to where `save_backup` left off."""
+        """Internal. At the start of `fit`, go to where `save_backup` left off."""
         with self.snapshot().on_error():
             backups.restore(self, filepath)
 
     def notes_in(self, filepath: PathLike) -> dict[str, Any]:
-        """Return the `file_notes` that callbacks held when a file was saved."""
+        """Internal. Return the `file_notes` that callbacks held when a file was saved."""
         return api.read_notes(filepath)
 
 

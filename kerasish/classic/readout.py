@@ -41,7 +41,7 @@ class ReadoutNetwork(Network):
         self.use_bias = use_bias
 
     def add_readout(self, units: int) -> None:
-        """Make the readout's weights, as part of `build`."""
+        """Internal. Make the readout's weights, as part of `build`."""
         self.readout = self.add_weight((units, self.outputs), "zeros", name="readout")
         self.readout_bias = self.add_weight((self.outputs,), "zeros", name="readout_bias")
         size = units + self.outputs if self.incremental else 0
@@ -49,13 +49,13 @@ class ReadoutNetwork(Network):
         self.scatter = self.add_weight((size, size), "zeros", "float64", trainable=False, name="scatter")
 
     def forget_rows(self) -> None:
-        """Start the sums afresh."""
+        """Internal. Start the sums afresh."""
         self.rows_seen = 0
         self.mean.zero_()
         self.scatter.zero_()
 
     def add_rows(self, hidden: Tensor, y: Tensor) -> None:
-        """Add to the sums. Only the upper triangle of `scatter` is kept up, which halves the work."""
+        """Internal. Add to the sums. Only the upper triangle of `scatter` is kept up, which halves the work."""
         rows = torch.cat([hidden, y], 1).to(self.scatter.dtype)
         own_mean, share = rows.mean(0), len(rows) / (self.rows_seen + len(rows))
         shift = own_mean - self.mean
@@ -82,6 +82,6 @@ class ReadoutNetwork(Network):
         return max(float(error), 0.0) / (self.rows_seen * self.outputs)
 
     def read_out(self, hidden: Tensor) -> Tensor:
-        """Return the outputs for hidden values, with the shape that a row of y had."""
+        """Internal. Return the outputs for hidden values, with the shape that a row of y had."""
         outputs = hidden @ self.readout + self.readout_bias
         return outputs.reshape(*hidden.shape[:-1], *(size or 1 for size in self.target_shape or ()))

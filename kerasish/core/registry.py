@@ -31,7 +31,7 @@ _scoped: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextV
 
 
 def register(family: str, *aliases: str) -> Callable[[Named], Named]:
-    """Enter a built-in class or function under its own name and any aliases."""
+    """Internal. Enter a built-in class or function under its own name and any aliases."""
 
     def enter(member: Named) -> Named:
         _family_of.setdefault(member, family)

@@ -16,7 +16,7 @@ DType: TypeAlias = str | torch.dtype | np.dtype | type
 
 
 def torch_dtype(dtype: DType | None) -> torch.dtype:
-    """Return the torch type for a name or a NumPy or Python type. None and `float` mean `floatx()`."""
+    """Internal. Return the torch type for a name or a NumPy or Python type. None and `float` mean `floatx()`."""
     if isinstance(dtype, torch.dtype):
         return dtype
     if dtype is None or dtype is float or (isinstance(dtype, str) and dtype == "float"):
@@ -38,17 +38,17 @@ def device_for(dtype: torch.dtype, device: torch.device) -> torch.device:
 
 
 def off_mps(tensor: Tensor) -> Tensor:
-    """Return a tensor where all of torch's types and kernels exist: on the CPU, if it is on Apple's GPU."""
+    """Internal. Return a tensor where all of torch's types and kernels exist: on the CPU, if it is on Apple's GPU."""
     return tensor.cpu() if tensor.is_mps else tensor
 
 
 def as_float64(tensor: Tensor) -> Tensor:
-    """Return `tensor.double()`, which for one on Apple's GPU is on the CPU."""
+    """Internal. Return `tensor.double()`, which for one on Apple's GPU is on the CPU."""
     return off_mps(tensor).double()
 
 
 def widened(value: Any) -> Any:
-    """Return a 16-bit float tensor as float32, with its mask and logits, for sums that must not be rounded."""
+    """Internal. Return a 16-bit float tensor as float32, with its tags, for sums that must not be rounded."""
     is_16_bit = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
     return tags.converted(value, value.device, torch.float32) if is_16_bit else value
 
@@ -69,7 +69,7 @@ def from_array(array: np.ndarray, dtype: np.dtype) -> Tensor:
 
 
 def to_tensor(value: Any, dtype: DType | None = None, device: torch.device | None = None) -> Tensor:
-    """Return `value` as a tensor, sharing its memory where that is possible.
+    """Internal. Return `value` as a tensor, sharing its memory where that is possible.
 
     A tensor keeps its type and device unless others are given. Anything else goes to the default device,
     with floats as `floatx()`. float64 goes to the CPU in place of Apple's GPU.
@@ -104,7 +104,7 @@ def _uploaded(values: float | tuple[float, ...], dtype: torch.dtype, device: tor
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """Return `value` as a NumPy array, which may share its memory. bfloat16 becomes float32."""
+    """Internal. Return `value` as a NumPy array, which may share its memory. bfloat16 becomes float32."""
     if not isinstance(value, Tensor):
         return np.asarray(value)
     if value.dtype is torch.bfloat16:

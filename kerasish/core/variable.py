@@ -149,7 +149,7 @@ class Variable(NumPyOperand, torch.nn.Parameter):
         return self.assign(self.detach() - to_tensor(value, self.dtype, self.device))
 
     def holding(self, tensor: Tensor) -> Self:
-        """Return this variable with other contents, such as its own on another device."""
+        """Internal. Return this variable with other contents, such as its own on another device."""
         if tensor.is_meta or self.is_meta:  # torch cannot swap these in place.
             twin = type(self)(tensor, self.requires_grad, copy=False)
             vars(twin).update(vars(self))

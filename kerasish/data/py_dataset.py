@@ -59,16 +59,16 @@ class PyDataset:
 
     @property
     def shuffles_rows(self) -> bool:
-        """Whether its rows come in a random order even outside training."""
+        """Internal. Whether its rows come in a random order even outside training."""
         return False
 
     def in_order(self) -> Self:
-        """Return the dataset with its rows in the order of its files or arrays, as far as that is known."""
+        """Internal. Return the dataset with its rows in the order of its files or arrays, as far as that is known."""
         return self
 
     @staticmethod
     def rows_of_batch(order: np.ndarray, index: int, batch_size: int) -> np.ndarray:
-        """Return the part of `order` that makes up one batch."""
+        """Internal. Return the part of `order` that makes up one batch."""
         count = -(-len(order) // batch_size)
         if not -count <= index < count:
             raise IndexError(f"There is no item {index} in a dataset of {count}.")

@@ -18,19 +18,19 @@ class Listed:
     infers_classes = False
 
     def sample_keys(self) -> set[Any]:
-        """Return what identifies each sample, also in another dataset over the same data."""
+        """Internal. Return what identifies each sample, also in another dataset over the same data."""
         raise NotImplementedError
 
     def named_classes(self) -> list[str] | None:
-        """Return the name behind each label, or None unless the labels were made from names."""
+        """Internal. Return the name behind each label, or None unless the labels were made from names."""
         return None
 
     def used_labels(self) -> set[int]:
-        """Return the labels that some sample has."""
+        """Internal. Return the labels that some sample has."""
         raise NotImplementedError
 
     def relabelled(self, names: list[str], numbers: np.ndarray) -> Self:
-        """Return a copy with the classes `names`, in which label i has become `numbers[i]`."""
+        """Internal. Return a copy with the classes `names`, in which label i has become `numbers[i]`."""
         raise NotImplementedError
 
 

@@ -46,7 +46,7 @@ class SigmoidFunction(_FromOutput):
 
     @staticmethod
     def slope(output: Tensor) -> Tensor:
-        """f * (1 - f)"""
+        """Internal. f * (1 - f)"""
         return output * (1 - output)
 
 
@@ -59,5 +59,5 @@ class TanhFunction(_FromOutput):
 
     @staticmethod
     def slope(output: Tensor) -> Tensor:
-        """1 - f²"""
+        """Internal. 1 - f²"""
         return 1 - output * output

@@ -106,7 +106,7 @@ class Lambda(_Wrapper):
             )
 
     def computes_with_user_code(self) -> bool:
-        """A recording cannot see into `arguments`."""
+        """Internal. A recording cannot see into `arguments`."""
         return bool(self.arguments) or type(self) is not Lambda
 
     def compute_mask(self, inputs: Tree, previous_mask: Tree = None) -> Tree:

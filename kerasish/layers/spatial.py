@@ -36,15 +36,15 @@ class Spatial(Layer):
         return tuple(range(first, first + self.rank))
 
     def output_size(self, index: int, size: int) -> int:
-        """Return the output's size along the spatial axis with this index."""
+        """Internal. Return the output's size along the spatial axis with this index."""
         raise NotImplementedError
 
     def output_channels(self, input_shape: Shape) -> int | None:
-        """Return the number of channels in the output."""
+        """Internal. Return the number of channels in the output."""
         return input_shape[self.channel_axis]
 
     def advice_for_small_inputs(self) -> str:
-        """Return what a user can change when nothing is left of an axis."""
+        """Internal. Return what a user can change when nothing is left of an axis."""
         return "Use larger inputs."
 
     def build(self, input_shape: Shape) -> None:
@@ -69,7 +69,7 @@ class Spatial(Layer):
         return tuple(shape)
 
     def checked(self, inputs: Tensor) -> Tensor:
-        """Refuse another rank than the layer's, which torch would take for other axes."""
+        """Internal. Refuse another rank than the layer's, which torch would take for other axes."""
         if inputs.ndim != self.rank + 2:
             self.require_rank(tuple(inputs.shape), self.rank + 2)
         return inputs

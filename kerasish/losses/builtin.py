@@ -44,7 +44,7 @@ class BuiltinLoss(Loss):
 
     @property
     def class_axis(self) -> int:
-        """The axis of the outputs that the formula sees as the last."""
+        """Internal. The axis of the outputs that the formula sees as the last."""
         return -1
 
     def _formula(self, y_true: Tensor, scores: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ class BuiltinLoss(Loss):
         return y_true, y_pred
 
     def each(self, y_true: npt.ArrayLike, y_pred: npt.ArrayLike) -> Tensor:
-        """Check arrays, lists or tensors, and return the loss of each sample: the function form."""
+        """Internal. Check arrays, lists or tensors, and return the loss of each sample: the function form."""
         return self.call(*self._checked(y_true, y_pred))
 
 

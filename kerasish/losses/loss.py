@@ -39,12 +39,12 @@ class Loss(registry.Configurable):
 
     @property
     def is_custom(self) -> bool:
-        """Whether this loss runs code that is not ours."""
+        """Internal. Whether this loss runs code that is not ours."""
         return not registry.is_builtin(self)
 
     @property
     def averages_rows(self) -> bool:
-        """Whether the mean over batches is known not to depend on their size."""
+        """Internal. Whether the mean over batches is known not to depend on their size."""
         return not self.is_custom and self.reduction != "sum"
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Loss(registry.Configurable):
     def measure(
         self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return one number to minimise, and what it was averaged over: None stands for the number of rows.
+        """Internal. Return one number to minimise, and what it was averaged over: None stands for the number of rows.
 
         No value is read, so the call can be recorded. A loss without a reduction gives its mean.
         """
@@ -75,7 +75,7 @@ class Loss(registry.Configurable):
     def sample_losses(
         self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the unweighted losses, fine enough for `sample_weight`, and the mask of those that count."""
+        """Internal. Return the unweighted losses, fine enough for `sample_weight`, and the mask of those that count."""
         values = to_tensor(self.call(*self._arguments(y_true, y_pred)))
         mask = both(mask_for(values, tags.get_mask(y_pred)), tags.get_mask(values))
         return self._as_float(values), mask
@@ -83,13 +83,13 @@ class Loss(registry.Configurable):
     def check_targets(
         self, y_true: Tensor, output_shape: Shape, mask: Tensor | None = None, first_row: int = 0
     ) -> None:
-        """Refuse targets that cannot be right for outputs of this shape, whose first axis is not looked at.
+        """Internal. Refuse targets that cannot be right for outputs of this shape, whose first axis is not looked at.
 
         Where `mask` is False nothing is checked. Errors count rows from `first_row`.
         """
 
     def check_outputs(self, y_pred: Tensor) -> None:
-        """Refuse a batch of outputs that shows the last layer to be wrong for this loss."""
+        """Internal. Refuse a batch of outputs that shows the last layer to be wrong for this loss."""
         for output in tree.flatten(y_pred):
             checks.check_softmax_width(output)
 

@@ -32,7 +32,7 @@ def get(identifier: registry.Identifier) -> Metric | Callable[..., Any] | None:
 def for_output(
     identifier: registry.Identifier, loss: losses.Loss | None, y_true: Tensor, y_pred: Tensor
 ) -> Metric:
-    """Return a metric that reads an output and its targets as `loss` does, given their first batch.
+    """Internal. Return a metric that reads an output and its targets as `loss` does, given their first batch.
 
     A `Metric` object is returned itself. A string stays the metric's name, as it was typed.
     """

@@ -59,12 +59,12 @@ class Metric(registry.Configurable):
 
     @property
     def additive(self) -> bool:
-        """Whether one update with several batches joined is known to equal an update with each."""
+        """Internal. Whether one update with several batches joined is known to equal an update with each."""
         return registry.is_builtin(self)
 
     @property
     def adds_across_processes(self) -> bool:
-        """Whether the state for all rows is known to be the sum of the states for parts of them."""
+        """Internal. Whether the state for all rows is known to be the sum of the states for parts of them."""
         return self.additive
 
     def add_variable(
@@ -114,7 +114,7 @@ class Metric(registry.Configurable):
         return self.result()
 
     def follow(self, task: Task, y_true: Tensor, y_pred: Tensor) -> None:
-        """Read targets and outputs as `task` says from now on, and check the first batch of them."""
+        """Internal. Read targets and outputs as `task` says from now on, and check the first batch of them."""
         self._task = task
 
     def _accumulator(self, name: str, *shape: int) -> Variable:

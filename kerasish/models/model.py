@@ -371,7 +371,7 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         )
 
     def computes_with_user_code(self) -> bool:
-        """Whether the model's own forward pass, apart from its layers', is not ours."""
+        """Internal. Whether the model's own forward pass, apart from its layers', is not ours."""
         return overrides(self, "forward", "__call__", "compute_mask", "compute_loss")
 
     # Structure
@@ -493,15 +493,15 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         processes.write_once(filepath, lambda: export.export(self, filepath, format, input_signature))
 
     def save_backup(self, filepath: PathLike) -> None:
-        """During `fit`, write all that it needs to go on from here. BackupAndRestore calls this."""
+        """Internal. During `fit`, write all that it needs to go on from here. BackupAndRestore calls this."""
         backups.save(self, filepath)
 
     def restore_backup(self, filepath: PathLike) -> None:
-        """At the start of `fit`, go to where `save_backup` left off."""
+        """Internal. At the start of `fit`, go to where `save_backup` left off."""
         backups.restore(self, filepath)
 
     def notes_in(self, filepath: PathLike) -> dict[str, Any]:
-        """Return the `file_notes` that callbacks held when a file was saved."""
+        """Internal. Return the `file_notes` that callbacks held when a file was saved."""
         return api.read_notes(filepath)
 
     def to_json(self, **kwargs: Any) -> str:

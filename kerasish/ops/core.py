@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kerasish.core import tree
+from kerasish.core import tensors, tree
 from kerasish.core.propagation import keeping_logits
 from kerasish.core.registry import register
-from kerasish.core.tensors import DType, dtype_name, to_numpy, to_tensor, torch_dtype
+from kerasish.core.tensors import DType, to_numpy, to_tensor, torch_dtype
 from kerasish.ops.dispatch import Operand, as_tensor, operation
 
 
@@ -55,7 +55,7 @@ def ndim(x: Operand) -> int:
 @register("ops")
 def dtype(x: Operand) -> str:
     """Return the name of the type, such as "float32"."""
-    return dtype_name((x if hasattr(x, "dtype") else as_tensor(x)).dtype)
+    return tensors.dtype_name((x if hasattr(x, "dtype") else as_tensor(x)).dtype)
 
 
 @register("ops")

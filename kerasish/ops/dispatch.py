@@ -25,7 +25,7 @@ _NUMBERS = (bool, int, float)
 
 
 def as_tensor(value: Operand, device: torch.device | None = None) -> Tensor:
-    """Leave a tensor alone and convert anything else. Python's integers become int32 where they fit."""
+    """Internal. Leave a tensor alone and convert anything else. Python's integers become int32 where they fit."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, (list, tuple)) and _device_among(value) is not None:
@@ -41,13 +41,13 @@ def as_tensor(value: Operand, device: torch.device | None = None) -> Tensor:
 
 
 def as_floats(value: Operand, device: torch.device | None = None) -> Tensor:
-    """Like `as_tensor`, with integers and booleans as `floatx()`."""
+    """Internal. Like `as_tensor`, with integers and booleans as `floatx()`."""
     tensor = as_tensor(value, device)
     return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.to(torch_dtype(None))
 
 
 def promoted(*values: Operand, device: torch.device | None = None) -> list[Tensor]:
-    """Return tensors of one type. A Python number widens that type only if it would not fit otherwise."""
+    """Internal. Return tensors of one type. A Python number widens that type only if it would not fit otherwise."""
     device = _device_among(values) or device or config.default_device()
     tensors = [None if type(value) in _NUMBERS else as_tensor(value, device) for value in values]
     kind = functools.reduce(torch.promote_types, [t.dtype for t in tensors if t is not None], torch.bool)
@@ -93,7 +93,7 @@ def _device_among(values: Iterable[object]) -> torch.device | None:
 
 
 def axes_of(axis: Axes, rank: int) -> tuple[int, ...]:
-    """Return one axis, several, or all of them for None, as numbers from 0."""
+    """Internal. Return one axis, several, or all of them for None, as numbers from 0."""
     if axis is None:
         return tuple(range(rank))
     axes = tuple(axis) if isinstance(axis, (list, tuple, range)) else (axis,)
@@ -103,7 +103,7 @@ def axes_of(axis: Axes, rank: int) -> tuple[int, ...]:
 
 
 def sizes_of(sizes: Operand) -> tuple[int, ...]:
-    """Return one size or several as a tuple."""
+    """Internal. Return one size or several as a tuple."""
     result: tuple[Any, ...] = (sizes,) if isinstance(sizes, (int, np.integer, torch.SymInt)) else tuple(sizes)
     if any(size is None for size in result):
         raise ValueError(
@@ -128,7 +128,7 @@ def _symbolic_among(values: Iterable[object]) -> Any:
 def operation(
     function: Callable[..., Result], name: str | None = None, family: str = "ops"
 ) -> Callable[..., Result]:
-    """Make a function public, and enter it in the registry.
+    """Internal. Make a function public, and enter it in the registry.
 
     A call with a symbolic argument goes to that argument's `__torch_function__`. In any other call, the
     parameters annotated `Tensor` or `Floats` are converted, on the device of the tensors beside them.

@@ -314,7 +314,7 @@ class Optimizer(registry.Configurable):
 
     @torch.no_grad()
     def reset_non_finite_state(self) -> None:
-        """Start afresh for each weight that has NaN or infinity in a slot.
+        """Internal. Start afresh for each weight that has NaN or infinity in a slot.
 
         Its other slots go too: a huge mean gradient over a cleared variance would diverge again at once.
         """
@@ -330,12 +330,12 @@ class Optimizer(registry.Configurable):
                 variable.assign(initializers.get(initializer)(tuple(variable.shape)))
 
     def state_in_keras_order(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """Return the arrays of a Keras file for these trainable weights. Slots are not copied."""
+        """Internal. Return the arrays of a Keras file for these trainable weights. Slots are not copied."""
         state = self.kerasish_state
         return state.arrays([state.peek(weight, name) for weight, name in state.layout(weights)])
 
     def load_state_in_keras_order(self, weights: Sequence[Tensor], arrays: Sequence[Any]) -> None:
-        """Take what `state_in_keras_order` or Keras wrote. Nothing changes unless all of it fits."""
+        """Internal. Take what `state_in_keras_order` or Keras wrote. Nothing changes unless all of it fits."""
         state = self.kerasish_state
         current = state.arrays([weight for weight, _ in state.layout(weights)])  # Slots are like weights.
         if len(arrays) != len(current):
@@ -383,7 +383,7 @@ class Optimizer(registry.Configurable):
         state.joined.update({weight: step for weight, step in joined.items() if step <= state.updates()})
 
     def exact_state(self, weights: Sequence[Tensor]) -> dict[str, Any]:
-        """Return what `state_in_keras_order` leaves out, as tensors and JSON values. Give all weights."""
+        """Internal. Return what `state_in_keras_order` leaves out, as tensors and JSON values. Give all weights."""
         state = self.kerasish_state
         exact: dict[str, Any] = {
             "learning_rate": state.fixed_rate(),
@@ -398,7 +398,7 @@ class Optimizer(registry.Configurable):
         return exact
 
     def load_exact_state(self, weights: Sequence[Tensor], exact: Mapping[str, Any]) -> None:
-        """Take what `exact_state` returned, after `load_state_in_keras_order`. All of it fits, or none."""
+        """Internal. Take what `exact_state` returned, after `load_state_in_keras_order`. All of it fits, or none."""
         state = self.kerasish_state
         for key in ("joined", "decays"):
             if not isinstance(exact.get(key), list) or len(exact[key]) != len(weights):

@@ -174,7 +174,7 @@ class Augmenter:
         return np.stack(list(map(self.apply_transform, images.astype(self.dtype), drawn)))
 
     def augmented(self, images: np.ndarray) -> np.ndarray:
-        """Return a batch changed at random and scaled: all at once, unless a subclass works on one image."""
+        """Internal. Return a batch changed at random and scaled: all at once, unless a subclass works on one image."""
         batch = self._randomly_changed(images)
         if type(self).standardize is Augmenter.standardize:
             return self.standardize(batch).astype(self.dtype, copy=False)
@@ -214,7 +214,7 @@ class Augmenter:
         return bool(getattr(self, setting))
 
     def checked_images(self, x: npt.ArrayLike) -> np.ndarray:
-        """Require a batch of images."""
+        """Internal. Require a batch of images."""
         images = to_numpy(x)
         if images.ndim != 4:
             axes = "channels, height, width" if self.channel_axis == 1 else "height, width, channels"

@@ -246,5 +246,5 @@ class SKLearnTransformer(TransformerMixin, Estimator):
         return self._train(self._model_for(X, _columns(y)), X, _columns(y), self._options(kwargs))
 
     def transform(self, X: Any) -> np.ndarray:
-        """Return the model's outputs."""
+        """Internal. Return the model's outputs."""
         return self._outputs(X)

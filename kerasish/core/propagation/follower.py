@@ -181,7 +181,7 @@ def notice(tensor: Tensor) -> Tensor:
 
 
 def keeping_logits(function: Callable[..., Result], x: Any, *args: Any) -> Result:
-    """Call a function that only moves, selects or joins the elements of `x`, and keep their logits."""
+    """Internal. Call a function that only moves, selects or joins the elements of `x`, and keep their logits."""
     if tags.may_have_logits(x[0] if type(x) in (list, tuple) and x else x):
         follower = _state.follower
         if follower is None or not follower.is_active:

@@ -194,7 +194,7 @@ class Layer(Configurable, nn.Module):
         return added + [penalty(w) for w in trained if (penalty := getattr(w, "regularizer", None))]
 
     def clear_losses(self) -> None:
-        """Forget what `add_loss` was given, here and in every child. Each outermost call does that."""
+        """Internal. Forget what `add_loss` was given, here and in every child. Each outermost call does that."""
         for module in all_modules(self):
             if isinstance(module, Layer):
                 module.kerasish_state.added_losses.clear()
@@ -230,7 +230,7 @@ class Layer(Configurable, nn.Module):
         return input_dtype if passes_through or is_unrounded else self.compute_dtype
 
     def symbolic_outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
-        """Build if need be, and return symbolic outputs for symbolic arguments."""
+        """Internal. Build if need be, and return symbolic outputs for symbolic arguments."""
         if not self.built:
             self.build_for(args, kwargs)
         return building.symbolic_outputs(self, args, kwargs)
@@ -364,7 +364,7 @@ class Layer(Configurable, nn.Module):
 
     @contextlib.contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
-        """Use training or eval mode inside a `with` block, then put each module's own mode back."""
+        """Internal. Use training or eval mode inside a `with` block, then put each module's own mode back."""
         modes.note_use(self)
         with threads.turn(self), modes.scope.having("mode", training):
             if all(module.training == training for module in all_modules(self)):
@@ -402,7 +402,7 @@ class Layer(Configurable, nn.Module):
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        """The weights' type as a `torch.dtype`."""
+        """Internal. The weights' type as a `torch.dtype`."""
         return self.kerasish_state.placement.dtype
 
     @property
@@ -448,7 +448,7 @@ class Layer(Configurable, nn.Module):
             self.infer_from_config(config.get("shapes_dict", config))
 
     def infer_from_config(self, shapes: dict[str, Tree]) -> Tree:
-        """Return symbolic outputs for shapes that are named as `build` takes them."""
+        """Internal. Return symbolic outputs for shapes that are named as `build` takes them."""
         names = self.kerasish_class.call_signature.names
         shapes = {key.removesuffix("_shape"): shape for key, shape in shapes.items()}
         specs = {name: symbolic.specs_for(shape, self.dtype) for name, shape in shapes.items()}
@@ -460,22 +460,22 @@ class Layer(Configurable, nn.Module):
     def configure_weight(
         self, name: str, initializer: Identifier, regularizer: Identifier, constraint: Identifier
     ) -> None:
-        """Keep a weight's settings in the attributes `<name>_initializer`, `_regularizer` and `_constraint`."""
+        """Internal. Keep a weight's settings as `<name>_initializer`, `_regularizer` and `_constraint`."""
         setattr(self, f"{name}_initializer", initializers.get(initializer))
         setattr(self, f"{name}_regularizer", regularizers.get(regularizer))
         setattr(self, f"{name}_constraint", constraints.get(constraint))
 
     def settings_of_weight(self, name: str) -> dict[str, Any]:
-        """Return those attributes as arguments of `add_weight`."""
+        """Internal. Return those attributes as arguments of `add_weight`."""
         parts = "initializer", "regularizer", "constraint"
         return {part: getattr(self, f"{name}_{part}", None) for part in parts}
 
     def add_configured_weight(self, name: str, shape: Shape, **options: Any) -> Variable:
-        """Make a weight with the settings of its name."""
+        """Internal. Make a weight with the settings of its name."""
         return self.add_weight(shape, name=name, **(self.settings_of_weight(name) | options))
 
     def require_rank(self, shape: Tree, rank: int | None = None, minimum: int = 0) -> None:
-        """Refuse anything but one input with this many axes, the batch axis included."""
+        """Internal. Refuse anything but one input with this many axes, the batch axis included."""
         is_one_shape = isinstance(shape, (tuple, list)) and all(map(is_size, shape))
         if not is_one_shape or len(shape) < minimum or rank not in (None, len(shape)):
             expected = f"at least {minimum}" if rank is None else rank
@@ -485,7 +485,7 @@ class Layer(Configurable, nn.Module):
             )
 
     def require_size(self, shape: Shape, axis: int, size: int) -> None:
-        """Refuse an input whose size along `axis` is known and is another."""
+        """Internal. Refuse an input whose size along `axis` is known and is another."""
         if shape[axis] not in (None, size):
             raise ValueError(
                 f"Layer '{self.name}' ({type(self).__name__}) expects size {size} on axis {axis}, "
@@ -493,10 +493,10 @@ class Layer(Configurable, nn.Module):
             )
 
     def check_values(self, inputs: Tree) -> None:
-        """Refuse data that the layer cannot take. A model asks its first layers before it trains."""
+        """Internal. Refuse data that the layer cannot take. A model asks its first layers before it trains."""
 
     def check_ready(self) -> None:
-        """Refuse to work without state that the user must supply. A model asks before it reads any data."""
+        """Internal. Refuse to work without state that the user must supply. A model asks before it reads any data."""
 
     def kerasish_convert_input(self, value: Any) -> Any:
         """Return a member of the first argument as `call` takes it: a tensor of the layer's type, on its device."""

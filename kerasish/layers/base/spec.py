@@ -21,13 +21,13 @@ class Spec:
         self.dtype, self.mask_rank = dtype, mask_rank
 
     def bare(self) -> "Spec":
-        """Return the same facts, without a place in any graph."""
+        """Internal. Return the same facts, without a place in any graph."""
         spec = Spec(self.shape, self.dtype, self.mask_rank)
         spec.remake = self.remake
         return spec
 
     def sized(self, *sizes: int) -> tuple[int, ...]:
-        """Return the shape with these numbers for unknown sizes, by axis. The last serves all later axes."""
+        """Internal. Return the shape with these numbers for unknown sizes, by axis. The last serves all later axes."""
         return tuple(
             sizes[min(axis, len(sizes) - 1)] if size is None else size for axis, size in enumerate(self.shape)
         )

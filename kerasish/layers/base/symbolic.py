@@ -155,7 +155,7 @@ def is_symbolic(value: object) -> bool:
 
 
 def holds_symbolic(value: Tree) -> bool:
-    """Whether there is a symbolic tensor anywhere in `value`."""
+    """Internal. Whether there is a symbolic tensor anywhere in `value`."""
     return any(isinstance(leaf, KerasTensor) for leaf in tree.flatten(value))
 
 

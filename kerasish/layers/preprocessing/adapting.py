@@ -52,7 +52,7 @@ class Adaptable(Layer):
             warnings.warn(self._complaint(), stacklevel=1)
 
     def lists_batches(self, shapes: list[tuple[int, ...]]) -> bool:
-        """Whether a list of arrays with these shapes holds batches. Otherwise it holds the rows of one."""
+        """Internal. Whether a list of arrays with these shapes holds batches. Otherwise it holds the rows of one."""
         return len(set(shapes)) > 1 and (len(shapes[0]) > 1 or len(set(shapes[:-1])) == 1)
 
 

@@ -240,7 +240,7 @@ class IntegerLookup(Lookup):
 
     @property
     def keeps_ids_apart(self) -> bool:
-        """False in a model from Keras or of format version 1, which was trained on ids that floats rounded."""
+        """Internal. False in a model from Keras or of format version 1, trained on ids that floats rounded."""
         return "literal" not in self.mask_rules
 
     def call(self, inputs: Tensor) -> Tensor:

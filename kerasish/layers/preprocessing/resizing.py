@@ -30,7 +30,7 @@ class ImageLayer(Layer):
         self.data_format = config.resolve_data_format(data_format)
 
     def transform(self, batch: Tensor, training: bool) -> Tensor:
-        """Return the result for images of shape (batch, channels, height, width)."""
+        """Internal. Return the result for images of shape (batch, channels, height, width)."""
         raise NotImplementedError
 
     def _require_images(self, shape: Tree) -> None:

@@ -294,19 +294,19 @@ class Lookup(Adaptable):
             self.set_vocabulary(vocabulary, idf_weights)
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        """Write what Keras keeps in the weights file: for "tf_idf", the dataset "idf_weights"."""
+        """Internal. Write what Keras keeps in the weights file: for "tf_idf", the dataset "idf_weights"."""
         if self.idf_weights is not None:
             store["idf_weights"] = to_numpy(self._idf)
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        """Read what `save_own_variables` wrote. This comes before `load_assets`, as in Keras."""
+        """Internal. Read what `save_own_variables` wrote. This comes before `load_assets`, as in Keras."""
         if self.output_mode == "tf_idf" and "idf_weights" in store:
             self._stored_idf = np.asarray(store["idf_weights"], np.float64).tolist()
             if len(self._stored_idf) == self._idf.numel() and self._tokens:
                 self._keep_idf(self._stored_idf[: self.vocabulary_size()])
 
     def save_assets(self) -> dict[str, bytes]:
-        """Return Keras's "vocabulary.txt", and for tokens that lines cannot hold, "vocabulary.json" too."""
+        """Internal. Return Keras's "vocabulary.txt", and for tokens that lines cannot hold, "vocabulary.json" too."""
         lines = list(map(str, self.get_vocabulary()))
         files = {"vocabulary.txt": "\n".join(lines).encode()}
         if any("\n" in line or "\r" in line for line in lines):
@@ -314,7 +314,7 @@ class Lookup(Adaptable):
         return files
 
     def load_assets(self, files: Mapping[str, bytes]) -> None:
-        """Read what `save_assets` returned. Keras writes no file for a vocabulary that is in the config."""
+        """Internal. Read what `save_assets` returned. Keras writes no file for a vocabulary that is in the config."""
         if "vocabulary.json" in files:
             tokens = json.loads(files["vocabulary.json"])
         elif "vocabulary.txt" in files:

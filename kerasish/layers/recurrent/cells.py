@@ -101,7 +101,7 @@ class Cell(Layer):
         return output, flat if isinstance(states, (list, tuple)) else flat[0]
 
     def dropout_masks(self, inputs: Tensor, state: Tensor, training: bool) -> DropoutMasks:
-        """Draw the masks for one step's input and state. Before the channels is an axis for the gates."""
+        """Internal. Draw the masks for one step's input and state. Before the channels is an axis for the gates."""
 
         def draw(like: Tensor, rate: float) -> Tensor | None:
             if not training or rate == 0:
@@ -117,21 +117,21 @@ class Cell(Layer):
         return self.gates if self.recurrent_dropout else 1
 
     def project(self, inputs: Tensor, masks: Tensor | None) -> Tensor:
-        """Return the inputs' share of every gate, for one step or for a stack of them."""
+        """Internal. Return the inputs' share of every gate, for one step or for a stack of them."""
         return _affine(inputs, self.kernel, self.bias, masks)
 
     def recurrence(self, masks: Tensor | None) -> Step:
-        """Return the function that makes one step from what `project` gave."""
+        """Internal. Return the function that makes one step from what `project` gave."""
         raise NotImplementedError
 
     def has_kernel(self) -> bool:
-        """Whether `run_kernel` gives this cell's result, as long as no state is dropped."""
+        """Internal. Whether `run_kernel` gives this cell's result, as long as no state is dropped."""
         return False
 
     def run_kernel(
         self, steps: Tensor, states: list[Tensor], is_real: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return every step's output, and the last value of each state that is not also the output.
+        """Internal. Return every step's output, and the last value of each state that is not also the output.
 
         Those states stand still at the steps where `is_real` is False.
         """

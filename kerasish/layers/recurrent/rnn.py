@@ -139,7 +139,7 @@ class RNN(Layer):
 
     @property
     def state_count(self) -> int:
-        """How many tensors of state the built layer has."""
+        """Internal. How many tensors of state the built layer has."""
         return len(flat_shapes(self._state_shapes))
 
     def _require_input_shape(self, shape: Shape) -> None:

@@ -91,7 +91,7 @@ class StackedRNNCells(Layer):
         return getattr(self.cells[-1], "output_size", None) or as_list(self.state_size[-1])[0]
 
     def file_groups(self) -> dict[str, list[Tensor]]:
-        """Return the weights by their paths in Keras's files, where a list's items are named by class."""
+        """Internal. Return the weights by their paths in Keras's files, where a list's items are named by class."""
         groups: dict[str, list[Tensor]] = {}
         uses: collections.Counter[str] = collections.Counter()
         for cell in self.cells:
