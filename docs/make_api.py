@@ -87,13 +87,16 @@ def method_lines(cls, public, seen):
     """Describe the methods that a class adds to its public bases. Those that are in `seen` are only named."""
     bases = list(filter(is_ours, cls.__mro__))
     known = {name for base in bases[1:] if base in public for name in dir(base)}
-    known -= vars(cls).keys() if cls.__name__ in BASES else set()  # These give some methods a new meaning.
+    redefined = vars(cls).keys() if cls.__name__ in BASES else ()  # These give some methods a new meaning.
     own, repeated = defaultdict(list), defaultdict(list)
     for base in reversed(bases):
         for name, member in vars(base).items():
             member = getattr(member, "__func__", member)
             is_method = inspect.isfunction(member) or isinstance(member, property)
-            if is_method and member.__doc__ and is_public(name, member) and name not in known:
+            if is_method and name in redefined:
+                seen.setdefault(member, cls)
+            is_new = base is cls if name in redefined else name not in known
+            if is_method and member.__doc__ and is_public(name, member) and is_new:
                 known.add(name)
                 if seen.setdefault(member, cls) is cls:
                     own[member].append(name)
