@@ -23,6 +23,7 @@ _SHARE_FOR_A_KINK, _MOST_FOR_KINKS = 5e-9, 0.03
 _KINKS = ("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
 # The noise that stands in for the rounding of float32 sums, and how much further a program may move a result.
 _NOISE, _MARGIN = 4e-6, 4
+_NOISE_OF_A_TERM = 1e-8  # Equal terms, as from equal rows, are all rounded the same way.
 _NOISY_PAIRS = 3
 _SUMS = ("mm", "sum", "mean", "norm", "convolution", "softmax", "rnn", "attention", "index_add")
 _FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sigmoid", "rsqrt", "div", "reciprocal"}
@@ -132,13 +133,15 @@ def _spread(recording: Recording, seed: int, sign: int) -> list[float]:
         for call in recording.calls:
             run_call(call, blocks)
             is_sum = any(word in call.name for word in _SUMS)
+            terms = max([1, *(size for operand in call.uses for size in operand.shape)]) if is_sum else 1
+            share = max(_NOISE, terms * _NOISE_OF_A_TERM)
             for out in call.writes if is_sum or call.name.removesuffix("_") in _FUNCTIONS else ():
                 if out.dtype.is_floating_point and out.numel:
                     result = tensor_of(out, blocks)
                     noise = torch.randn(out.shape, generator=generator, device="cpu").to(result)
                     # A sum's error goes by its terms, and not by what is left when they cancel.
                     size = (result != 0) * (_length(result) / out.numel**0.5) if is_sum else result
-                    result += noise * size * (sign * max(_NOISE, _precision(result)))
+                    result += noise * size * (sign * max(share, _precision(result)))
         outputs = [tensor_of(operand, blocks) for operand in operands_in(recording.outputs)]
         return list(map(_distance, [*outputs, *recording.state], recording.results))
 

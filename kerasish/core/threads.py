@@ -1,6 +1,7 @@
 """What lets threads share models and the process. A forked child inherits no other thread's lock or turn."""
 
 import contextlib
+import contextvars
 import os
 import sys
 import threading
@@ -46,12 +47,13 @@ class SharedSetting:
     def __init__(self, block: Callable[[], AbstractContextManager[Any]]) -> None:
         self._block, self._stack, self._lock = block, contextlib.ExitStack(), Lock()
         self._users: list[int] = []
+        self._context = contextvars.Context()  # A block that sets a context variable must end where it began.
         _settings.append(self)
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._stack.enter_context(self._block())
+                self._context.run(self._stack.enter_context, self._block())
             self._users.append(threading.get_ident())
 
     def __exit__(self, *error: object) -> None:
@@ -61,7 +63,7 @@ class SharedSetting:
         with self._lock:
             self._users.remove(user)
             if not self._users:
-                self._stack.close()
+                self._context.run(self._stack.close)
 
     def forget_other_threads(self) -> None:
         for user in [user for user in self._users if user != threading.get_ident()]:

@@ -120,6 +120,13 @@ def test_saturated_units_are_no_miscompilation(seed):
     assert not alarm.called
 
 
+def test_a_long_sum_of_equal_terms_is_no_miscompilation():
+    rows = torch.full((50_000, 8), 0.1)
+    recording = compiler.record(lambda x: ([x.T @ x], x[0]), [rows], decompose=True)
+    compiler.verify(program := compiler.Program(recording, native=True), recording)
+    program.run([rows], 1, lambda found: assert_allclose(found[0], 500, rtol=1e-3))
+
+
 def test_a_relu_that_rounding_tips_is_no_miscompilation():
     def step(x, w):
         z = (x @ w).tanh()
