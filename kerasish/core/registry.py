@@ -398,7 +398,9 @@ def _torch_module(record: dict[str, Any], source: Any) -> torch.nn.Module:
         raise ValueError(f"This model holds the torch module {wanted}, but was given {module}. {hint}")
     with session("read") as read:
         module = tied(module, record.get("ties", {}), read.shared)
-    vars(module).update({key: record[key] for key in ("name", "trainable") if key in record})
+    for key in record.keys() & {"name", "trainable"}:
+        if vars(module).get(key) != record[key]:  # To set `trainable` again would freeze a thawed part.
+            vars(module)[key] = record[key]
     return module.to(torch_dtype(record["dtype"])) if record.get("dtype") else module
 
 

@@ -11,7 +11,7 @@ from kerasish.core import signatures, tree
 from kerasish.core.registry import register
 from kerasish.core.tree import Tree
 from kerasish.layers.base import forward_pass, shape_inference, torch_modules
-from kerasish.layers.base.context import context
+from kerasish.layers.base.context import is_trial
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import map_shapes
 
@@ -80,8 +80,7 @@ class Lambda(_Wrapper):
     def call(self, inputs: Tree, mask: Tree = None, training: bool = False) -> Tree:
         extras = {"mask": mask, "training": training}
         keywords = {name: extras[name] for name in self._extras} | self.arguments
-        is_trial = torch.compiler.is_compiling() or context.probed_buffers is not None
-        if is_trial or self._is_vetted.get(training):
+        if is_trial() or self._is_vetted.get(training):
             return self.function(inputs, **keywords)
         with _WeightWatch() as watch:
             outputs = self.function(inputs, **keywords)
@@ -89,21 +88,17 @@ class Lambda(_Wrapper):
         if strays and (training not in self._is_vetted or any(weight.requires_grad for weight in strays)):
             for owner in (self, *torch_modules.owners_of([self])):
                 strays -= {*owner.parameters(), *owner.buffers()}
-        self._refuse_trainable(strays)
-        self._is_vetted[training] = not strays  # Frozen ones may be thawed later.
-        return outputs
-
-    def kerasish_takes_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        return "mask" in self._extras
-
-    def _refuse_trainable(self, weights: set[Tensor]) -> None:
-        names = sorted(getattr(w, "path", str(tuple(w.shape))) for w in weights if w.requires_grad)
-        if names:
+        if names := sorted(getattr(w, "path", str(tuple(w.shape))) for w in strays if w.requires_grad):
             raise ValueError(
                 f"The function of Lambda '{self.name}' uses trainable weights from outside the model, so "
                 f"they would be neither trained nor saved: {', '.join(names)}. Call their layer outside the "
                 "Lambda, write a Layer that holds them as attributes, or set their `trainable` to False."
             )
+        self._is_vetted[training] = not strays  # Frozen ones may be thawed later.
+        return outputs
+
+    def kerasish_takes_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return "mask" in self._extras
 
     def computes_with_user_code(self) -> bool:
         """Internal. A recording cannot see into `arguments`."""

@@ -46,28 +46,23 @@ def clone_model(
             layers: list[Any] = [clone_layer(layer, function) for layer in source.layers]
             if inputs is None and graph is not None and source.kerasish_topology.checks_shapes:
                 inputs = graph.from_fresh_inputs().inputs
-            twin = (kind or Sequential)(
-                [*tree.flatten([] if inputs is None else inputs), *layers], name=source.name
-            )
+            declared = [] if inputs is None else tree.flatten(inputs)
+            twin = (kind or Sequential)([*declared, *layers], name=source.name)
             if graph is not None:
                 twin.build(source.input_shape)
         elif graph is not None:
 
             def apply(node: symbolic.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tree.Tree:
-                if not isinstance(node.operation, nn.Module):
-                    return symbolic.trace(node.operation, args, kwargs)
-                layer = clone_layer(node.operation, function)
-                return (
-                    symbolic.trace(layer, args, kwargs)
-                    if connect is None
-                    else connect(layer, *args, **kwargs)
-                )
+                is_module = isinstance(node.operation, nn.Module)
+                operation = clone_layer(node.operation, function) if is_module else node.operation
+                if is_module and connect is not None:
+                    return connect(operation, *args, **kwargs)
+                return symbolic.trace(operation, args, kwargs)
 
             inputs = graph.from_fresh_inputs().inputs if inputs is None else inputs
             kind = Model if kind is None or isinstance(source, Sequential) else kind
-            twin = kind(
-                inputs, graph.rebuild(tree.flatten(symbolic.handed_out(inputs)), apply), name=source.name
-            )
+            outputs = graph.rebuild(tree.flatten(symbolic.handed_out(inputs)), apply)
+            twin = kind(inputs, outputs, name=source.name)
         else:
             raise ValueError(
                 f"Model '{source.name}' has no graph, so it can only be cloned without further arguments."

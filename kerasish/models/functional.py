@@ -16,7 +16,7 @@ Apply = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tree]
 
 
 class Graph:
-    """`nodes` run from first to last. `operations` holds the inputs' nodes too, in Keras's order."""
+    """`nodes` run from first to last. `calls` holds the inputs' nodes too, in Keras's order."""
 
     def __init__(self, inputs: Tree, outputs: Tree) -> None:
         # First, so that pickle meets each node after its parents and never recurses deeply.
@@ -79,29 +79,33 @@ class Graph:
             depths, own = self._depths()[0], set(nodes)
             nodes = sorted((node for node in depths if node in own), key=lambda node: -depths[node])
         slots = {id(tensor): index for index, tensor in enumerate(self.flat_inputs)}
-        self._slot_count = len(slots)
+        slot_count = len(slots)
         self._steps = []
         for node in nodes:
             reads = [slots[id(tensor)] for tensor in node.inputs]
-            for offset, output in enumerate(outputs := tree.flatten(node.outputs)):
-                slots.setdefault(id(output), self._slot_count + offset)
-            self._slot_count += len(outputs)
+            for slot, output in enumerate(outputs := tree.flatten(node.outputs), slot_count):
+                slots.setdefault(id(output), slot)
+            slot_count += len(outputs)
             is_simple = len(node.args) == 1 and not node.kwargs and is_symbolic(node.args[0])
-            self._steps.append((node, is_simple, reads, list[int]()))
+            self._steps.append((node, is_simple, reads, len(outputs), list[int]()))
         self._output_slots = [slots[id(tensor)] for tensor in self.flat_outputs]
-        last_reader = {slot: frees for _, _, reads, frees in self._steps for slot in reads}
+        last_reader = {slot: frees for _, _, reads, _, frees in self._steps for slot in reads}
         for slot in last_reader.keys() - set(self._output_slots):
             last_reader[slot].append(slot)
 
     def run(self, inputs: list[Any], apply: Apply) -> Tree:
         """Send one value for each input through the graph, with `apply` making each call."""
         values = list(inputs)
-        for node, is_simple, reads, frees in self._steps:
+        for node, is_simple, reads, count, frees in self._steps:
             call = ((values[reads[0]],), {}) if is_simple else node.arguments([values[i] for i in reads])
             for slot in frees:
                 values[slot] = None
             results = tree.flatten(apply(node, *call))
-            values += results if is_symbolic(node.outputs) and len(results) == 1 else _counted(node, results)
+            if len(results) != count:
+                raise ValueError(
+                    f"Layer '{node.name}' had {count} outputs when it was built, but returned {len(results)}."
+                )
+            values += results
         return tree.pack_as(self.outputs, [values[slot] for slot in self._output_slots])
 
     def rebuild(self, inputs: list[Any], apply: Apply) -> Tree:
@@ -124,39 +128,39 @@ class Graph:
             node.made_without_grad = False
 
     @torch.enable_grad()
-    def from_fresh_inputs(self, apply: Apply | None = None) -> "Graph":
-        """Return a copy that starts at new Inputs: of the same calls, or of what `apply` makes of each."""
+    def from_fresh_inputs(self) -> "Graph":
+        """Return a copy with the same calls that starts at new Inputs."""
         inputs = [
             Input(batch_shape=old.shape, dtype=old.dtype, name=old.name if is_input(old) else None)
             for old in self.flat_inputs
         ]
-        apply = apply or (lambda node, args, kwargs: Node(node.operation, args, kwargs, node.outputs).outputs)
-        return Graph(tree.pack_as(self.inputs, inputs), self.rebuild(inputs, apply))
+        return Graph(tree.pack_as(self.inputs, inputs), self.rebuild(inputs, Node.repeat))
 
     def _depths(self) -> tuple[dict[Node | None, int], dict[Any, int]]:
         """How far each node, and each layer or function's node, lies from the outputs, as Keras counts it."""
         node_depths: dict[Node | None, int] = collections.defaultdict(int)
         depths: dict[Any, int] = collections.defaultdict(int)
         for node in [*reversed(self.nodes), *(tensor.node for tensor in self.flat_inputs if tensor.node)]:
-            key = layer_or_node(node)
+            key = _layer_or_node(node)
             depth = node_depths[node] = depths[key] = max(node_depths[node], depths[key])
             for tensor in node.inputs:
                 node_depths[tensor.node] = max(node_depths[tensor.node], depth + 1)
         return node_depths, depths
 
     @property
-    def operations(self) -> list[Node]:
-        """The first node of each layer, and each function's node: deepest first, then by first visit.
+    def calls(self) -> dict[Any, list[Node]]:
+        """The nodes of each layer, and each function's node under itself: deepest first, then by first visit.
 
         Keras names the weights in its files by this order.
         """
-        depths, firsts = self._depths()[1], dict[Any, Node]()
-        for node in self._visits:
-            firsts.setdefault(layer_or_node(node), node)
-        return sorted(firsts.values(), key=lambda node: -depths[layer_or_node(node)])
+        depths, calls = self._depths()[1], collections.defaultdict(list)
+        for node in dict.fromkeys([*self.nodes, *self._visits]):
+            calls[_layer_or_node(node)].append(node)
+        parts = sorted(dict.fromkeys(map(_layer_or_node, self._visits)), key=lambda part: -depths[part])
+        return {part: calls[part] for part in parts}
 
 
-def layer_or_node(node: Node) -> Any:
+def _layer_or_node(node: Node) -> Any:
     """Return what stands for a call in a list of layers: its layer, or for a function the node itself."""
     return node.operation if isinstance(node.operation, nn.Module) else node
 
@@ -170,15 +174,6 @@ def _needs_keras_order(node: Node) -> bool:
 def is_input(tensor: KerasTensor) -> bool:
     """Whether a tensor comes straight from `Input`."""
     return tensor.node is not None and isinstance(tensor.node.operation, InputLayer)
-
-
-def _counted(node: Node, results: list[Any]) -> list[Any]:
-    expected = len(tree.flatten(node.outputs))
-    if len(results) != expected:
-        raise ValueError(
-            f"Layer '{node.name}' had {expected} outputs when it was built, but returned {len(results)}."
-        )
-    return results
 
 
 def in_keras_order(value: Tree) -> list[Any]:

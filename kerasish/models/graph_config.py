@@ -32,18 +32,12 @@ def input_record(layer: InputLayer, model: Layer) -> dict[str, Any]:
 
 def describe(graph: Graph, model: Layer) -> dict[str, Any]:
     """Return the `layers`, `input_layers` and `output_layers` of a graph."""
-    firsts = graph.operations
-    calls = collections.defaultdict(list)
-    for node in graph.nodes:
-        calls[node.operation].append(node)
-    taken = {node.name for node in firsts if isinstance(node.operation, nn.Module)}
+    calls = graph.calls
+    taken = {str(part.name) for part in calls if isinstance(part, nn.Module)}
     places: dict[Node | None, tuple[str, int]] = {}
-    for first in firsts:
-        if isinstance(first.operation, nn.Module):
-            nodes = calls[first.operation] or [first]
-            places.update({node: (first.name, index) for index, node in enumerate(nodes)})
-        else:
-            places[first] = _fresh_name(first.name, taken), 0
+    for part, nodes in calls.items():
+        name = nodes[0].name if isinstance(part, nn.Module) else _fresh_name(part.name, taken)
+        places.update({node: (name, index) for index, node in enumerate(nodes)})
 
     def history(tensor: KerasTensor) -> list[Any]:
         assert tensor.node is not None
@@ -55,21 +49,17 @@ def describe(graph: Graph, model: Layer) -> dict[str, Any]:
         return [name, call + _calls_before(getattr(tensor.node, "operation", None)), output]
 
     records = []
-    for first in firsts:
-        name, operation = places[first][0], first.operation
-        if isinstance(operation, InputLayer):
-            record, made = input_record(operation, model), []
-        elif isinstance(operation, nn.Module):
-            record, made = registry.serialize(operation), [(n.args, n.kwargs) for n in calls[operation]]
+    for part, nodes in calls.items():
+        name = places[nodes[0]][0]
+        if isinstance(part, InputLayer):
+            record, made = input_record(part, model), []
+        elif isinstance(part, nn.Module):
+            record, made = registry.serialize(part), [(node.args, node.kwargs) for node in nodes]
         else:
-            record, call = operations.describe(operation, (first.args, first.kwargs), name)
+            record, call = operations.describe(part.operation, (part.args, part.kwargs), name)
             made = [call]
         record.update(name=name, inbound_nodes=[_node_record(call, history) for call in made])
-        for node, written in zip(
-            calls[operation] if isinstance(operation, nn.Module) else [first],
-            record["inbound_nodes"],
-            strict=False,
-        ):
+        for node, written in zip(nodes, record["inbound_nodes"], strict=False):
             written.update({"stops_gradient": True} if node.stops_gradient else {})
         records.append(record)
     endpoints = [tree.map_structure(endpoint, tensors) for tensors in (graph.inputs, graph.outputs)]

@@ -11,7 +11,7 @@ from kerasish.core.tensors import torch_dtype
 from kerasish.core.tree import Tree
 from kerasish.data.convert import is_instance_of, text_at_fault
 from kerasish.data.frames import Columns, FrameTable
-from kerasish.layers.base.modes import scope
+from kerasish.layers.base.context import context
 from kerasish.layers.base.spec import Spec
 from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.preprocessing import IntegerLookup
@@ -108,7 +108,7 @@ def with_dtype_of(declared: KerasTensor, value: Any, graph: Graph, float_dtype: 
         dtype = torch.int64
     if value.dtype is dtype:
         return value
-    if scope.mode is None and can_read(value):  # `fit` and the like have checked their data.
+    if context.block_mode is None and can_read(value):  # `fit` and the like have checked their data.
         check_fits_dtype(declared, value)
     return tags.with_mask(tags.converted(value, value.device, dtype), tags.get_mask(value))
 

@@ -21,8 +21,9 @@ from kerasish.core.owned import graph_of, state_of
 from kerasish.core.registry import is_builtin, register
 from kerasish.core.tree import Tree
 from kerasish.data import unpack_x_y_sample_weight
-from kerasish.layers.base import forward_pass, masking, modes, symbolic, torch_modules, tracking
+from kerasish.layers.base import forward_pass, masking, symbolic, torch_modules, tracking
 from kerasish.layers.base.attributes import replaceable
+from kerasish.layers.base.context import having
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import shapes_of
 from kerasish.layers.base.symbolic import KerasTensor
@@ -327,7 +328,7 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
                 kwargs[first] = declared.in_column_order(kwargs[first], columns)
         if self.built:
             return super().__call__(*args, **kwargs)
-        with modes.scope.having("builds", True):
+        with having("builds", True):
             return super().__call__(*args, **kwargs)
 
     def call(self, inputs: Tree, training: bool | None = None, mask: Tree = None) -> Tree:
@@ -564,7 +565,7 @@ class Functional(Model):
 
 def _switched_to(model: Model, training: bool) -> contextlib.AbstractContextManager[None]:
     """If the model has this mode already, its layers keep the modes that a user's step gave them."""
-    return modes.scope.having("mode", training) if model.training == training else model.in_mode(training)
+    return having("block_mode", training) if model.training == training else model.in_mode(training)
 
 
 def _batch_in(model: Model, data: Tree) -> Tree:

@@ -1,6 +1,5 @@
 """The table that `Model.summary` prints."""
 
-import collections
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -15,7 +14,6 @@ from kerasish.layers.base import torch_modules
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import shapes_of, without_batch
 from kerasish.layers.base.symbolic import Node
-from kerasish.models.functional import layer_or_node
 from kerasish.training.user_code import overrides
 
 _TITLES = ("Layer (type)", "Output shape", "Params", "Connected to", "Trainable")
@@ -80,12 +78,8 @@ def _rows(model: Any, expand_nested: bool, indent: str = "") -> Iterator[tuple[s
     if graph is None:
         entries = [(layer, state.nodes if (state := state_of(layer)) else []) for layer in model.layers]
     else:
-        calls = collections.defaultdict(list)
-        for node in graph.nodes:
-            calls[layer_or_node(node)].append(node)
-        shown = {*model.layers, *graph.operations}  # A function has no layer, and stands as its node.
-        firsts = {layer_or_node(node): node for node in graph.operations}
-        entries = [(part, calls.get(part) or [first]) for part, first in firsts.items() if part in shown]
+        shown = set(model.layers)  # A function has no layer, and stands as its node.
+        entries = [(part, nodes) for part, nodes in graph.calls.items() if part in shown or part in nodes]
     for layer, nodes in entries:
         yield _row(layer, nodes, indent)
         if expand_nested and hasattr(layer, "summary"):

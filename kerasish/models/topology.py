@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 class Topology:
     """A model's graph, if it has one. A subclass that writes its own `call` has none."""
 
+    # Whether the model was given its layers, in a graph or a stack, and did not make them as attributes.
+    lists_layers = False
+
     def __init__(self) -> None:
         self.endpoints: tuple[Tree, Tree] | None = None
         # Whether the Inputs were declared, and so promise the shape of every batch.
@@ -41,11 +44,6 @@ class Topology:
     def graph(self) -> Graph | None:
         """The calls between the Inputs and the outputs."""
         return None if self.endpoints is None else Graph(*self.endpoints)
-
-    @property
-    def lists_layers(self) -> bool:
-        """Whether the model was given its layers, in a graph or a stack, and did not make them as attributes."""
-        return self.node_keys is not None
 
     @property
     def has_fixed_inputs(self) -> bool:
@@ -71,7 +69,7 @@ class Topology:
         graph.settle_gradients()
         if not all(map(is_input, graph.flat_inputs)):
             graph = graph.from_fresh_inputs()
-        layers = [node.operation for node in graph.operations if isinstance(node.operation, nn.Module)]
+        layers = [part for part in graph.calls if isinstance(part, nn.Module)]
         require_unique_names(model, layers)
         keys = {layer: str(position) for position, layer in enumerate(layers)}
         weights = [leaf for leaf in graph.constants if isinstance(leaf, nn.Parameter)]
@@ -82,7 +80,7 @@ class Topology:
         for position, weight in enumerate(weights):
             setattr(model, f"constant_{position}", weight)
         self.connect(model, graph.inputs, graph.outputs)
-        self.graph = graph
+        self.graph, self.lists_layers = graph, True
         self.node_keys = {node: keys.get(node.operation) for node in graph.nodes}
 
     def connect(self, model: Model, inputs: Tree, outputs: Tree) -> None:

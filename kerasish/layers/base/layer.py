@@ -33,7 +33,7 @@ from kerasish.layers.base import (
     variable_tables,
 )
 from kerasish.layers.base.attributes import NoGraphError, replaceable
-from kerasish.layers.base.context import context
+from kerasish.layers.base.context import context, having
 from kerasish.layers.base.shapes import is_size, shapes_of
 from kerasish.layers.base.state import LayerState
 from kerasish.layers.base.torch_modules import all_modules
@@ -366,7 +366,7 @@ class Layer(Configurable, nn.Module):
     def in_mode(self, training: bool) -> Iterator[None]:
         """Internal. Use training or eval mode inside a `with` block, then put each module's own mode back."""
         modes.note_use(self)
-        with threads.turn(self), modes.scope.having("mode", training):
+        with threads.turn(self), having("block_mode", training):
             if all(module.training == training for module in all_modules(self)):
                 yield
                 return

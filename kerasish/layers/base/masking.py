@@ -14,7 +14,7 @@ from kerasish.core.propagation import rules
 from kerasish.core.propagation.calls import Call
 from kerasish.core.propagation.masks import is_irregular
 from kerasish.core.tree import Tree
-from kerasish.layers.base.context import context
+from kerasish.layers.base.context import is_trial
 
 if TYPE_CHECKING:
     from kerasish.layers.base.layer import Layer
@@ -130,8 +130,7 @@ def warn_if_mask_is_lost(layer: Any, masks: Tree, outputs: Tree) -> None:
     """Speak up if an output is as long as the first mask, but could not be traced to its steps."""
     mask = next((mask for mask in tree.flatten(masks) if mask is not None), None)
     leaves = tree.flatten(outputs)
-    is_trial = context.probed_buffers is not None or torch.compiler.is_compiling()
-    if mask is None or is_trial or mask.ndim < 2 or mask.shape[1] == 1 or any(map(tags.is_padded, leaves)):
+    if mask is None or is_trial() or mask.ndim < 2 or mask.shape[1] == 1 or any(map(tags.is_padded, leaves)):
         return
     if any(getattr(out, "shape", ())[:-1][: mask.ndim] == mask.shape for out in leaves):
         warnings.warn(

@@ -8,14 +8,16 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
 from torch.nn import functional
 
+from kerasish.core import tree
 from kerasish.layers.base import torch_modules
+from kerasish.layers.base.spec import Spec
 
 _DROPOUTS = {
     functional.dropout: nn.Dropout,
@@ -29,9 +31,7 @@ _DROPOUTS = {
 _WHOLE_FORWARDS = *_DROPOUTS, functional.batch_norm, functional.instance_norm, functional.rrelu
 
 
-def module_for(
-    operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], holds_symbolic: Callable[[Any], bool]
-) -> nn.Module | None:
+def module_for(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module | None:
     """Return a module to record in place of a call that was given a mode. Refuse other uses of a mode."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     code = operation.__code__ if any(operation is known for known in _WHOLE_FORWARDS) else None
@@ -40,14 +40,11 @@ def module_for(
         if "training" not in frame.f_code.co_names:
             continue
         names, varargs, keywords, values = inspect.getargvalues(frame)
-        builds_graph = holds_symbolic([values.get(name or "") for name in (*names, varargs, keywords)])
+        leaves = tree.flatten([values.get(name or "") for name in (*names, varargs, keywords)])
         now = list(frame.f_code.co_positions())[frame.f_lasti // 2]
         for owner, call in _reads(frame):
-            if (
-                callee.f_code is code
-                and owner is values.get("self", frame)
-                and type(owner).__module__.startswith("torch.nn.")
-            ):
+            is_torchs = owner is values.get("self", frame) and type(owner).__module__.startswith("torch.nn.")
+            if callee.f_code is code and is_torchs:
                 if operation is functional.batch_norm and owner.training and owner.track_running_stats:
                     owner.num_batches_tracked.sub_(1)  # Its `forward` has counted this call.
                 module = owner
@@ -56,7 +53,7 @@ def module_for(
                 given = inspect.signature(operation).bind(*args, **kwargs).arguments
                 module = _DROPOUTS[operation](given["p"])
                 torch_modules.hand_to(owner, module)
-            elif builds_graph and call in (None, now):
+            elif call in (None, now) and any(isinstance(leaf, Spec) for leaf in leaves):
                 raise ValueError(
                     f"`{frame.f_code.co_qualname}` reads `{type(owner).__name__}.training`, but on symbolic "
                     "tensors it runs only once, so `fit` and `predict` would both get one mode. Call the module "
@@ -95,7 +92,5 @@ def _encloses(outer: Any, inner: Any) -> bool:
     if None in outer or None in inner:
         return False
     starts_before = (outer.lineno, outer.col_offset) <= (inner.lineno, inner.col_offset)
-    return starts_before and (outer.end_lineno, outer.end_col_offset) >= (
-        inner.end_lineno,
-        inner.end_col_offset,
-    )
+    ends_after = (outer.end_lineno, outer.end_col_offset) >= (inner.end_lineno, inner.end_col_offset)
+    return starts_before and ends_after

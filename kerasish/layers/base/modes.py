@@ -1,50 +1,15 @@
 """Training or eval mode, for a call that names none. Augmentation is then active, unless it is part of a network."""
 
-import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from kerasish.core import signatures
 from kerasish.core.owned import state_of
 from kerasish.layers.base import torch_modules
-from kerasish.layers.base.context import context
-
-
-class Scope(threading.local):
-    """What this thread's calls are part of."""
-
-    def __init__(self) -> None:
-        # The mode of the innermost `in_mode` block, as in `fit` and `predict`.
-        self.mode: bool | None = None
-        # Whether a model's first call is running, which may be meant only to make its weights.
-        self.builds = False
-
-    def having(self, name: str, value: bool) -> contextlib.AbstractContextManager[None]:
-        """Set an attribute inside a `with` block."""
-        return (
-            contextlib.nullcontext() if torch.compiler.is_compiling() else _Setting(vars(self), name, value)
-        )
-
-
-class _Setting:
-    """Cheaper than a generator, which every `predict` would pay for."""
-
-    def __init__(self, state: dict[str, Any], name: str, value: bool) -> None:
-        self._state, self._name, self._value, self._before = state, name, value, state[name]
-
-    def __enter__(self) -> None:
-        self._state[self._name] = self._value
-
-    def __exit__(self, *error: object) -> None:
-        self._state[self._name] = self._before
-
-
-scope = Scope()
+from kerasish.layers.base.context import context, having, is_trial
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,20 +31,15 @@ def _is_augmentation(root: nn.Module) -> bool:
 
 def default_mode(layer: Any) -> bool | None:
     """Return True if a call without `training` should augment, or None to leave it to the layer's mode."""
-    if (
-        layer._parameters
-        or context.mode is False
-        or torch.compiler.is_compiling()
-        or context.probed_buffers is not None
-    ):
+    if layer._parameters or context.mode is False or is_trial():
         return None
-    is_free = scope.mode is not False and not layer.kerasish_state.told_to_eval
+    is_free = context.block_mode is not False and not layer.kerasish_state.told_to_eval
     return True if is_free and _is_augmentation(layer) else None
 
 
 def note_mode(layer: Any, mode: bool) -> None:
-    """Remember the user's `eval()`. Our own changes of mode happen in a scope, or while shapes are probed."""
-    if torch.compiler.is_compiling() or scope.mode is not None or context.probed_buffers is not None:
+    """Remember the user's `eval()`. Our own changes of mode happen in `in_mode` blocks and in trials."""
+    if is_trial() or context.block_mode is not None:
         return
     layer.kerasish_state.has_mode = True
     if _is_augmentation(layer):
@@ -88,13 +48,13 @@ def note_mode(layer: Any, mode: bool) -> None:
 
 def note_use(layer: Any) -> None:
     """A layer that has run or been given weights keeps its mode when a torch module takes it in."""
-    if not torch.compiler.is_compiling() and context.probed_buffers is None:
+    if not is_trial():
         layer.kerasish_state.has_mode = True
 
 
 def hand_down(parent: nn.Module, child: nn.Module) -> None:
     """Give a new child its parent's mode."""
-    with scope.having("mode", parent.training):
+    with having("block_mode", parent.training):
         torch_modules.set_mode(child, parent.training)
     if state := state_of(child):
         state.has_mode = True

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from kerasish import config
 from kerasish.core import threads, torch_private, tree
 from kerasish.core.tree import Tree
 from kerasish.layers.base import shape_inference, torch_modules
@@ -54,7 +55,8 @@ def _before_call(record: Record, module: nn.Module, args: tuple[Any, ...], kwarg
     else:
         return None
     torch_modules.adopt(module)
-    torch_modules.move_to_default_device(module)
+    if config.default_device().type != "cpu":  # New layers go there too.
+        module.to(config.default_device())
     # torch is about to run the hook that builds a lazy module, and that works only once.
     twin = copy.deepcopy(module) if isinstance(module, LazyModuleMixin) else module
     specs, sizes = shape_inference.probe_with_sizes(twin, args, kwargs)

@@ -23,7 +23,7 @@ from kerasish.core.tensors import dtype_name
 from kerasish.core.tree import Tree
 from kerasish.layers.base import precision
 from kerasish.layers.base.context import context
-from kerasish.layers.base.masking import call_layer, masks_of
+from kerasish.layers.base.masking import call_function, call_layer, masks_of
 from kerasish.layers.base.spec import Spec
 from kerasish.layers.base.torch_modules import all_modules
 from kerasish.random import seed_generators
@@ -84,8 +84,8 @@ def probe_with_sizes(
     for index, result in enumerate(results if not state_of(operation) else ()):
         if not isinstance(result, Spec) and (callable(result) or hasattr(result, "__dict__")):
             call = tree.map_structure(lambda x: x.bare() if isinstance(x, Spec) else x, (args, kwargs))
-            results[index] = Spec((None, None), "object")
-            results[index].remake = functools.partial(_remade, operation, call, index)
+            remake = functools.partial(_remade, operation, call, index)
+            results[index] = Spec((None, None), "object", remake=remake)
     return tree.pack_as(first[0], results), fitting[0]
 
 
@@ -145,13 +145,16 @@ def _candidates(values: Iterable[object]) -> list[int]:
 
 
 def _run_on_zeros(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Tree:
-    run = functools.partial(call_layer, operation) if isinstance(operation, nn.Module) else operation
     with on_zeros(operation, args, kwargs, sizes) as (args, kwargs):
+        if isinstance(operation, nn.Module):
+            run = functools.partial(call_layer, operation, *args, **kwargs)
+        else:
+            run = functools.partial(call_function, operation, args, kwargs)
         try:
-            return run(*args, **kwargs)
+            return run()
         except torch.linalg.LinAlgError:
             with Invertible():
-                return run(*args, **kwargs)
+                return run()
 
 
 class Invertible(TorchFunctionMode):
@@ -171,9 +174,7 @@ class Invertible(TorchFunctionMode):
 def on_zeros(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Sizes) -> Iterator[Any]:
     """Give a `with` block the arguments with zeros in place of each Spec, and `sizes` for its unknown ones."""
     device = _device_of(operation)
-    args, kwargs = tree.map_structure(
-        lambda leaf: leaf.zeros(sizes, device) if isinstance(leaf, Spec) else leaf, (args, kwargs)
-    )
+    args, kwargs = _zeros_for((args, kwargs), sizes, device)
     types = {getattr(leaf, "dtype", None) for leaf in tree.flatten(args)} & {torch.float16, torch.bfloat16}
     with contextlib.ExitStack() as stack:
         if types and not state_of(operation):  # As the mixed model around it will run it.
@@ -181,16 +182,17 @@ def on_zeros(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], size
         yield args, kwargs
 
 
+def _zeros_for(specs: Tree, sizes: Sizes, device: torch.device, placeholder: bool = False) -> Tree:
+    return tree.map_structure(
+        lambda x: x.zeros(sizes, device, placeholder) if isinstance(x, Spec) else x, specs
+    )
+
+
 def with_inferred_masks(layer: Any, inputs: Tree, outputs: Tree, mask: Tree = None) -> Tree:
     """Note on the output Specs the masks that the layer will give them. `mask` is one given in the call."""
     specs = [leaf for leaf in tree.flatten(inputs) if isinstance(leaf, Spec)]
     if layer.makes_mask or mask is not None or any(spec.mask_rank is not None for spec in specs):
-        zeros, mask = tree.map_structure(
-            lambda leaf: (
-                leaf.zeros((2, 4), layer.device, placeholder=True) if isinstance(leaf, Spec) else leaf
-            ),
-            (inputs, mask),
-        )
+        zeros, mask = _zeros_for((inputs, mask), (2, 4), layer.device, placeholder=True)
         masks = layer.compute_mask(zeros, masks_of(zeros) if mask is None else mask)
         for output, mask in zip(tree.flatten(outputs), tree.flatten(masks), strict=False):
             output.mask_rank = None if mask is None else mask.ndim
@@ -218,30 +220,14 @@ def _common_spec(first: Any, second: Any) -> Any:
 def leaving_no_trace(operation: object) -> Iterator[None]:
     """Run in eval mode without gradients, and put modes, buffers and random generators back afterwards."""
     module = operation if isinstance(operation, nn.Module) else nn.Module()
-    with threads.turn(module, alone=True), _on_trial(module, _device_of(operation)):
-        yield
-
-
-@contextlib.contextmanager
-def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
-    members = all_modules(module)
-    # Weights that are made in the meantime keep their draws, or the next layer would get the same ones.
-    is_built = all(getattr(member, "built", True) for member in members) and not any(
-        map(is_lazy, module.parameters())
-    )
-    # Neither a user's class or function, nor a function in a graph.
-    is_ours = all(
-        is_builtin(member)
-        and not (state_of(member) and member.kerasish_class.runs_user_code)
-        and all((getattr(topology_of(member), "node_keys", None) or {}).values())
-        for member in members
-    )
-    with Rollback() as rollback:
+    with threads.turn(module, alone=True), Rollback() as rollback:
+        members = all_modules(module)
         rollback.add(setattr, context, "probed_buffers", outer := context.probed_buffers)
         rollback.add(_reset, module, module.training, [(member, member.training) for member in members])
         rollback.keep_generators(seed_generators(members))
-        if is_built:
-            rollback.keep_draws(device, may_hide_draws=not is_ours)
+        # Weights that are made in the meantime keep their draws, or the next layer would get the same ones.
+        if all(getattr(m, "built", True) for m in members) and not any(map(is_lazy, module.parameters())):
+            rollback.keep_draws(_device_of(operation), may_hide_draws=not all(map(_is_ours, members)))
         buffers = context.probed_buffers = Rollback()
         buffers.keep_tensors(buffer for buffer in module.buffers() if not is_lazy(buffer))
         for trial in filter(None, (rollback, outer)):  # The outer trial may go on to change new buffers.
@@ -249,6 +235,13 @@ def _on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
         module.eval()
         with torch.inference_mode(False), torch.no_grad():
             yield
+
+
+def _is_ours(module: Any) -> bool:
+    """Whether it runs neither a user's class or function, nor a function in a graph."""
+    keys = getattr(topology_of(module), "node_keys", None) or {}
+    runs_user_code = state_of(module) and module.kerasish_class.runs_user_code
+    return is_builtin(module) and not runs_user_code and all(keys.values())
 
 
 def _reset(module: nn.Module, own_mode: bool, modes: list[tuple[nn.Module, bool]]) -> None:

@@ -9,22 +9,20 @@ import torch
 from kerasish.core import tags
 from kerasish.core.tensors import Shape, torch_dtype
 
+# For an object that is no tensor, such as a distribution that a module returns: makes one for given sizes.
+Remake = Callable[[tuple[int, ...]], Any] | None
+
 
 class Spec:
     """A shape with None for unknown sizes, a type name ("string" for text), and the rank of its mask."""
 
-    # For an object that is no tensor, such as a distribution that a module returns: makes one for given sizes.
-    remake: Callable[[tuple[int, ...]], Any] | None = None
-
-    def __init__(self, shape: Shape, dtype: str, mask_rank: int | None = None) -> None:
+    def __init__(self, shape: Shape, dtype: str, mask_rank: int | None = None, remake: Remake = None) -> None:
         self.shape: tuple[Any, ...] = tuple(shape)
-        self.dtype, self.mask_rank = dtype, mask_rank
+        self.dtype, self.mask_rank, self.remake = dtype, mask_rank, remake
 
     def bare(self) -> "Spec":
         """Internal. Return the same facts, without a place in any graph."""
-        spec = Spec(self.shape, self.dtype, self.mask_rank)
-        spec.remake = self.remake
-        return spec
+        return Spec(self.shape, self.dtype, self.mask_rank, self.remake)
 
     def sized(self, *sizes: int) -> tuple[int, ...]:
         """Internal. Return the shape with these numbers for unknown sizes, by axis. The last serves all later axes."""

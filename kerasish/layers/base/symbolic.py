@@ -1,6 +1,5 @@
 """Symbolic tensors, which record what is done to them as the nodes of a graph."""
 
-import functools
 import operator
 import weakref
 from collections.abc import Callable
@@ -14,9 +13,21 @@ from kerasish.core import tree
 from kerasish.core.owned import state_of
 from kerasish.core.tree import Tree
 from kerasish.layers.base import mode_reads, module_hook, shape_inference, torch_modules
-from kerasish.layers.base.masking import call_function
 from kerasish.layers.base.shapes import map_shapes
 from kerasish.layers.base.spec import Spec
+
+
+def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: trace(function, operands, {})
+
+
+def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, other: trace(function, (other, self), {})
+
+
+def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`==` builds a node, as on real tensors, so that `tokens != 0` is a mask and not just True."""
+    return lambda self, other: NotImplemented if other is None else trace(function, (self, other), {})
 
 
 class KerasTensor(Spec):
@@ -27,8 +38,8 @@ class KerasTensor(Spec):
     listener: module_hook.Listener | None = None
 
     def __init__(self, spec: Spec, node: "Node | None" = None, index: int = 0) -> None:
-        super().__init__(spec.shape, spec.dtype, spec.mask_rank)
-        self.node, self.index, self.remake = node, index, spec.remake
+        super().__init__(spec.shape, spec.dtype, spec.mask_rank, spec.remake)
+        self.node, self.index = node, index
 
     @property
     def ndim(self) -> int:
@@ -57,17 +68,26 @@ class KerasTensor(Spec):
             return lambda *args, **kwargs: trace(member, (self, *args), kwargs)
         raise AttributeError(f"A symbolic tensor has no `{name}`. Use it inside a layer's `call`.")
 
-    def __getitem__(self, key: object) -> "KerasTensor":
-        return trace(ops.get_item, (self, key), {})
-
-    def __neg__(self) -> "KerasTensor":
-        return trace(ops.negative, (self,), {})
-
-    def __abs__(self) -> "KerasTensor":
-        return trace(ops.absolute, (self,), {})
-
-    def __invert__(self) -> "KerasTensor":
-        return trace(ops.logical_not, (self,), {})
+    __add__, __radd__ = _operator(ops.add), _reflected(ops.add)
+    __sub__, __rsub__ = _operator(ops.subtract), _reflected(ops.subtract)
+    __mul__, __rmul__ = _operator(ops.multiply), _reflected(ops.multiply)
+    __truediv__, __rtruediv__ = _operator(ops.divide), _reflected(ops.divide)
+    __floordiv__, __rfloordiv__ = _operator(ops.floor_divide), _reflected(ops.floor_divide)
+    __mod__, __rmod__ = _operator(ops.mod), _reflected(ops.mod)
+    __pow__, __rpow__ = _operator(ops.power), _reflected(ops.power)
+    __matmul__, __rmatmul__ = _operator(ops.matmul), _reflected(ops.matmul)
+    __and__, __rand__ = _operator(ops.logical_and), _reflected(ops.logical_and)
+    __or__, __ror__ = _operator(ops.logical_or), _reflected(ops.logical_or)
+    __neg__, __abs__, __invert__ = (
+        _operator(ops.negative),
+        _operator(ops.absolute),
+        _operator(ops.logical_not),
+    )
+    __lt__, __le__ = _operator(ops.less), _operator(ops.less_equal)
+    __gt__, __ge__ = _operator(ops.greater), _operator(ops.greater_equal)
+    __eq__, __ne__ = _comparison(ops.equal), _comparison(ops.not_equal)
+    __hash__ = Spec.__hash__
+    __getitem__ = _operator(ops.get_item)
 
     def _refuse(self, *args: object, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -81,51 +101,13 @@ class KerasTensor(Spec):
         return f"<KerasTensor shape={self.shape}, dtype={self.dtype}, name={self.name}>"
 
 
-def _operator(function: Callable[..., Any], reflected: bool) -> Callable[[KerasTensor, Any], KerasTensor]:
-    return lambda self, other: trace(function, (other, self) if reflected else (self, other), {})
-
-
-for _symbol, _function in {
-    "add": ops.add,
-    "sub": ops.subtract,
-    "mul": ops.multiply,
-    "truediv": ops.divide,
-    "floordiv": ops.floor_divide,
-    "mod": ops.mod,
-    "pow": ops.power,
-    "matmul": ops.matmul,
-    "and": ops.logical_and,
-    "or": ops.logical_or,
-}.items():
-    setattr(KerasTensor, f"__{_symbol}__", _operator(_function, False))
-    setattr(KerasTensor, f"__r{_symbol}__", _operator(_function, True))
-for _symbol, _function in {
-    "lt": ops.less,
-    "le": ops.less_equal,
-    "gt": ops.greater,
-    "ge": ops.greater_equal,
-}.items():
-    setattr(KerasTensor, f"__{_symbol}__", _operator(_function, False))
-
-
-def _comparison(function: Callable[..., Any]) -> Callable[[KerasTensor, Any], Any]:
-    """`==` builds a node, as on real tensors, so that `tokens != 0` is a mask and not just True."""
-    return lambda self, other: NotImplemented if other is None else trace(function, (self, other), {})
-
-
-KerasTensor.__eq__ = _comparison(ops.equal)  # type: ignore[method-assign, assignment]
-KerasTensor.__ne__ = _comparison(ops.not_equal)  # type: ignore[method-assign, assignment]
-
-
 class Node:
     """One use of a layer, a torch module or a function in a graph."""
 
-    # Whether it was made under `no_grad`, until the first model that holds it settles `stops_gradient`.
-    made_without_grad = False
-    stops_gradient = False
-
     def __init__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], specs: Tree) -> None:
-        self.operation, self.made_without_grad = operation, not torch.is_grad_enabled()
+        self.operation = operation
+        # Whether it was made under `no_grad`, until the first model that holds it settles `stops_gradient`.
+        self.made_without_grad, self.stops_gradient = not torch.is_grad_enabled(), False
         # The modes in which the call has been seen to leave its inputs alone.
         self.harmless_modes: set[bool] = set()
         # A copy, since people go on to change the list that they passed.
@@ -140,6 +122,10 @@ class Node:
     @property
     def name(self) -> str:
         return str(self.operation.name) if isinstance(self.operation, nn.Module) else self.operation.__name__
+
+    def repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
+        """Return the outputs of the same call on other symbolic tensors of the same shapes."""
+        return Node(self.operation, args, kwargs, self.outputs).outputs
 
     def arguments(self, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the call's arguments with `values` in place of its symbolic inputs."""
@@ -172,21 +158,13 @@ def tensors_for(specs: Tree) -> Tree:
 def infer(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return the symbolic outputs of a call, outside any graph."""
     if state_of(operation):
-        specs = operation.symbolic_outputs(args, kwargs)
-    elif isinstance(operation, nn.Module):
-        specs = shape_inference.probe(operation, args, kwargs)
-    else:
-        specs = shape_inference.probe(functools.partial(_call_function, operation), args, kwargs)
-    return tensors_for(specs)
-
-
-def _call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tree:
-    return call_function(function, args, kwargs)
+        return tensors_for(operation.symbolic_outputs(args, kwargs))
+    return tensors_for(shape_inference.probe(operation, args, kwargs))
 
 
 def trace(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Add a call to the graph that its arguments belong to, and return its symbolic outputs."""
-    if (module := mode_reads.module_for(operation, args, kwargs, holds_symbolic)) is not None:
+    if (module := mode_reads.module_for(operation, args, kwargs)) is not None:
         operation, args, kwargs = module, args[:1], {}
     if torch_modules.is_plain(operation):
         torch_modules.adopt(operation)
@@ -212,7 +190,7 @@ def stop_gradient_of(outputs: Tree) -> None:
 
 
 def _record_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], specs: Tree) -> Tree:
-    mode_reads.module_for(module, args, kwargs, holds_symbolic)
+    mode_reads.module_for(module, args, kwargs)
     return _record(module, args, kwargs, specs)
 
 

@@ -5,13 +5,12 @@ A module is frozen in Keras's way by `trainable = False`, and in torch's by `req
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from kerasish import config
 from kerasish.core import torch_private
 from kerasish.core.names import unique_name
 
@@ -30,12 +29,6 @@ def adopt(module: nn.Module) -> None:
     if not hasattr(module, "name"):
         vars(module)["name"] = unique_name(type(module).__name__)
     _watch(module)
-
-
-def move_to_default_device(module: nn.Module) -> None:
-    """Put a module on the GPU if new layers go there."""
-    if config.default_device().type != "cpu":
-        module.to(config.default_device())
 
 
 def adopt_owners(parts: list[Any]) -> None:
@@ -87,10 +80,23 @@ class _Flag(int):
 
     module: weakref.ref[nn.Module]
 
+    def __new__(cls, module: nn.Module, trainable: int) -> Self:
+        flag = super().__new__(cls, trainable)
+        flag.module = weakref.ref(module)
+        return flag
+
     def __del__(self) -> None:
-        if (module := self.module()) is not None and "trainable" in vars(module):
+        if (module := self.module()) is None or (new := vars(module).get("trainable")) is None:
+            return
+        # An earlier flag that is put back, as after a GAN's step, is no new choice.
+        if getattr(new, "module", None) is not self.module:
             vars(module)["kerasish_inherits"] = False
-            honour_trainable(module, is_late=False)
+            if not new:
+                _freeze(module, is_late=False)
+            honour_trainable(module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> int:
+        return _Flag(memo[key], self) if (key := id(self.module())) in memo else bool(self)
 
     def __repr__(self) -> str:
         return repr(bool(self))
@@ -100,11 +106,12 @@ class _Flag(int):
 
 
 def _watch(module: nn.Module) -> None:
-    if not hasattr(module, "trainable"):
-        vars(module).update(trainable=True, kerasish_inherits=False)
+    """Apply the flags that were set unseen, and give each part one, so that the next assignment is seen."""
     for part in module.modules():
         if part.training and is_plain(part) and _has_only_frozen_weights(part):
             vars(part)["kerasish_keeps_training"] = True  # Its owner left out the `eval()`.
+        if not hasattr(part, "trainable"):
+            vars(part).update(trainable=True, kerasish_inherits=False)
     honour_trainable(module)
 
 
@@ -115,39 +122,37 @@ def honour_flags(layer: nn.Module) -> None:
             _name_weights(layer)
 
 
-def honour_trainable(module: nn.Module, parent_trains: bool = False, is_late: bool = True) -> bool:
+def honour_trainable(module: nn.Module, parent_trains: bool = False) -> bool:
     """Freeze or thaw a module and its parts. Return whether one of their weights has no name yet."""
     state, is_unnamed = vars(module), False
     if not torch.compiler.is_compiling():
         if type(state.get("trainable")) is bool:
-            flag = _Flag(state["trainable"])
-            flag.module, state["trainable"] = weakref.ref(module), flag
+            state["trainable"] = _Flag(module, state["trainable"])
         for weight in module._parameters.values():
             is_unnamed |= isinstance(weight, nn.Parameter) and not hasattr(weight, "path")
     if not _flag_of(module):
-        if "kerasish_thaws" not in state or not is_late:
-            _freeze(module, is_late)
+        if "kerasish_thaws" not in state:
+            _freeze(module, is_late=True)
         if module.training:
             _rest(module)
     elif "kerasish_thaws" in state:
+        was_frozen = {weight for weight in module.parameters() if not weight.requires_grad}
         for weight in state.pop("kerasish_thaws"):
             weight.requires_grad_(True)
         for part in module.children():
             if vars(part).get("kerasish_inherits"):
                 _hand_flag(part, True)
+                honour_trainable(part)
         for part in module.modules():  # One that is still frozen may share a weight.
             if "kerasish_thaws" in vars(part):
-                _freeze_weights(part)
+                _freeze_weights(part, was_frozen)
     if parent_trains and "kerasish_rests" in state and not _is_frozen(module):
         set_mode(module, True)
     trains = module.training or (parent_trains and "kerasish_thaws" in state)
     for child in module._modules.values():
         if child is not None:
-            if (
-                trains
-                and not (module.training or child.training or is_plain(child))
-                and any(w.requires_grad for w in child.parameters())
-            ):
+            is_idle_layer = trains and not (module.training or child.training or is_plain(child))
+            if is_idle_layer and any(weight.requires_grad for weight in child.parameters()):
                 child.train()  # One of our layers, which has been thawed inside a frozen module.
             is_unnamed |= honour_trainable(child, trains)
     return is_unnamed
@@ -163,8 +168,11 @@ def _freeze(module: nn.Module, is_late: bool) -> None:
     """Freeze a module and hand its flag down. If that was set unseen, a part's own `True` counts as later."""
     _freeze_weights(module)
     for child in filter(is_plain, module.children()):
-        if _flag_of(child) and not (is_late and _was_thawed_unseen(child)):
-            _hand_flag(child, False, is_late)
+        if _flag_of(child):
+            if is_late and _was_thawed_unseen(child):
+                continue
+            _hand_flag(child, False)
+        _freeze(child, is_late)
 
 
 def _was_thawed_unseen(module: nn.Module) -> bool:
@@ -175,16 +183,16 @@ def _was_thawed_unseen(module: nn.Module) -> bool:
     return not any("trainable" in code.co_names for code in codes if code)
 
 
-def _hand_flag(child: nn.Module, trainable: bool, is_late: bool = False) -> None:
+def _hand_flag(child: nn.Module, trainable: bool) -> None:
     vars(child).pop("trainable", None)
     vars(child).update(trainable=trainable, kerasish_inherits=not trainable)
-    honour_trainable(child, is_late=is_late)
 
 
-def _freeze_weights(module: nn.Module) -> None:
+def _freeze_weights(module: nn.Module, among: Container[Tensor] | None = None) -> None:
     """Freeze the parameters that no torch child holds, and note those that were not frozen already."""
     of_layers = (w for child in module.children() if not is_plain(child) for w in child.parameters())
-    weights = [w for w in (*module.parameters(recurse=False), *of_layers) if w.requires_grad]
+    own = *module.parameters(recurse=False), *of_layers
+    weights = [weight for weight in own if weight.requires_grad and (among is None or weight in among)]
     vars(module).setdefault("kerasish_thaws", []).extend(weight.requires_grad_(False) for weight in weights)
 
 
@@ -206,9 +214,8 @@ def set_mode(child: nn.Module, training: bool) -> None:
 
 def _rest(module: nn.Module) -> None:
     """Keep a module in eval mode until it is thawed."""
-    for part in module.modules():
-        if part is module or "trainable" in vars(part):
-            vars(part)["kerasish_rests"] = True
+    for part in filter(is_plain, module.modules()):
+        vars(part)["kerasish_rests"] = True
     module.eval()
 
 
@@ -232,10 +239,8 @@ def _is_frozen(module: nn.Module) -> bool:
         _is_frozen(o) and (_flag_of(o) or module not in o.modules()) for o in owners
     ):
         return True
-    may_train = (
-        module.training or "kerasish_keeps_training" in vars(module) or isinstance(module, _CONTAINERS)
-    )
-    return not may_train and _has_only_frozen_weights(module)
+    may_train = module.training or "kerasish_keeps_training" in vars(module)
+    return not may_train and not isinstance(module, _CONTAINERS) and _has_only_frozen_weights(module)
 
 
 def _has_only_frozen_weights(module: nn.Module) -> bool:

@@ -15,9 +15,8 @@ from kerasish.core.owned import names_known_to, remember_names
 from kerasish.data import PyDataset, open_source
 from kerasish.data.convert import is_array
 from kerasish.data.frames import in_order_of
-from kerasish.layers.base.context import context
+from kerasish.layers.base.context import context, is_trial
 from kerasish.layers.base.layer import Layer
-from kerasish.layers.base.modes import scope
 
 
 class Adaptable(Layer):
@@ -42,12 +41,8 @@ class Adaptable(Layer):
             raise ValueError(self._complaint())
 
     def _require_ready(self) -> None:
-        if (
-            not torch.compiler.is_compiling()
-            and context.probed_buffers is None
-            and not self.kerasish_has_state()
-        ):
-            if not scope.builds:  # Such a model's weights may be loaded next.
+        if not is_trial() and not self.kerasish_has_state():
+            if not context.builds:  # Such a model's weights may be loaded next.
                 raise ValueError(self._complaint())
             warnings.warn(self._complaint(), stacklevel=1)
 

@@ -16,7 +16,7 @@ from kerasish.core.tensors import Shape, to_numpy, to_tensor
 from kerasish.core.tree import Tree
 from kerasish.data.convert import text_at_fault
 from kerasish.layers.base import id_checks
-from kerasish.layers.base.context import context
+from kerasish.layers.base.context import context, is_trial
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.preprocessing.vocabulary import (
     COUNTING_MODES,
@@ -247,12 +247,7 @@ class IntegerLookup(Lookup):
         inputs = _as_tensor(self, inputs)
         # Floats that may have been rounded are harmless where they would be unknown either way.
         may_confuse = inputs.is_floating_point() and self.largest_key >= 2 / torch.finfo(inputs.dtype).eps
-        if (
-            may_confuse
-            and self.keeps_ids_apart
-            and not torch.compiler.is_compiling()
-            and context.probed_buffers is None
-        ):
+        if may_confuse and self.keeps_ids_apart and not is_trial():
             _require_whole(self, inputs)
         keys = inputs.long().contiguous()
         places = keys - self._keys[0] if self._is_dense else torch.searchsorted(self._keys, keys)

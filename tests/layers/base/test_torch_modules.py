@@ -172,6 +172,22 @@ def test_a_part_of_a_frozen_module_can_be_thawed(is_early, method, tmp_path):
     assert not changed_by_fit(model, backbone)
 
 
+def test_a_thawed_part_stays_so_in_a_copy_from_a_config():
+    model = under_a_head(backbone := Backbone())
+    backbone.trainable, backbone.stem.norm.trainable = False, True
+    assert len(Model.from_config(model.get_config()).trainable_weights) == 4
+
+
+def test_a_discriminator_that_has_trained_while_frozen_can_be_thawed():
+    discriminator = under_a_head(Backbone())
+    discriminator.trainable = False
+    stack = Sequential([Input((4,)), layers.Dense(4), discriminator])
+    stack.compile("sgd", "mse", run_eagerly=True)
+    discriminator.train_on_batch(X, X[:, 0])
+    discriminator.trainable = True
+    assert all(weight.requires_grad for weight in discriminator.parameters())
+
+
 def test_a_layer_in_a_frozen_module_can_be_thawed():
     model = under_a_head(module := nn.Sequential(nn.Linear(4, 4), layers.BatchNormalization()))
     module.trainable = False
