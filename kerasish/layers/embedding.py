@@ -1,7 +1,6 @@
 """The layers that start a sequence model, and that mark its padding."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +49,8 @@ class Embedding(Layer, fits_any_shape=True):
                 raise ValueError(
                     f"`input_length` {input_length} contradicts `input_shape` {kwargs['input_shape']}."
                 )
-        if weights is not None and not (isinstance(weights, (list, tuple)) and _is_one_matrix(weights)):
+        lists_one = isinstance(weights, (list, tuple)) and len(weights) == 1
+        if weights is not None and not (lists_one and to_tensor(weights[0]).ndim == 2):
             weights = [weights]
         kwargs.setdefault("autocast", False)  # A cast to the layer's own type could round an id.
         super().__init__(weights=weights, **kwargs)
@@ -125,10 +125,6 @@ class Embedding(Layer, fits_any_shape=True):
 
     def compute_output_dtype(self, input_dtype: str) -> str:
         return self.compute_dtype
-
-
-def _is_one_matrix(weights: Sequence[object]) -> bool:
-    return len(weights) == 1 and to_tensor(weights[0]).ndim == 2
 
 
 @register("layers")

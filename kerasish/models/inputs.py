@@ -12,7 +12,6 @@ from kerasish.core.tree import Tree
 from kerasish.data.convert import is_instance_of, text_at_fault
 from kerasish.data.frames import Columns, FrameTable
 from kerasish.layers.base.context import context
-from kerasish.layers.base.spec import Spec
 from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.layers.preprocessing import IntegerLookup
 from kerasish.losses.checks import can_read
@@ -145,11 +144,6 @@ def check_ids_survive(declared: KerasTensor, lookups: list[IntegerLookup], value
                 f"Input '{declared.name}' is {declared.dtype}, and the ids for layer '{lookup.name}' are too "
                 "large for that to keep apart. Give them an Input of their own with dtype='int64'."
             )
-
-
-def as_declared(declared: KerasTensor, value: KerasTensor) -> KerasTensor:
-    """Return what `with_dtype_of` makes of a symbolic value."""
-    return KerasTensor(Spec(value.shape, declared.dtype, value.mask_rank))
 
 
 def check_fits_dtype(declared: KerasTensor, value: Any) -> None:

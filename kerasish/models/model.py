@@ -26,6 +26,7 @@ from kerasish.layers.base.attributes import replaceable
 from kerasish.layers.base.context import having
 from kerasish.layers.base.layer import Layer
 from kerasish.layers.base.shapes import shapes_of
+from kerasish.layers.base.spec import Spec
 from kerasish.layers.base.symbolic import KerasTensor
 from kerasish.metrics import Metric
 from kerasish.models import graph_config, summary
@@ -351,7 +352,8 @@ class Model(Layer, knows_output_shape=False, hands_down_arguments=False):
         if graph is None or not (is_plain_call and is_builtin(type(self).forward)):
             return super().symbolic_outputs(args, kwargs)
         values = self.kerasish_topology.conformed(self, graph, args[0])
-        specs = [declared.as_declared(*pair) for pair in zip(graph.flat_inputs, values, strict=True)]
+        pairs = zip(values, graph.flat_inputs, strict=True)  # Each is cast to its Input's type.
+        specs = [KerasTensor(Spec(value.shape, tensor.dtype, value.mask_rank)) for value, tensor in pairs]
         return graph.run(specs, lambda node, *call: symbolic.infer(node.operation, *call))
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
@@ -574,7 +576,4 @@ def _batch_in(model: Model, data: Tree) -> Tree:
 
 
 def _as_result(logs: Logs, return_dict: bool) -> Any:
-    if return_dict:
-        return logs
-    values = list(logs.values())
-    return values[0] if len(values) == 1 else values
+    return logs if return_dict else unwrapped(list(logs.values()))

@@ -219,8 +219,7 @@ class Layer(Configurable, nn.Module):
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
         """Return the output's shape. By default it is found by running the layer on zeros."""
-        specs = shape_inference.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {})
-        return shapes_of(symbolic.tensors_for(specs))
+        return shapes_of(shape_inference.probe(self, (symbolic.specs_for(input_shape, self.dtype),), {}))
 
     def compute_output_dtype(self, input_dtype: str) -> str:
         """Return the output's type, for a layer that states its output's shape."""

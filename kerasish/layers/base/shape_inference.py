@@ -71,9 +71,7 @@ def probe_with_sizes(
             if second := first and run((max(BATCHES[1], reach), max(long, reach))):
                 break
         else:
-            is_module = isinstance(operation, nn.Module)
-            tries = _TRIES_FOR_MODULE if is_module else _TRIES_FOR_FUNCTION
-            first, second = _search(run, itertools.islice(_choices(leaves, str(errors[0])), tries), is_module)
+            first, second = _search(run, _choices(leaves, str(errors[0])), isinstance(operation, nn.Module))
     if not second:
         errors[0].add_note(
             "This call ran on zeros to find its output shape. `compute_output_shape` avoids that."
@@ -95,10 +93,10 @@ def _remade(operation: Any, call: Tree, index: int, sizes: Sizes) -> Any:
 
 
 def _search(
-    run: Callable[[Sizes], list[Tree]], choices: Iterable[Sizes], needs_any_batch: bool
+    run: Callable[[Sizes], list[Tree]], choices: Iterable[Sizes], is_module: bool
 ) -> tuple[list[Tree], list[Tree]]:
     """Run code that needs certain sizes, and then again with each doubled that is not tied to its value."""
-    for sizes in choices:
+    for sizes in itertools.islice(choices, _TRIES_FOR_MODULE if is_module else _TRIES_FOR_FUNCTION):
         if first := run(sizes):
             break
     else:
@@ -109,7 +107,7 @@ def _search(
         larger = (*sizes[:axis], 2 * sizes[axis], *sizes[axis + 1 :])
         if result := run(larger):
             second, sizes = result, larger
-        elif needs_any_batch and axis == 0:
+        elif is_module and axis == 0:  # A module must take any batch.
             return [], []
     return first, second or first
 

@@ -150,16 +150,13 @@ def specs_for(shapes: Tree, dtype: str) -> Tree:
     return map_shapes(lambda shape: KerasTensor(Spec(shape, dtype)), shapes)
 
 
-def tensors_for(specs: Tree) -> Tree:
-    """Return a symbolic tensor, outside any graph, in place of each Spec."""
-    return tree.map_structure(lambda leaf: KerasTensor(leaf) if isinstance(leaf, Spec) else leaf, specs)
-
-
 def infer(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:
     """Return the symbolic outputs of a call, outside any graph."""
     if state_of(operation):
-        return tensors_for(operation.symbolic_outputs(args, kwargs))
-    return tensors_for(shape_inference.probe(operation, args, kwargs))
+        specs = operation.symbolic_outputs(args, kwargs)
+    else:
+        specs = shape_inference.probe(operation, args, kwargs)
+    return tree.map_structure(lambda leaf: KerasTensor(leaf) if isinstance(leaf, Spec) else leaf, specs)
 
 
 def trace(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tree:

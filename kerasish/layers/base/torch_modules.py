@@ -5,7 +5,7 @@ A module is frozen in Keras's way by `trainable = False`, and in torch's by `req
 
 import gc
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any, Self
 
 import torch
@@ -52,9 +52,9 @@ def owners_of(parts: list[Any]) -> list[nn.Module]:
     """
     owners: dict[nn.Module, None] = {}
     while parts:
-        tables = _dicts(gc.get_referrers(*parts))
+        tables = [table for table in gc.get_referrers(*parts) if issubclass(type(table), dict)]
         holders = gc.get_referrers(*tables) if tables else []
-        states = [state for state in _dicts(holders) if "_modules" in state]
+        states = [state for state in holders if issubclass(type(state), dict) and "_modules" in state]
         holders += gc.get_referrers(*states) if states else []
         held = set(map(id, parts))
         parts = [
@@ -66,10 +66,6 @@ def owners_of(parts: list[Any]) -> list[nn.Module]:
         ]
         owners |= dict.fromkeys(parts)
     return list(owners)
-
-
-def _dicts(objects: Iterable[Any]) -> list[dict[Any, Any]]:
-    return [found for found in objects if issubclass(type(found), dict)]
 
 
 class _Flag(int):
