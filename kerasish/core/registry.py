@@ -155,9 +155,8 @@ class Record(dict[str, Any]):
 
 def _record(source: object, class_name: str, config: Any, registered_name: str | None) -> Record:
     family = _family_of.get(source)
-    module = (
-        getattr(source, "keras_module", f"keras.{family}") if family else getattr(source, "__module__", "")
-    )
+    own_module = getattr(source, "__module__", "")
+    module = getattr(source, "keras_module", f"keras.{family}") if family else own_module
     record = Record(module=module, class_name=class_name, config=config, registered_name=registered_name)
     record.source = source
     return record

@@ -79,10 +79,10 @@ def probe_with_sizes(
         raise errors[0]
     errors.clear()  # Their tracebacks would keep the callers' symbolic tensors alive.
     results = tree.flatten(tree.map_structure(_common_spec, *first, *second))
+    bare = [Spec(x.shape, x.dtype, x.mask_rank, x.remake) if isinstance(x, Spec) else x for x in leaves]
     for index, result in enumerate(results if not state_of(operation) else ()):
         if not isinstance(result, Spec) and (callable(result) or hasattr(result, "__dict__")):
-            call = tree.map_structure(lambda x: x.bare() if isinstance(x, Spec) else x, (args, kwargs))
-            remake = functools.partial(_remade, operation, call, index)
+            remake = functools.partial(_remade, operation, tree.pack_as((args, kwargs), bare), index)
             results[index] = Spec((None, None), "object", remake=remake)
     return tree.pack_as(first[0], results), fitting[0]
 

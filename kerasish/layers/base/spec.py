@@ -20,10 +20,6 @@ class Spec:
         self.shape: tuple[Any, ...] = tuple(shape)
         self.dtype, self.mask_rank, self.remake = dtype, mask_rank, remake
 
-    def bare(self) -> "Spec":
-        """Internal. Return the same facts, without a place in any graph."""
-        return Spec(self.shape, self.dtype, self.mask_rank, self.remake)
-
     def sized(self, *sizes: int) -> tuple[int, ...]:
         """Internal. Return the shape with these numbers for unknown sizes, by axis. The last serves all later axes."""
         return tuple(

@@ -37,12 +37,12 @@ def adopt_owners(parts: list[Any]) -> None:
         _watch(owner)
         _name_weights(owner)
         for part in filter(is_plain, set(owner.modules()).intersection(parts)):
-            _taken_from.setdefault(part, weakref.WeakSet()).add(owner)
+            hand_to(owner, part)
 
 
 def hand_to(owner: nn.Module, part: nn.Module) -> None:
     """Keep a module that stands for some of the owner's code in eval mode while the owner is frozen."""
-    _taken_from[part] = weakref.WeakSet([owner])
+    _taken_from.setdefault(part, weakref.WeakSet()).add(owner)
 
 
 def owners_of(parts: list[Any]) -> list[nn.Module]:
@@ -231,9 +231,8 @@ def _frozen_parts(module: nn.Module | None) -> Iterator[nn.Module]:
 def _is_frozen(module: nn.Module) -> bool:
     owners = _taken_from.get(module, ())
     # An owner's flag has been handed down to its members, which may have been thawed since.
-    if not _flag_of(module) or any(
-        _is_frozen(o) and (_flag_of(o) or module not in o.modules()) for o in owners
-    ):
+    frozen_owners = (o for o in owners if _is_frozen(o) and (_flag_of(o) or module not in o.modules()))
+    if not _flag_of(module) or next(frozen_owners, None) is not None:
         return True
     may_train = module.training or "kerasish_keeps_training" in vars(module)
     return not may_train and not isinstance(module, _CONTAINERS) and _has_only_frozen_weights(module)
