@@ -22,8 +22,8 @@ import workloads
 
 KERAS = ["keras torch", "keras tf", "keras jax"]
 PEERS = ["kerasish", *KERAS, "torch loop", "scikit-learn", "keras jax x32"]
-CARD_PEERS = ["torch tuned", "torch compile"]
-SHARING_A_CARD = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+GPU_PEERS = ["torch tuned", "torch compile"]
+SHARING_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 # Figure: (title, factor, format).
 TABLES = {
     "step": ("Training step, warm (microseconds)", 1e6, ",.0f"),
@@ -37,13 +37,13 @@ TABLES = {
 
 
 def can_run(peer, name):
-    only = dict.fromkeys(measure.TORCH_LOOPS, workloads.MAIN | workloads.CARD)
+    only = dict.fromkeys(measure.TORCH_LOOPS, workloads.MAIN | workloads.GPU)
     only["scikit-learn"] = measure.SCIKIT_LEARN
     return name in only.get(peer, workloads.ALL)
 
 
 def start(peer, name, folder, device):
-    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else SHARING_A_CARD)
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else SHARING_A_GPU)
     # Some images pin OpenBLAS to an old kernel, which would handicap NumPy and scikit-learn.
     environment = {key: value for key, value in environment.items() if not key.startswith("OPENBLAS_")}
     command = [sys.executable, Path(__file__).with_name("measure.py"), peer, name, folder, device]
@@ -86,7 +86,7 @@ def print_table(results, key):
     title, factor, style = TABLES[key]
     peers = [
         peer
-        for peer in PEERS + CARD_PEERS
+        for peer in PEERS + GPU_PEERS
         if any(key in figures.get(peer, {}) for figures in results.values())
     ]
     ratios = {name: ratio for name, figures in results.items() if (ratio := speedup(figures, key))}
@@ -103,7 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="workload", help=", ".join(workloads.ALL))
     parser.add_argument("--width", action="store_true")
-    parser.add_argument("--peers", nargs="+", choices=PEERS + CARD_PEERS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS + GPU_PEERS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--together", type=int, default=1, help="how many workloads warm up at once on a GPU")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
@@ -112,8 +112,8 @@ def main():
     peers = options.peers or (["kerasish", *KERAS] if options.width else PEERS)
     workloads.require(options.device)
     if options.device == "cuda" and not options.width:
-        names = options.names or workloads.MAIN | workloads.CARD
-        peers = options.peers or [peer for peer in PEERS + CARD_PEERS if peer != "scikit-learn"]
+        names = options.names or workloads.MAIN | workloads.GPU
+        peers = options.peers or [peer for peer in PEERS + GPU_PEERS if peer != "scikit-learn"]
     names, results = list(names), {}
     for first in range(0, len(names), options.together):
         results |= time_workloads(names[first : first + options.together], peers, options.device)

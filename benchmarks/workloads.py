@@ -222,6 +222,6 @@ def enlarged_fashion(rows, factor):
 
 
 # Too heavy for a CPU, so `--device cuda` adds it to the main ones.
-CARD = {"resnet18": Workload(resnet18, enlarged_fashion(4096, 8), batch_size=128, policy="mixed_bfloat16")}
+GPU = {"resnet18": Workload(resnet18, enlarged_fashion(4096, 8), batch_size=128, policy="mixed_bfloat16")}
 
-ALL = MAIN | WIDTH | CARD
+ALL = MAIN | WIDTH | GPU

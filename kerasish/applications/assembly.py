@@ -11,7 +11,7 @@ from kerasish.core import arguments
 from kerasish.core.files import PathLike
 from kerasish.core.registry import Identifier
 from kerasish.core.tensors import Shape
-from kerasish.layers.base import allocation
+from kerasish.layers.base import load_limits
 from kerasish.layers.base.symbolic import KerasTensor, originals
 from kerasish.models import Model
 from kerasish.models.functional import is_input
@@ -63,7 +63,7 @@ class Assembly:
         shape = self._checked_shape(side, channels, smallest)
         images = layers.Input(shape) if self.input_tensor is None else self.input_tensor
         # Drawing values that the file will overwrite would take seconds.
-        with allocation.limited_to(sys.maxsize, defers=self._is_pretrained):
+        with load_limits.limited_to(sys.maxsize, defers=self._is_pretrained):
             x = body(images)
             if self.include_top:
                 x = layers.Dense(self.classes, self.classifier_activation, name="predictions")(neck(x))

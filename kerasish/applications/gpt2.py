@@ -16,7 +16,7 @@ from kerasish.core.registry import Identifier, register
 from kerasish.core.tensors import Shape
 from kerasish.core.tree import Tree
 from kerasish.layers import KeyValueCache
-from kerasish.layers.base import allocation, building, forward_pass
+from kerasish.layers.base import building, forward_pass, load_limits
 from kerasish.models import Model
 
 
@@ -116,7 +116,7 @@ class GPT2(Model):
         if not overrides.get("use_bias", True):
             raise ValueError("A GPT-2 checkpoint has biases, so `use_bias` must stay True.")
         # A subclass may have weights of its own, which need their initializers.
-        with allocation.limited_to(sum(map(Tensor.numel, tensors.values())), defers=cls is GPT2):
+        with load_limits.limited_to(sum(map(Tensor.numel, tensors.values())), defers=cls is GPT2):
             model = cls(**settings | overrides)
         gpt2_files.fill(model, tensors)
         return model

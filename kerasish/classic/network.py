@@ -26,7 +26,7 @@ from kerasish.core.tree import Tree
 from kerasish.data import Block
 from kerasish.data.convert import is_instance_of
 from kerasish.layers import Flatten, Input
-from kerasish.layers.base import allocation, shape_inference
+from kerasish.layers.base import load_limits, shape_inference
 from kerasish.layers.base.attributes import replaceable
 from kerasish.layers.base.layer import Layer
 from kerasish.models import Sequential, summary
@@ -463,7 +463,7 @@ class Network(Layer, is_plain_module=True):
         """Only the first axis grows: any other misfit is left for the caller to report."""
         if len(shape) == weight.ndim > 0 and tuple(shape[1:]) == weight.shape[1:] and shape[0] != len(weight):
             sizes = arguments.integers("shape", shape, weight.ndim, 0)
-            allocation.claim(self.name, sizes)
+            load_limits.claim(self.name, sizes)
             self.resize(weight, weight.new_zeros(sizes))
 
     def snapshot(self) -> Rollback:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kerasish.core import tree
-from kerasish.layers.base import allocation
+from kerasish.layers.base import load_limits
 
 MAX_JSON_BYTES = 256 * 2**20
 MAX_JSON_CONTAINERS = 2**21
@@ -133,10 +133,10 @@ class _SizeGuard(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def allowing(stored_numbers: int, defers: bool) -> Iterator[allocation.Allowance]:
+def allowing(stored_numbers: int, defers: bool) -> Iterator[load_limits.Allowance]:
     """Refuse, before they are made, weights that a file of this size cannot hold and huge tensors."""
     with (
-        allocation.limited_to(stored_numbers, defers) as allowance,
+        load_limits.limited_to(stored_numbers, defers) as allowance,
         _SizeGuard(max(MAX_ELEMENTS, stored_numbers)),
         torch.inference_mode(False),
     ):

@@ -14,10 +14,10 @@ from kerasish.core.tags import copied
 from kerasish.core.tree import Tree
 from kerasish.core.variable import read_by_numpy
 from kerasish.optimizers.foreach import in_layout_of
+from kerasish.training.batch_surface import BatchSurface
 from kerasish.training.freezing import Freezing
 from kerasish.training.jit.cache import ReplayedStep, StepCache
 from kerasish.training.objective import CompiledMetrics, LossTracker, Measurement, Objective
-from kerasish.training.surface import BatchSurface
 from kerasish.training.user_code import overrides
 
 if TYPE_CHECKING:

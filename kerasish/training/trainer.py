@@ -31,12 +31,12 @@ from kerasish.optimizers import Optimizer
 from kerasish.training import dataset_checks, inference
 from kerasish.training.checks import DataChecks, on_device
 from kerasish.training.columns import known_columns, note_columns
-from kerasish.training.distributed import parallel
+from kerasish.training.distributed import loops
 from kerasish.training.epochs import Fit
 from kerasish.training.feed import Feed, Position, RunState
 from kerasish.training.guards import guard_for
 from kerasish.training.inference import Evaluation
-from kerasish.training.jit.jit import Jit
+from kerasish.training.jit.policy import Jit
 from kerasish.training.objective import CompiledMetrics, unused
 from kerasish.training.runner import StepRunner
 from kerasish.training.step import Step
@@ -60,13 +60,13 @@ class _Parts(NamedTuple):
 
 _ALONE = _Parts()
 _TOGETHER = _Parts(
-    parallel.training_together,
+    loops.training_together,
     processes.busy,
-    parallel.SharedFeed,
-    parallel.SharedCallbacks,
-    parallel.runner_for,
-    parallel.SharedEvaluation,
-    parallel.predict_all,
+    loops.SharedFeed,
+    loops.SharedCallbacks,
+    loops.runner_for,
+    loops.SharedEvaluation,
+    loops.predict_all,
 )
 
 
@@ -338,7 +338,7 @@ class Trainer:
             self.run.without_epochs(self.model),
         ):
             if processes.are_in_step():
-                runner, block = parallel.for_one_batch(self, source)
+                runner, block = loops.for_one_batch(self, source)
             else:
                 runner = StepRunner(self, block := source.peek())
             guard = guard_for(self, checks)

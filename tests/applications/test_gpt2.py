@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import kerasish
 from kerasish.applications import GPT2
 from kerasish.applications.decoding import Sampler
-from kerasish.layers.base import allocation
+from kerasish.layers.base import load_limits
 from tests.applications.gpt2_oracle import HUB_IDS, HUB_NAME, KEPT, TINY, TINY_IDS
 from tests.layers.contract import assert_close
 from tests.training.helpers import count_eager_steps
@@ -33,7 +33,7 @@ def edited(folder, settings=(), change=dict):
 
 
 def test_default_size():
-    with allocation.limited_to(2**27, defers=True):  # Drawing the weights would take a second.
+    with load_limits.limited_to(2**27, defers=True):  # Drawing the weights would take a second.
         assert GPT2().count_params() == 124_439_808
 
 

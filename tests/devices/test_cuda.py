@@ -16,7 +16,7 @@ from tests.optimizers import cases as optimizer_cases
 from tests.training.distributed import test_parallel
 
 pytestmark = pytest.mark.cuda
-CARD = "cuda"
+CUDA = "cuda"
 each_layer = pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.id)
 
 
@@ -32,20 +32,20 @@ def on_both(make):
     """A model on the CPU, and one with the same weights that was made on the GPU."""
     with default_device("cpu"):
         host = make()
-    gpu_mode = make()
-    gpu_mode.set_weights(host.get_weights())
-    assert gpu_mode.device.type == CARD
-    return host, gpu_mode
+    on_gpu = make()
+    on_gpu.set_weights(host.get_weights())
+    assert on_gpu.device.type == CUDA
+    return host, on_gpu
 
 
 @each_layer
 def test_layer_gives_the_cpu_result(case):
-    host, gpu_mode = on_both(case.model)
+    host, on_gpu = on_both(case.model)
     for training in (False,) if case.is_random or case.unlike_keras else (False, True):
         with default_device("cpu"):
             expected = outputs_and_gradients(host, case.data(), training)
-        assert_close(outputs_and_gradients(gpu_mode, case.data(), training), expected, 1e-4)
-        assert_close(gpu_mode.get_weights(), host.get_weights(), 1e-4)
+        assert_close(outputs_and_gradients(on_gpu, case.data(), training), expected, 1e-4)
+        assert_close(on_gpu.get_weights(), host.get_weights(), 1e-4)
 
 
 @each_layer
@@ -72,17 +72,17 @@ def test_loss_gives_the_cpu_result(name, form, settings):
         getattr(losses, name)(**settings),
         draw(form, (6, 4), settings.get("from_logits")),
     )
-    assert_close(loss(y_true.to(CARD), y_pred.to(CARD)), loss(y_true, y_pred))
+    assert_close(loss(y_true.to(CUDA), y_pred.to(CUDA)), loss(y_true, y_pred))
 
 
 @pytest.mark.parametrize(("name", "settings"), optimizer_cases.RULES)
 def test_optimizer_gives_the_cpu_result(name, settings):
-    host, gpu_mode = optimizer_cases.make_weights(), optimizer_cases.make_weights()
-    for weight in gpu_mode:
-        weight.data = weight.data.to(CARD)
-    for weights in (host, gpu_mode):
+    host, on_gpu = optimizer_cases.make_weights(), optimizer_cases.make_weights()
+    for weight in on_gpu:
+        weight.data = weight.data.to(CUDA)
+    for weights in (host, on_gpu):
         optimizer_cases.train(getattr(kerasish.optimizers, name)(**settings), weights, range(5))
-    assert_close(gpu_mode, host)
+    assert_close(on_gpu, host)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_optimizer_gives_the_cpu_result(name, settings):
     ],
 )
 def test_fused_kernels_are_used(make, kernel):
-    x = torch.randn(4, 6, 8, device=CARD)
+    x = torch.randn(4, 6, 8, device=CUDA)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         make(x)
     assert any(kernel in event.name for event in profile.events())
@@ -114,11 +114,11 @@ def test_mixed_precision_learns(policy):
 @pytest.mark.parametrize("left_out", [["scale"], ["center"], ["scale", "center"]])
 def test_normalization_without_a_weight_gives_the_cpu_result(kind, shape, left_out):
     settings = dict.fromkeys(left_out, False) | ({"groups": 4} if kind is layers.GroupNormalization else {})
-    host, gpu_mode = on_both(lambda: kerasish.Sequential([kerasish.Input(shape[1:]), kind(**settings)]))
+    host, on_gpu = on_both(lambda: kerasish.Sequential([kerasish.Input(shape[1:]), kind(**settings)]))
     x = [np.random.default_rng(0).normal(size=shape).astype("float32")]
     with default_device("cpu"):
         expected = outputs_and_gradients(host, x, True)
-    assert_close(outputs_and_gradients(gpu_mode, x, True), expected, 1e-4)
+    assert_close(outputs_and_gradients(on_gpu, x, True), expected, 1e-4)
 
 
 def test_one_seed_gives_one_convolutional_network():
@@ -142,7 +142,7 @@ def test_one_seed_gives_one_convolutional_network():
 
 def test_files_move_between_the_gpu_and_the_cpu(tmp_path):
     model, path = network(layers.Dropout(0.5, seed=1)), tmp_path / "model.keras"
-    for device in ("cpu", CARD):
+    for device in ("cpu", CUDA):
         model.fit(*data(), verbose=0)
         model.save(path)
         with default_device(device):
@@ -183,7 +183,7 @@ def test_kernels_that_may_wait_for_the_gpu_train_as_they_do_eagerly(function):
 
 
 def test_cuda_works_on_after_a_capture_has_failed():
-    device, generator = torch.device(CARD, 0), torch.Generator(CARD)
+    device, generator = torch.device(CUDA, 0), torch.Generator(CUDA)
 
     def draw():
         return (torch.rand(1, device=device) + torch.rand(1, device=device, generator=generator)).item()

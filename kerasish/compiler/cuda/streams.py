@@ -13,7 +13,7 @@ from kerasish.compiler.graph import Call, Operand
 LANES = 3
 # A foreach kernel gives up to 65,536 elements of a tensor to one block of threads, and takes 32 or so tensors.
 _MOST_PIECES, _SMALLEST_PIECE = 32, 2048
-_WORTH_CUTTING, _FILLS_THE_CARD = 2**14, 2**22
+_WORTH_CUTTING, _FILLS_THE_GPU = 2**14, 2**22
 _ELEMENTWISE = {"_fused_adam_"} | {
     f"_foreach_{name}_"
     for name in ("add", "mul", "div", "addcmul", "addcdiv", "lerp", "sqrt", "rsqrt", "abs", "maximum", "copy")
@@ -78,7 +78,7 @@ def _spread(call: Call) -> list[Call]:
         if lead.numel >= _WORTH_CUTTING and all(_walks_beside(arg[index], lead) for arg in lists)
     ]
     is_shared = len({operand.memory for operand in leading}) < len(leading)
-    if is_shared or not large or sum(operand.numel for operand in leading) > _FILLS_THE_CARD:
+    if is_shared or not large or sum(operand.numel for operand in leading) > _FILLS_THE_GPU:
         return [call]
     parts = [_only(call, [index]) for index in large]
     if is_product:

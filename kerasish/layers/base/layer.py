@@ -19,23 +19,23 @@ from kerasish.core.tensors import DType, Shape, device_for, dtype_name, to_numpy
 from kerasish.core.tree import Tree
 from kerasish.core.variable import Variable
 from kerasish.layers.base import (
-    allocation,
     attributes,
     building,
     forward_pass,
+    load_limits,
     modes,
     precision,
     shape_inference,
     subclassing,
     symbolic,
     torch_modules,
+    torch_tables,
     tracking,
-    variable_tables,
 )
 from kerasish.layers.base.attributes import NoGraphError, replaceable
+from kerasish.layers.base.bookkeeping import LayerState
 from kerasish.layers.base.context import context, having
 from kerasish.layers.base.shapes import is_size, shapes_of
-from kerasish.layers.base.state import LayerState
 from kerasish.layers.base.torch_modules import all_modules
 from kerasish.mixed_precision import MIXED, Policy, as_policy
 
@@ -266,8 +266,8 @@ class Layer(Configurable, nn.Module):
         """
         attributes.require_initialized(self)
         fusion.refuse_recording("a weight is made")
-        sizes = variable_tables.checked_shape(self, shape, name)
-        allocation.claim(self.name, sizes)
+        sizes = torch_tables.checked_shape(self, shape, name)
+        load_limits.claim(self.name, sizes)
         kind = self.torch_dtype if dtype is None else torch_dtype(dtype)
         name = name or f"variable_{len(self._parameters) + len(self._buffers)}"
         with torch.inference_mode(False), torch.no_grad():
@@ -275,11 +275,11 @@ class Layer(Configurable, nn.Module):
             value = torch.empty_permuted(sizes, order, dtype=kind, device=self.device)
             weight = Variable(value, trainable, name, copy=False)
             weight.path = f"{self.name}/{weight.name}"
-            variable_tables.initialize(weight, initializer)
+            torch_tables.initialize(weight, initializer)
         weight.regularizer = regularizers.get(regularizer)
         weight.constraint = constraints.get(constraint)
         weight.trainable = weight.trainable and self.kerasish_state.trainable
-        variable_tables.register_unnamed(self, weight)
+        torch_tables.register_unnamed(self, weight)
         return weight
 
     @property
@@ -546,7 +546,7 @@ class Layer(Configurable, nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
         assigns = local_metadata.get("assign_to_params_buffers", False)
-        variable_tables.prepare_state_dict(self, state_dict, prefix, assigns)
+        torch_tables.prepare_state_dict(self, state_dict, prefix, assigns)
         modes.note_use(self)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
@@ -588,7 +588,7 @@ class Layer(Configurable, nn.Module):
             if key in (listed := self.kerasish_state.listed_weights):  # This is no stand-in.
                 self.kerasish_state.listed_weights = {name: listed[name] for name in listed if name != key}
         if isinstance(value, Variable):
-            return variable_tables.register(self, key, value)
+            return torch_tables.register(self, key, value)
         if isinstance(value, nn.Module):
             tracking.register_containers(self)  # Children stay in the order in which they were made.
             tracking.adopt(self, value)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from kerasish.core import tree
 from kerasish.core.owned import attributes_of, state_of
 from kerasish.core.registry import is_builtin
-from kerasish.layers.base import modes, torch_modules, variable_tables
+from kerasish.layers.base import modes, torch_modules, torch_tables
 from kerasish.layers.base.attributes import members_of
-from kerasish.layers.base.state import LayerState
+from kerasish.layers.base.bookkeeping import LayerState
 from kerasish.layers.base.torch_modules import all_modules
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def register_containers(layer: Any) -> None:
                 adopt(layer, member)
                 layer._modules[key] = member
             else:
-                variable_tables.table_for(layer, member)[key] = named[key] = member
+                torch_tables.table_for(layer, member)[key] = named[key] = member
             state.from_containers |= {key}
     state.listed, state.listed_weights = tuple(found.values()), named
 

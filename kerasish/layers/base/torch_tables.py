@@ -13,7 +13,7 @@ from kerasish import initializers
 from kerasish.core.registry import Identifier
 from kerasish.core.tensors import dtype_name
 from kerasish.core.variable import Variable
-from kerasish.layers.base import allocation
+from kerasish.layers.base import load_limits
 
 if TYPE_CHECKING:
     from kerasish.layers.base.layer import Layer
@@ -36,7 +36,7 @@ def initialize(weight: Variable, initializer: Identifier | npt.ArrayLike) -> Non
         initializer = "glorot_uniform" if weight.is_floating_point() else "zeros"
     if isinstance(initializer, (np.ndarray, Tensor)):
         weight.assign(initializer)
-    elif not allocation.defer(weight, initializer := initializers.get(initializer)):
+    elif not load_limits.defer(weight, initializer := initializers.get(initializer)):
         weight.assign(initializer(tuple(weight.shape), dtype=dtype_name(weight.dtype)))
 
 
