@@ -3,6 +3,7 @@ import os
 os.environ["KERAS_BACKEND"] = "torch"
 os.environ["MPLBACKEND"] = "Agg"
 
+import gc
 import random
 import sys
 
@@ -22,6 +23,10 @@ def pytest_configure(config):
     """Every other run is a run on the CPU, also on a machine with a GPU. CUDA reads this at its first use."""
     if config.option.markexpr != "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would walk through all that the test modules have imported.
 
 
 def pytest_runtest_setup(item):

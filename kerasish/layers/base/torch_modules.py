@@ -4,6 +4,7 @@ A module is frozen in Keras's way by `trainable = False`, and in torch's by `req
 """
 
 import gc
+import itertools
 import weakref
 from collections.abc import Container, Iterator
 from typing import Any, Self
@@ -46,26 +47,20 @@ def hand_to(owner: nn.Module, part: nn.Module) -> None:
 
 
 def owners_of(parts: list[Any]) -> list[nn.Module]:
-    """Return the modules that hold any of these modules or weights, the nearest first. This takes milliseconds.
+    """Return the modules that hold any of these modules or weights, the nearest first, in one pass over the heap.
 
     torch keeps no link to a parent, and no hook reports a method's call or a copy. The garbage collector knows.
     """
-    owners: dict[nn.Module, None] = {}
-    while parts:
-        tables = [table for table in gc.get_referrers(*parts) if issubclass(type(table), dict)]
-        holders = gc.get_referrers(*tables) if tables else []
-        states = [state for state in holders if issubclass(type(state), dict) and "_modules" in state]
-        holders += gc.get_referrers(*states) if states else []
-        held = set(map(id, parts))
-        parts = [
-            module
-            for module in holders
-            if issubclass(type(module), nn.Module)
-            and module not in owners
-            and not held.isdisjoint(map(id, (*module._modules.values(), *module._parameters.values())))
-        ]
-        owners |= dict.fromkeys(parts)
-    return list(owners)
+    alive = gc.get_objects() if parts else []
+    members = {}
+    for module in itertools.compress(alive, map(nn.Module.__subclasscheck__, map(type, alive))):
+        tables = (vars(module).get(name, {}) for name in ("_modules", "_parameters"))  # It may be half made.
+        members[id(module)] = module, {id(member) for table in tables for member in [*table.values()]}
+    owners: list[nn.Module] = []
+    while held := set(map(id, parts)):
+        parts = [members.pop(key)[0] for key, (_, own) in [*members.items()] if not held.isdisjoint(own)]
+        owners += parts
+    return owners
 
 
 class _Flag(int):
