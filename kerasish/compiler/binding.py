@@ -41,7 +41,13 @@ def _candidates(call: Call) -> Iterator[Binding]:
     is_one_kernel = torch.Tag.pointwise in call.op.tags or torch_private.is_structured(call.op)
     results = tree.flatten(call.results)
     if is_one_kernel and not call.changes and all(isinstance(result, Operand) for result in results):
-        yield from (Binding(function, keyword) for keyword in ("out", "grad_input") for function in functions)
+        # Only keywords that exist: torch's complaint about another has crashed with the Windows wheels.
+        forms = (getattr(call.op.overloadpacket, name) for name in call.op.overloadpacket.overloads())
+        own = [
+            torch_private.written_arguments(form) for form in forms if torch.Tag.generated not in form.tags
+        ]
+        for keyword in {"out" if len(out) > 1 else out[0][1] for out in own if out} & {"out", "grad_input"}:
+            yield from (Binding(function, keyword) for function in functions)
     yield from map(Binding, functions)
 
 

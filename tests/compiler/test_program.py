@@ -97,3 +97,16 @@ def test_recording_leaves_state_and_generators_alone():
 def test_code_that_looks_at_values_is_refused(function):
     with pytest.raises(compiler.Unrecordable):
         compiler.record(function, [torch.randn(5)])
+
+
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [
+        (lambda x: 2 - x, set()),
+        (torch.exp, {"out"}),
+        (lambda x: torch.ops.aten.tanh_backward(x, x), {"grad_input"}),
+    ],
+)
+def test_no_keyword_is_tried_that_a_kernel_lacks(function, keywords):
+    (call,) = compiler.record(function, [torch.ones(2)]).calls
+    assert {found.out_keyword for found in compiler.binding._candidates(call)} == {None, *keywords}
