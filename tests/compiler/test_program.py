@@ -104,7 +104,7 @@ def test_code_that_looks_at_values_is_refused(function):
     [
         (lambda x: 2 - x, set()),
         (torch.exp, {"out"}),
-        (lambda x: torch.ops.aten.tanh_backward(x, x), {"grad_input"}),
+        (torch.frexp, {"out"}),
     ],
 )
 def test_no_keyword_is_tried_that_a_kernel_lacks(function, keywords):
